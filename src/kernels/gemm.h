@@ -1,0 +1,54 @@
+// Matrix multiplication: d = a * b^T * (*a_scale) * (*b_scale) + bias + residual, summed in FP32.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "formats/dtype.h"
+#include "runtime/device.h"
+
+namespace octavo {
+
+// One operand, seen as [rows, k].
+struct GemmLayout {
+  DType dtype;
+  bool transposed;  // stored as [k, rows]
+  int64_t stride;
+};
+
+// d and the residual are dense [m, n] and the bias is [n], all of `dtype`.
+struct GemmProblem {
+  int64_t m, n, k;
+  GemmLayout a, b;
+  DType dtype;
+  bool has_bias, has_residual, fast_accumulation;
+};
+
+// cuBLASLt's descriptors and algorithm for one problem.
+struct CublasGemm;
+
+struct CublasChoice {
+  std::shared_ptr<const CublasGemm> gemm;  // null if cuBLASLt has no kernel for the problem
+  int64_t workspace_bytes = 0;
+};
+
+// Takes the heuristic's first answer and times nothing, so that every run of a model gives the same bits.
+CublasChoice choose_cublas_gemm(const Target& target, const GemmProblem& problem);
+
+struct GemmArgs {
+  GemmProblem problem;
+  const void* a;
+  const void* b;
+  const float* a_scale;  // with FP8 operands only
+  const float* b_scale;
+  const void* bias;
+  const void* residual;
+  void* d;
+  void* workspace;
+  std::shared_ptr<const CublasGemm> cublas;
+};
+
+void run(Cpu, const GemmArgs& args);
+void run(Cuda, const GemmArgs& args);
+
+}  // namespace octavo

@@ -1,0 +1,45 @@
+// LayerNorm and RMSNorm over the rows of a dense matrix. `mean` is null for RMSNorm.
+#pragma once
+
+#include "kernels/produce.h"
+
+namespace octavo {
+
+// Takes each row's statistics. While the row is at hand it can also write the result, or measure it for a cast.
+struct NormArgs {
+  DType dtype;
+  int64_t rows, columns;
+  const void* x;
+  const void* gamma;
+  const void* beta;  // or null
+  float gamma_offset, eps;
+  float* mean;
+  float* rstd;
+  void* y;                   // or null
+  float* amax;               // or null
+  const float* known_scale;  // if it points at a scale, no amax is taken
+};
+
+// With n = (x - mean) * rstd and g = dy * gain: dx = rstd * (g - mean(g) - n * mean(g * n)) + residual.
+// Part p sums dy * n and dy over the rows p, p + parts, and so on.
+struct NormBackwardArgs {
+  DType dtype;
+  int64_t rows, columns, parts;
+  const void* dy;
+  const void* x;
+  const void* gamma;
+  const void* residual;  // or null
+  const float* mean;
+  const float* rstd;
+  float gamma_offset;
+  void* dx;            // or null
+  float* gamma_parts;  // [parts, columns], or null
+  float* beta_parts;   // likewise
+};
+
+void run(Cpu, const NormArgs& args);
+void run(Cuda, const NormArgs& args);
+void run(Cpu, const NormBackwardArgs& args);
+void run(Cuda, const NormBackwardArgs& args);
+
+}  // namespace octavo

@@ -1,0 +1,82 @@
+// The elementwise kernel: a producer computes a matrix, and a sink stores it in every form that is wanted.
+//
+// Values are rounded to the compute dtype before they reach the sink, so a fused op gives the bytes that the plain
+// op followed by a cast would give.
+#pragma once
+
+#include "formats/activation.h"
+#include "formats/random.h"
+#include "formats/scale.h"
+#include "runtime/device.h"
+
+namespace octavo {
+
+// Rows of a tile. Column sums are taken per tile, and a later kernel adds them up.
+inline constexpr int64_t kTileRows = 128;
+// Both axes of a quantized matrix are padded with zeros to this, which is what FP8 GEMMs need.
+inline constexpr int64_t kQuantizedPadding = 16;
+
+enum class Producer : uint8_t {
+  kCopy,                // x
+  kCombine,             // residual + dropout(x + bias)
+  kNorm,                // (x - mean) * rstd * (gamma + gamma_offset) + bias
+  kActivation,          // f(x)
+  kActivationGradient,  // other * f'(x); the second sink gets f(x) again
+};
+
+// Where the scale comes from. Unless `known` holds one, a measuring pass first folds the amax into `measured`.
+struct ScaleSource {
+  const float* known;  // null, or pointing at 0, if the scale must be measured
+  const float* measured;
+  ScaleRule rule;
+
+  [[nodiscard]] OCTAVO_PORTABLE bool is_known() const { return known != nullptr && *known != 0; }
+  [[nodiscard]] OCTAVO_PORTABLE float get() const {
+    return is_known() ? *known : rule.scale_for(measured != nullptr ? *measured : 0);
+  }
+};
+
+// A null pointer is a form that is not wanted.
+struct Sink {
+  void* plain;          // [rows, columns], dense
+  uint8_t* rowwise;     // [padded rows, padded columns]
+  uint8_t* columnwise;  // [padded columns, padded rows]
+  float* tile_sums;     // [row tiles, columns]
+  float* amax;          // folded into by max
+  float* scale;         // receives the scale used
+  float* scale_inv;
+  ScaleSource source;
+  DType format;
+  int64_t columns;
+
+  [[nodiscard]] OCTAVO_PORTABLE bool casts() const { return rowwise != nullptr || columnwise != nullptr; }
+};
+
+struct ProduceArgs {
+  Producer producer;
+  DType dtype;
+  // The measuring pass writes only the first sink's amax, and nothing if that sink's scale is known.
+  bool measure;
+  // A gated activation reads [rows, 2 * columns], and its gradient writes that.
+  int64_t rows, columns;
+  const void* x;
+  const void* other;  // the residual, or the activation's output gradient
+  int64_t x_stride, other_stride;
+  const void* gamma;
+  const void* bias;
+  const float* mean;  // null for RMSNorm
+  const float* rstd;
+  float gamma_offset;
+  Activation activation;
+  Dropout dropout;
+  Sink sinks[2];
+};
+
+OCTAVO_PORTABLE float normalize(float x, float mean, float rstd, float gain, float bias) {
+  return fmaf((x - mean) * rstd, gain, bias);
+}
+
+void run(Cpu, const ProduceArgs& args);
+void run(Cuda, const ProduceArgs& args);
+
+}  // namespace octavo

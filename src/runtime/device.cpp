@@ -1,0 +1,82 @@
+#include "runtime/device.h"
+
+#include "runtime/error.h"
+
+#if OCTAVO_WITH_CUDA
+#include <cuda.h>
+
+#include "runtime/cuda_status.h"
+#endif
+
+namespace octavo {
+
+std::string name_of(DLDevice device) {
+  if (device.device_type == kDLCPU) return "cpu";
+  if (device.device_type == kDLCUDA) return text("cuda:", device.device_id);
+  return text("DLPack device type ", static_cast<int>(device.device_type));
+}
+
+#if OCTAVO_WITH_CUDA
+namespace {
+
+template <class Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+  check_cuda(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr), name);
+  if (function == nullptr) fail(OCTAVO_UNAVAILABLE, "the NVIDIA driver lacks ", name, "; install a newer one");
+  return reinterpret_cast<Function*>(function);
+}
+
+struct Contexts {
+  decltype(cuCtxGetCurrent)* get = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  decltype(cuCtxSetCurrent)* set = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+};
+
+const Contexts& contexts() {
+  static const Contexts functions;
+  return functions;
+}
+
+Target describe_cuda(DLDevice device) {
+  auto attribute = [&](cudaDeviceAttr which) {
+    int value = 0;
+    check_cuda(cudaDeviceGetAttribute(&value, which, device.device_id), name_of(device).c_str());
+    return value;
+  };
+  return {device, attribute(cudaDevAttrComputeCapabilityMajor) * 10 + attribute(cudaDevAttrComputeCapabilityMinor),
+          attribute(cudaDevAttrMultiProcessorCount)};
+}
+
+}  // namespace
+
+DeviceGuard::DeviceGuard(DLDevice device) {
+  if (device.device_type != kDLCUDA) return;
+  CUcontext context = nullptr;
+  contexts().get(&context);
+  check_cuda(cudaSetDevice(device.device_id), "cudaSetDevice");
+  previous_ = context;
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (previous_ != nullptr) contexts().set(static_cast<CUcontext>(previous_));
+}
+#else
+namespace {
+
+Target describe_cuda(DLDevice device) {
+  fail(OCTAVO_UNAVAILABLE, "the inputs are on ", name_of(device), ", but this Octavo was built without CUDA");
+}
+
+}  // namespace
+
+DeviceGuard::DeviceGuard(DLDevice /*device*/) {}
+DeviceGuard::~DeviceGuard() = default;
+#endif
+
+Target describe_target(DLDevice device) {
+  if (device.device_type == kDLCUDA) return describe_cuda(device);
+  require(device.device_type == kDLCPU, "the inputs must be on the CPU or a CUDA device, got ", name_of(device));
+  return {};
+}
+
+}  // namespace octavo

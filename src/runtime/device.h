@@ -1,0 +1,45 @@
+// Devices, and the tags that pick a back end.
+#pragma once
+
+#include <octavo/octavo.h>
+
+#include <string>
+
+struct CUstream_st;
+
+namespace octavo {
+
+inline constexpr bool kWithCuda = OCTAVO_WITH_CUDA;
+
+// What a plan is made for.
+struct Target {
+  DLDevice device{kDLCPU, 0};
+  int capability = 0;  // 90 for compute capability 9.0
+  int multiprocessors = 0;
+
+  [[nodiscard]] bool is_cuda() const { return device.device_type == kDLCUDA; }
+};
+
+Target describe_target(DLDevice device);
+std::string name_of(DLDevice device);
+
+// Each kernel is a pair of overloads: run(Cpu, args) and run(Cuda, args).
+struct Cpu {};
+struct Cuda {
+  CUstream_st* stream;
+  int multiprocessors;
+};
+
+// Makes a CUDA device current, and puts back the thread's context without creating one.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(DLDevice device);
+  ~DeviceGuard();
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  [[maybe_unused]] void* previous_ = nullptr;
+};
+
+}  // namespace octavo
