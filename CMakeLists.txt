@@ -1,0 +1,66 @@
+cmake_minimum_required(VERSION 3.26)
+
+# pyproject.toml holds the version.
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(octavo VERSION ${version} LANGUAGES CXX)
+
+option(OCTAVO_CUDA "Build the CUDA back end" ON)
+option(OCTAVO_PYTHON "Build the Python extension" ON)
+option(OCTAVO_TESTS "Build the C++ tests" OFF)
+option(OCTAVO_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+set(OCTAVO_CUDA_ARCHITECTURES "90a" CACHE STRING "The GPU architectures to compile for, such as 89;90a")
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "The build type" FORCE)
+endif()
+
+include(GNUInstallDirs)
+include(cmake/compilers.cmake)
+include(cmake/dependencies.cmake)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp src/*.cu)
+list(FILTER sources EXCLUDE REGEX "/src/bindings/python\\.cpp$")
+if(NOT OCTAVO_CUDA)
+  list(FILTER sources EXCLUDE REGEX "/src/cuda/|/src/runtime/libraries\\.cpp$")
+endif()
+
+# Compiled once, for the C library, the Python extension and the tests.
+add_library(octavo_objects OBJECT ${sources})
+target_include_directories(octavo_objects PUBLIC include src)
+target_include_directories(octavo_objects SYSTEM PUBLIC ${OCTAVO_DLPACK_INCLUDE_DIR})
+target_compile_definitions(octavo_objects PUBLIC
+  OCTAVO_WITH_CUDA=$<BOOL:${OCTAVO_CUDA}> OCTAVO_CUDA_MAJOR=${cuda_major} OCTAVO_VERSION="${PROJECT_VERSION}")
+target_link_libraries(octavo_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+if(OCTAVO_CUDA)
+  target_include_directories(octavo_objects SYSTEM PRIVATE
+    ${OCTAVO_CUDNN_FRONTEND_INCLUDE_DIR} ${OCTAVO_CUDNN_INCLUDE_DIR})
+  target_link_libraries(octavo_objects PUBLIC CUDA::cudart_static)
+endif()
+
+add_library(octavo SHARED)
+target_link_libraries(octavo PRIVATE octavo_objects)
+target_include_directories(octavo INTERFACE include)
+target_include_directories(octavo SYSTEM INTERFACE ${OCTAVO_DLPACK_INCLUDE_DIR})
+set_target_properties(octavo PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+octavo_export_only(octavo "octavo_*")
+target_link_options(octavo PRIVATE $<$<AND:$<PLATFORM_ID:Linux>,$<NOT:$<BOOL:${OCTAVO_SANITIZE}>>>:LINKER:-z,defs>)
+if(NOT SKBUILD)
+  install(TARGETS octavo)
+  install(DIRECTORY include/octavo TYPE INCLUDE)
+endif()
+
+if(OCTAVO_PYTHON)
+  Python_add_library(octavo_python MODULE USE_SABI 3.11 src/bindings/python.cpp)
+  target_link_libraries(octavo_python PRIVATE octavo_objects)
+  set_target_properties(octavo_python PROPERTIES OUTPUT_NAME _core SUFFIX .abi3.so)
+  octavo_export_only(octavo_python PyInit__core)
+  if(SKBUILD)
+    install(TARGETS octavo_python LIBRARY DESTINATION octavo)
+  endif()
+endif()
+
+if(OCTAVO_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

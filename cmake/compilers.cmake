@@ -1,0 +1,68 @@
+# Languages and compiler flags.
+
+find_program(OCTAVO_CCACHE ccache)
+if(OCTAVO_CCACHE)
+  foreach(language CXX CUDA)
+    if(NOT DEFINED CMAKE_${language}_COMPILER_LAUNCHER)
+      set(CMAKE_${language}_COMPILER_LAUNCHER ${OCTAVO_CCACHE})
+    endif()
+  endforeach()
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+set(warnings -Wall -Wextra -Wno-missing-field-initializers)
+# These let plain loops vectorize. Unlike fast-math, they keep Inf, NaN and the order of sums.
+set(vectorization -fno-math-errno -fno-trapping-math -fopenmp-simd -ffp-contract=fast)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${warnings};${vectorization}>")
+
+if(OCTAVO_SANITIZE)
+  if(OCTAVO_CUDA)
+    message(FATAL_ERROR "OCTAVO_SANITIZE needs -DOCTAVO_CUDA=OFF. For the CUDA kernels, use compute-sanitizer.")
+  endif()
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -UNDEBUG)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+set(cuda_major 0)
+if(OCTAVO_CUDA)
+  find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
+  if(NOT CMAKE_CUDA_COMPILER)
+    message(FATAL_ERROR "nvcc was not found. Install the CUDA toolkit, or build for the CPU alone with "
+                        "-DOCTAVO_CUDA=OFF (with pip: -C cmake.define.OCTAVO_CUDA=OFF).")
+  endif()
+  set(CMAKE_CUDA_ARCHITECTURES OFF)  # its default would add PTX, which an "a" architecture cannot use elsewhere
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  set(cuda_major ${CUDAToolkit_VERSION_MAJOR})
+
+  list(JOIN warnings "," host_warnings)
+  set(cuda_flags --expt-relaxed-constexpr -lineinfo -Xcompiler=${host_warnings})
+  foreach(architecture IN LISTS OCTAVO_CUDA_ARCHITECTURES)
+    list(APPEND cuda_flags -gencode=arch=compute_${architecture},code=sm_${architecture})
+  endforeach()
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
+endif()
+
+# Hidden visibility alone would still export the standard library's templates and the static CUDA runtime.
+function(octavo_export_only target pattern)
+  if(APPLE)
+    target_link_options(${target} PRIVATE "LINKER:-exported_symbol,_${pattern}")
+    return()
+  endif()
+  set(script ${CMAKE_CURRENT_BINARY_DIR}/${target}.map)
+  file(CONFIGURE OUTPUT ${script} CONTENT "{ global: ${pattern}; local: *; };\n")
+  target_link_options(${target} PRIVATE "LINKER:--version-script=${script}")
+  set_property(TARGET ${target} APPEND PROPERTY LINK_DEPENDS ${script})
+endfunction()
