@@ -68,12 +68,10 @@ std::pair<Shape, Shape> read_layout(const DLTensor& tensor, std::string_view nam
   return {shape, strides};
 }
 
-void Plan::run(octavo_pass pass, std::span<const DLTensor> tensors, CUstream_st* stream) const {
+void Plan::run(octavo_pass pass, const DLTensor* tensors, CUstream_st* stream) const {
   const Program& program = passes.at(pass);
-  require(tensors.size() == program.ports.size(), "this pass takes ", program.ports.size(), " tensors, got ",
-          tensors.size());
-  std::vector<std::byte*> addresses(tensors.size());
-  for (size_t port = 0; port < tensors.size(); ++port) {
+  std::vector<std::byte*> addresses(program.ports.size());
+  for (size_t port = 0; port < program.ports.size(); ++port) {
     addresses[port] = checked_address(tensors[port], program.ports[port], target.device);
   }
   const DeviceGuard guard(target.device);

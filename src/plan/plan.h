@@ -53,8 +53,8 @@ struct Plan {
   Target target;
   std::array<Program, 2> passes;
 
-  // Checks every tensor against its port before anything runs.
-  void run(octavo_pass pass, std::span<const DLTensor> tensors, CUstream_st* stream) const;
+  // Takes one tensor per port, and checks them all before anything runs.
+  void run(octavo_pass pass, const DLTensor* tensors, CUstream_st* stream) const;
 };
 
 // The shape and strides of a caller's tensor, checked. Strides that cannot matter are made dense.

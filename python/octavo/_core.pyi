@@ -1,0 +1,26 @@
+"""The C API. `exporter` is a framework's DLPack exchange table, or a function that turns a tensor into a capsule."""
+
+from typing import Any
+
+def version() -> str: ...
+def set_threads(count: int, /) -> None: ...
+def signature(exporter: object, tensors: list[Any], /) -> bytes:
+    """Equal for lists that agree in devices, dtypes, shapes and strides."""
+
+def plan(
+    op: str,
+    options: str,
+    names: tuple[str, ...],
+    exporter: object,
+    tensors: list[Any],
+    wants_gradient: tuple[bool, ...],
+    /,
+) -> object: ...
+def ports(plan: object, pass_: int, /) -> list[tuple[str, int, int, tuple[int, int], list[int], list[int], int, bool]]:
+    """Name, role, index, DLPack type code and bits, shape, strides, alignment, and whether the pass writes it."""
+
+def steps(plan: object, pass_: int, /) -> list[tuple[str, str, str]]:
+    """Name, implementation, and why a faster one was refused."""
+
+def run(plan: object, pass_: int, exporter: object, tensors: list[Any], stream: int, /) -> None:
+    """Raises BufferError, before anything has run, if a tensor is misaligned."""

@@ -1,0 +1,166 @@
+"""The `_extra_state` entry of a state dict: Octavo's own format, and Transformer Engine's.
+
+Version 1 is a uint8 tensor, little-endian: the 8 bytes "OCTAVOXS", the version and a CRC-32 of the rest as uint32, and
+then for each GEMM a uint32 row count, its two targets as float64, and that many rows of three float32.
+"""
+
+import io
+import math
+import pickle
+import struct
+import zlib
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo.pytorch._scaling import SLOTS, ScalingState
+
+Stored = tuple[Tensor | None, tuple[float, float]]
+
+_MAGIC = b"OCTAVOXS"
+_VERSION = 1
+_HEADER = struct.Struct("<8sII")
+_GEMM = struct.Struct("<Idd")
+_FRESH: Stored = (None, (0, 0))
+
+
+def _to_bytes(tensor: Tensor) -> bytes:
+    data = bytearray(tensor.numel() * tensor.element_size())
+    if data:
+        torch.frombuffer(data, dtype=tensor.dtype).copy_(tensor.flatten())
+    return bytes(data)
+
+
+def encode(states: Sequence[ScalingState]) -> Tensor:
+    """Empty if no state has been used."""
+    if all(state.tensor is None for state in states):
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    body = b""
+    for state in states:
+        tensor = torch.empty(0, device="cpu") if state.tensor is None else state.tensor
+        body += _GEMM.pack(len(tensor), *state.targets) + _to_bytes(tensor)
+    whole = bytearray(_HEADER.pack(_MAGIC, _VERSION, zlib.crc32(body)) + body)
+    return torch.frombuffer(whole, dtype=torch.uint8).clone()
+
+
+def decode(value: object, gemms: int, name: str) -> list[Stored]:
+    """What each of a module's GEMMs should load. Raises ValueError if that cannot be told."""
+    try:
+        with torch.inference_mode(False):
+            stored = _decode(value, gemms)
+        for tensor, targets in stored:
+            if tensor is not None and not (len(tensor) >= 2 and all(0 < target < math.inf for target in targets)):
+                raise ValueError("its history or its formats are empty")
+            if tensor is not None and not bool((tensor[0].isfinite() & (tensor[0] >= 0)).all()):
+                raise ValueError("it holds a scale that is negative or not finite")
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise ValueError(f"cannot load {name}: {error}. Remove that entry to start with fresh scales") from error
+    return stored
+
+
+def _decode(value: object, gemms: int) -> list[Stored]:
+    if value is None:
+        return [_FRESH] * gemms
+    if isinstance(value, io.BytesIO):
+        with torch.serialization.safe_globals([(_Inert, name) for name in _TE_CLASSES]):
+            return _from_te(_load_tensors(value.getvalue()), gemms)
+    if not isinstance(value, Tensor) or value.dtype != torch.uint8:
+        raise TypeError(f"it must be a uint8 tensor, got {getattr(value, 'dtype', type(value).__name__)}")
+    data = _to_bytes(value)
+    if not data:
+        return [_FRESH] * gemms
+    if data.startswith(_MAGIC):
+        return _from_octavo(data, gemms)
+    return _from_te(_Unpickler(io.BytesIO(data)).load(), gemms)
+
+
+def _from_octavo(data: bytes, gemms: int) -> list[Stored]:
+    _, version, checksum = _HEADER.unpack_from(data)
+    if version != _VERSION:
+        raise ValueError(f"it has format version {version}, newer than this Octavo's {_VERSION}; upgrade Octavo")
+    if zlib.crc32(data[_HEADER.size :]) != checksum:
+        raise ValueError("it is damaged: the checksum does not match")
+    stored: list[Stored] = []
+    stream = io.BytesIO(data[_HEADER.size :])
+    while header := stream.read(_GEMM.size):
+        rows, forward, backward = _GEMM.unpack(header)
+        values = bytearray(stream.read(rows * SLOTS * 4))
+        tensor = torch.frombuffer(values, dtype=torch.float32).view(rows, SLOTS).clone() if rows else None
+        stored.append((tensor, (forward, backward)))
+    if len(stored) != gemms:
+        raise ValueError(f"it holds the scales of {len(stored)} GEMMs, but the module has {gemms}")
+    return stored
+
+
+class _Inert:
+    """Stands in for Transformer Engine's recipe classes: it keeps their fields and has no behaviour."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.margin = state.get("margin", 0)
+
+
+_TE_RECIPE_NAMES = (
+    "DelayedScaling Float8CurrentScaling Float8BlockScaling MXFP8BlockScaling NVFP4BlockScaling "
+    "Format _FormatHelper MMParams QParams"
+)
+_TE_CLASSES = (
+    *(f"transformer_engine.common.recipe.{name}" for name in _TE_RECIPE_NAMES.split()),
+    "megatron.core.extensions.transformer_engine.TEDelayedScaling",
+)
+
+
+def _load_tensors(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def _rebuild_tensor(storage: Any, offset: int, shape: Sequence[int], strides: Sequence[int], *_: object) -> Tensor:
+    flat = torch.empty(0, dtype=storage.dtype, device="cpu").set_(storage._untyped_storage)
+    if math.prod(shape) > flat.numel():
+        raise ValueError("a tensor is larger than its storage")
+    return flat.as_strided(shape, strides, offset)
+
+
+class _Unpickler(pickle.Unpickler):
+    """Resolves a short list of names, each to a harmless stand-in, so that a file can run no code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        # Fresh objects each time, since a pickle can set attributes on whatever it is handed.
+        match f"{module}.{name}":
+            case "collections.OrderedDict":
+                return OrderedDict
+            case "torch._utils._rebuild_tensor_v2":
+                return lambda *arguments: _rebuild_tensor(*arguments)
+            case "torch.storage._load_from_bytes":
+                return lambda data: _load_tensors(data)
+            case known if known in _TE_CLASSES:
+                return type(name, (_Inert,), {})
+            case other:
+                raise pickle.UnpicklingError(f"it names {other}, which is not on the list of safe names")
+
+
+def _from_te(state: dict[str, Any], gemms: int) -> list[Stored]:
+    if not isinstance(state, dict):
+        raise TypeError(f"it must hold a dict, got {type(state).__name__}")
+    if "scale_fwd" not in state or gemms == 0:
+        return [_FRESH] * gemms
+    forward = torch.cat([state["scale_fwd"][None], state["amax_history_fwd"]]).float()
+    backward = torch.cat([state["scale_bwd"][None], state["amax_history_bwd"]]).float()
+    if (forward.shape[1], backward.shape[1]) != (3 * gemms, 2 * gemms):
+        raise ValueError(f"it holds {forward.shape[1]} forward scales, but the module has {3 * gemms}")
+    variables = state.get("extra_fp8_variables", {})
+    headroom = 2.0 ** float(getattr(state.get("recipe"), "margin", 0))
+    targets = (variables.get("fp8_max_fwd", 448) / headroom, variables.get("fp8_max_bwd", 57344) / headroom)
+    stored: list[Stored] = []
+    for gemm in range(gemms):
+        tensor = torch.cat([forward[:, 3 * gemm : 3 * gemm + 2], backward[:, 2 * gemm, None]], dim=1)
+        tensor[1:].nan_to_num_(nan=0, posinf=0)
+        # Its scale of 1 beside an empty history is a placeholder, which Octavo writes as 0.
+        tensor[0, (tensor[0] == 1) & (tensor[2:] == 0).all(0)] = 0
+        stored.append((tensor, targets))
+    return stored

@@ -1,0 +1,191 @@
+"""Linear and LayerNormLinear."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo import _checks
+from octavo.pytorch._module import Device, InitMethod, Module, NormedModule, check_single_device, run_branch
+from octavo.pytorch._request import Request, RngTracker
+
+Split = Sequence[str] | Mapping[str, int] | None
+
+
+class Projection(Module):
+    """One GEMM, whose weight and bias may each be several parameters."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool,
+        return_bias: bool,
+        parallel_mode: str | None,
+        init_method: InitMethod,
+        tracker: RngTracker,
+        tracker_name: str | None,
+        name: str | None,
+    ) -> None:
+        super().__init__(gemms=1, name=name)
+        _checks.one_of(self, "parallel_mode", str(parallel_mode), ("None", "column", "row"))
+        self.in_features = _checks.size(self, "in_features", in_features, least=0)
+        self.out_features = _checks.size(self, "out_features", out_features, least=0)
+        self.use_bias = bias
+        self.return_bias = return_bias
+        self.parallel_mode = parallel_mode
+        self.init_method = init_method
+        self.get_rng_state_tracker = tracker
+        self.rng_tracker_name = tracker_name
+
+    def _split_rows(self, split: Split) -> dict[str, int]:
+        """The rows of each part, by the prefix of its parameters' names."""
+        if split is None:
+            return {"": self.out_features}
+        _checks.require(len(split) > 0 and not isinstance(split, str), self, "parameters_split", "some names", split)
+        sizes = split if isinstance(split, Mapping) else dict.fromkeys(split, self.out_features // len(split))
+        rows = {name.rstrip("_") + "_": _checks.size(self, "parameters_split", size) for name, size in sizes.items()}
+        fits = len(rows) == len(split) and sum(rows.values()) == self.out_features
+        _checks.require(fits, self, "parameters_split", f"distinct names that share {self.out_features} rows", split)
+        return rows
+
+    def _new_weights(self, split: Split, dtype: torch.dtype | None, device: Device) -> None:
+        rows = self._split_rows(split)
+        self.weight_names = [prefix + "weight" for prefix in rows]
+        self.bias_names = [prefix + "bias" for prefix in rows]
+        for name, count in zip(self.weight_names, rows.values(), strict=True):
+            self._new_parameter(name, (count, self.in_features), dtype, device)
+        for name, count in zip(self.bias_names, rows.values(), strict=True):
+            self._new_bias(name, count, self.use_bias, dtype, device)
+        self._finish_construction(device)
+
+    def _initialize(self) -> None:
+        for weight, bias in zip(self.weight_names, self.bias_names, strict=True):
+            tracker = self.get_rng_state_tracker
+            self._initialize_weight(getattr(self, weight), self.init_method, tracker, self.rng_tracker_name)
+            getattr(self, bias).zero_()
+
+    def _biases(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self.bias_names]
+
+    def _add_to(self, request: Request, prefix: str, add_bias: bool = True) -> None:
+        weights = [getattr(self, name) for name in self.weight_names]
+        request.add_linear(prefix, weights, self._biases() if add_bias and self.use_bias else (), self._scaling[0])
+
+    def _returned_bias(self, wanted: bool) -> Tensor | None:
+        if not wanted:
+            return None
+        biases = self._biases()
+        return biases[0] if len(biases) == 1 else torch.cat(biases)
+
+    def _forward(self, inp: Tensor, return_normed: bool) -> Any:
+        request = Request("linear", "x", inp)
+        if inp.dim() == 0 or inp.shape[-1] != self.in_features:
+            _checks.require(False, self, "the input's shape", f"[..., {self.in_features}]", list(inp.shape))
+        self._add_to(request, "", add_bias=not self.return_bias)
+        return run_branch(request, self, self._returned_bias(self.return_bias), return_normed)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}"
+
+
+class Linear(Projection):
+    """y = x W^T + b, quantized inside `autocast`. With `return_bias` it gives (x W^T, b)."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        sequence_parallel: bool = False,
+        fuse_wgrad_accumulation: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        get_rng_state_tracker: RngTracker = None,
+        rng_tracker_name: str | None = None,
+        init_method: InitMethod = None,
+        bias: bool = True,
+        return_bias: bool = False,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        parameters_split: Split = None,
+        device: Device = None,
+        ub_overlap_ag: bool = False,
+        ub_overlap_rs: bool = False,
+        ub_overlap_rs_dgrad: bool = False,
+        ub_bulk_dgrad: bool = False,
+        ub_bulk_wgrad: bool = False,
+        ub_name: str | None = None,
+        delay_wgrad_compute: bool = False,
+        symmetric_ar_type: str | None = None,
+        save_original_input: bool = False,
+        name: str | None = None,
+    ) -> None:
+        tracker = (get_rng_state_tracker, rng_tracker_name)
+        super().__init__(in_features, out_features, bias, return_bias, parallel_mode, init_method, *tracker, name)
+        check_single_device(self, tp_group, tp_size)
+        _checks.not_yet(self, fuse_wgrad_accumulation=fuse_wgrad_accumulation, delay_wgrad_compute=delay_wgrad_compute)
+        self._new_weights(parameters_split, params_dtype, device)
+
+    def forward(
+        self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
+    ) -> Any:
+        _checks.not_yet(self, fp8_output=fp8_output, fp8_grad=fp8_grad)
+        return self._forward(inp, return_normed=False)
+
+
+class LayerNormLinear(Projection, NormedModule):
+    """A norm and a linear layer in one call. It gives `out`, or `(out, [bias], [norm output])` as the flags ask."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        eps: float = 1e-5,
+        sequence_parallel: bool = False,
+        fuse_wgrad_accumulation: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        get_rng_state_tracker: RngTracker = None,
+        init_method: InitMethod = None,
+        bias: bool = True,
+        normalization: str = "LayerNorm",
+        return_bias: bool = False,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        return_layernorm_output: bool = False,
+        return_layernorm_output_gathered: bool = False,
+        parameters_split: Split = None,
+        zero_centered_gamma: bool = False,
+        device: Device = None,
+        ub_overlap_ag: bool = False,
+        ub_overlap_rs: bool = False,
+        ub_overlap_rs_dgrad: bool = False,
+        ub_bulk_wgrad: bool = False,
+        ub_bulk_dgrad: bool = False,
+        ub_name: str | None = None,
+        delay_wgrad_compute: bool = False,
+        symmetric_ar_type: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        tracker = (get_rng_state_tracker, None)
+        super().__init__(in_features, out_features, bias, return_bias, parallel_mode, init_method, *tracker, name)
+        check_single_device(self, tp_group, tp_size)
+        _checks.not_yet(self, fuse_wgrad_accumulation=fuse_wgrad_accumulation, delay_wgrad_compute=delay_wgrad_compute)
+        self.return_layernorm_output = return_layernorm_output
+        self._new_norm(in_features, normalization, eps, zero_centered_gamma, params_dtype, device)
+        self._new_weights(parameters_split, params_dtype, device)
+
+    def _initialize(self) -> None:
+        self._initialize_norm()
+        super()._initialize()
+
+    def _add_to(self, request: Request, prefix: str, add_bias: bool = True) -> None:
+        self._add_norm(request, prefix)
+        super()._add_to(request, prefix, add_bias)
+
+    def forward(
+        self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
+    ) -> Any:
+        _checks.not_yet(self, fp8_output=fp8_output, fp8_grad=fp8_grad)
+        return self._forward(inp, self.return_layernorm_output)

@@ -1,0 +1,116 @@
+"""LayerNormMLP."""
+
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+from octavo import _checks
+from octavo.pytorch._module import Device, InitMethod, NormedModule, check_single_device, run_branch
+from octavo.pytorch._request import Request, RngTracker
+
+_UNGATED = ("gelu", "qgelu", "relu", "srelu", "silu")
+_GATED = ("geglu", "qgeglu", "reglu", "sreglu", "swiglu", "glu", "clamped_swiglu")
+_CLAMP_PARAMETERS = ("limit", "alpha", "glu_linear_offset")
+
+
+class LayerNormMLP(NormedModule):
+    """fc2(activation(fc1(norm(x)))) in one call. It gives `out`, or `(out, [bias], [norm output])` as the flags ask.
+
+    A gated activation applies its function to the first half of fc1's outputs and multiplies by the second.
+    """
+
+    fc1_weight: Tensor
+    fc1_bias: Tensor
+    fc2_weight: Tensor
+    fc2_bias: Tensor
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        eps: float = 1e-5,
+        sequence_parallel: bool = False,
+        return_bias: bool = False,
+        get_rng_state_tracker: RngTracker = None,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        init_method: InitMethod = None,
+        bias: bool = True,
+        normalization: str = "LayerNorm",
+        activation: str = "gelu",
+        activation_params: dict[str, float] | None = None,
+        output_layer_init_method: InitMethod = None,
+        fuse_wgrad_accumulation: bool = False,
+        params_dtype: torch.dtype | None = None,
+        return_layernorm_output: bool = False,
+        return_layernorm_output_gathered: bool = False,
+        seq_length: int | None = None,
+        micro_batch_size: int | None = None,
+        set_parallel_mode: bool = False,
+        zero_centered_gamma: bool = False,
+        device: Device = None,
+        ub_overlap_ag: bool = False,
+        name: str | None = None,
+        ub_overlap_rs: bool = False,
+        ub_overlap_rs_dgrad: bool = False,
+        ub_bulk_dgrad: bool = False,
+        ub_bulk_wgrad: bool = False,
+        delay_wgrad_compute: bool = False,
+        symmetric_ar_type: str | None = None,
+        checkpoint: bool = False,
+    ) -> None:
+        super().__init__(gemms=2, name=name)
+        check_single_device(self, tp_group, tp_size)
+        _checks.not_yet(self, fuse_wgrad_accumulation=fuse_wgrad_accumulation, delay_wgrad_compute=delay_wgrad_compute)
+        self.hidden_size = _checks.size(self, "hidden_size", hidden_size)
+        self.ffn_hidden_size = _checks.size(self, "ffn_hidden_size", ffn_hidden_size)
+        self.activation = _checks.one_of(self, "activation", activation, _UNGATED + _GATED)
+        self.activation_params = dict(activation_params or {})
+        allowed = _CLAMP_PARAMETERS if activation == "clamped_swiglu" else ()
+        known = all(key in allowed for key in self.activation_params)
+        _checks.require(known, self, "activation_params", f"among {allowed} for {activation}", activation_params)
+        self.use_bias = bias
+        self.return_bias = return_bias
+        self.return_layernorm_output = return_layernorm_output
+        self.checkpoint = checkpoint
+        self.init_method = init_method
+        self.output_layer_init_method = output_layer_init_method
+        self.get_rng_state_tracker = get_rng_state_tracker
+
+        fc1_rows = ffn_hidden_size * (2 if activation in _GATED else 1)
+        self._new_norm(hidden_size, normalization, eps, zero_centered_gamma, params_dtype, device)
+        self._new_parameter("fc1_weight", (fc1_rows, hidden_size), params_dtype, device)
+        self._new_bias("fc1_bias", fc1_rows, bias, params_dtype, device)
+        self._new_parameter("fc2_weight", (hidden_size, ffn_hidden_size), params_dtype, device)
+        self._new_bias("fc2_bias", hidden_size, bias, params_dtype, device)
+        self._finish_construction(device)
+
+    def _initialize(self) -> None:
+        self._initialize_norm()
+        self._initialize_weight(self.fc1_weight, self.init_method, self.get_rng_state_tracker)
+        self._initialize_weight(self.fc2_weight, self.output_layer_init_method, self.get_rng_state_tracker)
+        self.fc1_bias.zero_()
+        self.fc2_bias.zero_()
+
+    def _add_to(self, request: Request, add_bias: bool = True) -> None:
+        self._add_norm(request, "fc1.")
+        request.add_linear("fc1.", [self.fc1_weight], [self.fc1_bias] if self.use_bias else (), self._scaling[0])
+        fc2_biases = [self.fc2_bias] if self.use_bias and add_bias else ()
+        request.add_linear("fc2.", [self.fc2_weight], fc2_biases, self._scaling[1])
+        request.options.append(f"activation={self.activation}")
+        request.options += [f"{key}={float(value)}" for key, value in self.activation_params.items()]
+
+    def _forward(self, inp: Tensor) -> Any:
+        request = Request("mlp", "x", inp)
+        self._add_to(request, add_bias=not self.return_bias)
+        return run_branch(request, self, self.fc2_bias if self.return_bias else None, self.return_layernorm_output)
+
+    def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
+        if self.checkpoint and torch.is_grad_enabled():
+            return torch.utils.checkpoint.checkpoint(self._forward, inp, use_reentrant=False)
+        return self._forward(inp)
+
+    def extra_repr(self) -> str:
+        return f"{self.hidden_size}, {self.ffn_hidden_size}, activation={self.activation}, bias={self.use_bias}"

@@ -1,0 +1,171 @@
+"""What Octavo's modules share: parameter creation, scaling state, and their place in a state dict."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from octavo import _checks
+from octavo.pytorch import _extra_state
+from octavo.pytorch._recompute import Visits
+from octavo.pytorch._request import Request, RngTracker, forked
+from octavo.pytorch._scaling import ScalingState
+
+Device = torch.device | str | int | None
+InitMethod = Callable[[Tensor], object] | None
+
+_EXTRA_STATE = "_extra_state"
+_Part = TypeVar("_Part", bound="Module")
+
+
+def resolve_device(device: Device) -> torch.device:
+    """By default that of an enclosing `torch.device` context, else CUDA where there is one, else the CPU."""
+    if device is not None:
+        return torch.device(device)
+    default = torch.get_default_device()
+    return torch.device("cuda") if default.type == "cpu" and torch.cuda.is_available() else default
+
+
+def check_single_device(owner: object, tp_group: Any, tp_size: int) -> None:
+    """On one device the other parallel options, such as `sequence_parallel`, have nothing to change."""
+    shared = tp_group is not None and torch.distributed.get_world_size(tp_group) > 1
+    _checks.not_yet(owner, tp_size=tp_size != 1, tp_group=shared)
+
+
+class Module(nn.Module):
+    """A module whose `gemms` linear layers each have a scaling state."""
+
+    def __init__(self, gemms: int = 0, name: str | None = None) -> None:
+        super().__init__()
+        self.name = name
+        self._scaling = [ScalingState() for _ in range(gemms)]
+        self._visits = Visits()
+
+    def _new_parameter(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None, device: Device) -> None:
+        floats = (None, torch.float32, torch.float16, torch.bfloat16)
+        _checks.require(dtype in floats, self, "the parameters' dtype", "float32, float16 or bfloat16", dtype)
+        self.register_parameter(name, nn.Parameter(torch.empty(shape, dtype=dtype, device=resolve_device(device))))
+
+    def _new_bias(self, name: str, rows: int, wanted: bool, dtype: torch.dtype | None, device: Device) -> None:
+        """Without a bias the attribute is an empty plain tensor, as in Transformer Engine."""
+        if wanted:
+            self._new_parameter(name, (rows,), dtype, device)
+        else:
+            setattr(self, name, torch.empty(0, dtype=dtype, device=resolve_device(device)))
+
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        """Initializes the parameters, those of its parts too, and forgets the scales. Meta ones get a real device."""
+        if defer_init:
+            return
+        for part in self.children():
+            if isinstance(part, Module):
+                part.reset_parameters()
+        for name, parameter in list(self.named_parameters(recurse=False)):
+            if parameter.is_meta:
+                real = torch.empty_like(parameter, device="cuda" if torch.cuda.is_available() else "cpu")
+                setattr(self, name, nn.Parameter(real, parameter.requires_grad))
+        with torch.no_grad():
+            self._initialize()
+        for state in self._scaling:
+            state.assign(None, (0, 0))
+
+    def _initialize(self) -> None:
+        pass
+
+    def _finish_construction(self, device: Device) -> None:
+        self.reset_parameters(defer_init=resolve_device(device).type == "meta")
+
+    @staticmethod
+    def _initialize_weight(weight: Tensor, method: InitMethod, tracker: RngTracker, name: str | None = None) -> None:
+        with forked(tracker, name):
+            if method is None:
+                weight.normal_(0, 0.023)
+            else:
+                method(weight)
+
+    def _part(self, name: str, kind: type[_Part]) -> _Part:
+        """A child whose work is done in this module's native call, so that its own `forward` never runs."""
+        part = self._modules[name]
+        if not isinstance(part, kind) or type(part).forward is not kind.forward or "forward" in part.__dict__:
+            raise NotImplementedError(f"{type(self).__name__}: Octavo does not support replacing {name} yet")
+        if part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks:
+            raise NotImplementedError(f"{type(self).__name__}: Octavo does not support hooks on {name} yet")
+        return part
+
+    def get_extra_state(self) -> Tensor:
+        return _extra_state.encode(self._scaling)
+
+    def set_extra_state(self, state: object) -> None:
+        stored = _extra_state.decode(state, len(self._scaling), _EXTRA_STATE)
+        for scaling, values in zip(self._scaling, stored, strict=True):
+            scaling.load(*values)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # Without scales the keys are those of PyTorch's own layers, which can then load them strictly.
+        if destination[prefix + _EXTRA_STATE].numel() == 0:
+            del destination[prefix + _EXTRA_STATE]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        # All states below are read first, so that a bad one leaves every parameter as it was.
+        for name, module in self.named_modules():
+            key = f"{prefix}{name}.{_EXTRA_STATE}" if name else prefix + _EXTRA_STATE
+            if isinstance(module, Module) and key in state_dict:
+                _extra_state.decode(state_dict[key], len(module._scaling), key)
+        if prefix + _EXTRA_STATE not in state_dict:
+            # New weights start with fresh scales. A partial load that leaves the weights alone leaves them too.
+            replaced = any(prefix + name in state_dict for name in self._parameters)
+            state_dict[prefix + _EXTRA_STATE] = None if replaced else self.get_extra_state()
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+class NormedModule(Module):
+    """A module that begins with a norm, whose parameters are `layer_norm_weight` and `layer_norm_bias`."""
+
+    layer_norm_weight: Tensor
+    layer_norm_bias: Tensor | None
+
+    def _new_norm(
+        self, size: int, kind: str, eps: float, zero_centered_gamma: bool, dtype: torch.dtype | None, device: Device
+    ) -> None:
+        self.normalization = _checks.one_of(self, "normalization", kind, ("LayerNorm", "RMSNorm"))
+        self.eps = eps
+        self.zero_centered_gamma = zero_centered_gamma
+        self._new_parameter("layer_norm_weight", (size,), dtype, device)
+        if kind == "LayerNorm":
+            self._new_parameter("layer_norm_bias", (size,), dtype, device)
+        else:
+            self.layer_norm_bias = None
+
+    def _initialize_norm(self) -> None:
+        initialize_norm(self.layer_norm_weight, self.layer_norm_bias, self.zero_centered_gamma)
+
+    def _add_norm(self, request: Request, prefix: str) -> None:
+        add_norm(request, prefix, self, self.layer_norm_weight, self.layer_norm_bias)
+
+
+def initialize_norm(gamma: Tensor, beta: Tensor | None, zero_centered_gamma: bool) -> None:
+    gamma.fill_(0 if zero_centered_gamma else 1)
+    if beta is not None:
+        beta.zero_()
+
+
+def add_norm(request: Request, prefix: str, norm: Any, gamma: Tensor, beta: Tensor | None) -> None:
+    request.inputs[prefix + "gamma"] = gamma
+    if beta is not None:
+        request.inputs[prefix + "beta"] = beta
+    request.options.append(
+        f"{prefix}normalization={norm.normalization} {prefix}eps={float(norm.eps)} "
+        f"{prefix}zero_centered_gamma={bool(norm.zero_centered_gamma):d}"
+    )
+
+
+def run_branch(request: Request, module: Module, bias: Tensor | None, return_normed: bool) -> Any:
+    """Gives `out`, or `(out, [bias], [normed])` if there is a bias to return or the norm's output is wanted."""
+    if return_normed:
+        request.options.append("return_normed=1")
+    out, *rest = request.run(module._visits)
+    if bias is not None:
+        rest.insert(0, bias.to(out.dtype))
+    return (out, *rest) if rest else out

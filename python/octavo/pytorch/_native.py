@@ -1,0 +1,131 @@
+"""Runs the core's plans on PyTorch's tensors. Nothing here knows what an op computes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo import _core
+
+FORWARD, BACKWARD = 0, 1
+INPUT, OUTPUT, OUTPUT_GRADIENT, INPUT_GRADIENT = range(4)
+
+_DTYPES = {
+    (0, 32): torch.int32,
+    (0, 64): torch.int64,
+    (1, 8): torch.uint8,
+    (2, 16): torch.float16,
+    (2, 32): torch.float32,
+    (4, 16): torch.bfloat16,
+    (6, 8): torch.bool,
+    (10, 8): torch.float8_e4m3fn,
+    (12, 8): torch.float8_e5m2,
+}
+_CACHED_PLANS = 1024
+
+_exchange = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+_EXPORTER = _exchange if type(_exchange).__name__ == "PyCapsule" else torch.utils.dlpack.to_dlpack
+
+allocate = torch.empty
+
+
+class Port(NamedTuple):
+    name: str
+    role: int
+    number: int  # which input or output
+    dtype: torch.dtype
+    shape: list[int]
+    strides: list[int]
+    alignment: int
+    written: bool
+
+
+def _conform(tensor: Tensor, port: Port) -> Tensor:
+    """The tensor, or a copy with the strides and alignment that were planned."""
+    if port.written or list(tensor.shape) != port.shape:
+        return tensor
+    if list(tensor.stride()) == port.strides and tensor.data_ptr() % port.alignment == 0:
+        return tensor
+    copy = torch.empty_strided(port.shape, port.strides, dtype=tensor.dtype, device=tensor.device)
+    distinct = tuple(slice(None) if stride else slice(1) for stride in port.strides)
+    copy[distinct] = tensor.detach()[distinct]
+    return copy
+
+
+class Plan:
+    """One op, planned for tensors of one layout."""
+
+    def __init__(self, handle: object, device: torch.device) -> None:
+        self._handle = handle
+        self._device = device
+        self.ports = [
+            [Port(*port[:3], _DTYPES[port[3]], *port[4:]) for port in _core.ports(handle, pass_)]
+            for pass_ in (FORWARD, BACKWARD)
+        ]
+        self.kept_inputs, self.kept_outputs, self.output_gradients, self.input_gradients = (
+            [port.number for port in self.ports[BACKWARD] if port.role == role] for role in range(4)
+        )
+        self._made = [
+            [(port.shape, port.dtype) for port in self.ports[FORWARD] if port.role != INPUT],
+            [(port.shape, port.dtype) for port in self.ports[BACKWARD][:-2] if port.role == INPUT_GRADIENT],
+        ]
+        self._backward_workspace = self.ports[BACKWARD][-1].shape
+
+    def steps(self, pass_: int) -> list[tuple[str, str, str]]:
+        return _core.steps(self._handle, pass_)
+
+    def forward(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
+        """The outputs, and the bytes saved for the backward pass."""
+        made = [allocate(shape, dtype=dtype, device=self._device) for shape, dtype in self._made[FORWARD]]
+        self._run(FORWARD, [*inputs, *made])
+        return made[:-2], made[-2]
+
+    def backward(self, kept: Sequence[Tensor], output_gradients: Sequence[Tensor], saved: Tensor) -> list[Tensor]:
+        """The gradients of `input_gradients`. `kept` is the tensors of `kept_inputs`, then of `kept_outputs`."""
+        made = [allocate(shape, dtype=dtype, device=self._device) for shape, dtype in self._made[BACKWARD]]
+        workspace = allocate(self._backward_workspace, dtype=torch.uint8, device=self._device)
+        given = [gradient.resolve_neg().contiguous() for gradient in output_gradients]
+        self._run(BACKWARD, [*kept, *given, *made, saved, workspace])
+        return made
+
+    def _run(self, pass_: int, tensors: list[Tensor]) -> None:
+        if self._device.type == "cuda":
+            stream = torch._C._cuda_getCurrentRawStream(self._device.index)
+        else:
+            stream = 0
+            _core.set_threads(torch.get_num_threads())
+        try:
+            _core.run(self._handle, pass_, _EXPORTER, tensors, stream)
+            return
+        except (BufferError, ValueError):
+            # Nothing has run. An odd offset or a saved-tensor hook is too rare to look for on every call.
+            tensors = [_conform(*pair) for pair in zip(tensors, self.ports[pass_], strict=True)]
+        _core.run(self._handle, pass_, _EXPORTER, tensors, stream)
+
+
+# The core caches the plans themselves; this spares building its key and reading its ports.
+_plans: dict[tuple[object, ...], Plan] = {}
+
+
+def plan(op: str, options: str, inputs: dict[str, Tensor], wants_gradient: tuple[bool, ...] | None = None) -> Plan:
+    names, tensors = tuple(inputs), list(inputs.values())
+    for name, tensor in inputs.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{op}: {name} must be a tensor, got {type(tensor).__name__}")
+        if tensor.is_meta or tensor.layout is not torch.strided or tensor.is_neg():
+            raise ValueError(f"{op}: {name} must be a dense tensor that holds its values, got {tensor!r:.200}")
+    wants_gradient = wants_gradient or (False,) * len(names)
+    key = (op, options, names, wants_gradient, _core.signature(_EXPORTER, tensors))
+    found = _plans.get(key)
+    if found is None:
+        found = Plan(_core.plan(op, options, names, _EXPORTER, tensors, wants_gradient), tensors[0].device)
+        if len(_plans) >= _CACHED_PLANS:
+            _plans.clear()
+        _plans[key] = found
+    return found
+
+
+def run(op: str, options: str, inputs: dict[str, Tensor]) -> list[Tensor]:
+    """The outputs of a forward pass, outside autograd."""
+    return plan(op, options, inputs).forward(list(inputs.values()))[0]

@@ -1,0 +1,125 @@
+"""The state of delayed scaling, and its update."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo.pytorch import _native
+from octavo.recipe import _History, _Settings
+
+SLOTS = 3  # input, weight, gradient
+
+
+class Generation:
+    """The scales of one state between two updates, which a recomputed forward pass needs again."""
+
+    __slots__ = ("row", "table")
+
+    def __init__(self) -> None:
+        self.table: Tensor | None = None  # set by the update that ends it
+        self.row = 0
+
+
+class ScalingState:
+    """The scales and amax history of one GEMM: rows as in the core, a column per operand.
+
+    It is no buffer of its module, so that `.to(dtype)` cannot round it and DDP cannot overwrite it.
+    """
+
+    def __init__(self) -> None:
+        self.assign(None, (0, 0))
+
+    def assign(self, tensor: Tensor | None, targets: tuple[float, float]) -> None:
+        self.tensor = tensor
+        self.head = None if tensor is None else tensor[:2]  # what a layer reads and writes
+        self.targets = targets
+        self.generation = Generation()
+
+    def load(self, tensor: Tensor | None, targets: tuple[float, float]) -> None:
+        """Takes new values, in place where possible, since a CUDA graph may point at the old."""
+        if tensor is not None and self.tensor is not None and tensor.shape == self.tensor.shape:
+            tensor = self.tensor.copy_(tensor)
+        self.assign(tensor, targets)
+
+    def __getstate__(self) -> tuple[Tensor | None, tuple[float, float]]:
+        return self.tensor, self.targets
+
+    def __setstate__(self, state: tuple[Tensor | None, tuple[float, float]]) -> None:
+        self.assign(*state)
+
+    def _fits(self, history: _History, device: torch.device) -> bool:
+        tensor = self.tensor
+        if tensor is None:
+            return False
+        return tensor.device == device and tensor.shape[0] == 1 + history.length and self.targets == history.targets
+
+    def _fitted(self, history: _History, device: torch.device) -> Tensor:
+        """A copy for this recipe and device, with the newest amaxes and with scales for the recipe's formats."""
+        with torch.inference_mode(False):
+            fitted = torch.zeros(1 + history.length, SLOTS, dtype=torch.float32, device=device)
+            if self.tensor is not None:
+                kept = min(history.length, len(self.tensor) - 1) - 1
+                fitted[:2] = self.tensor[:2]
+                fitted[len(fitted) - kept :] = self.tensor[len(self.tensor) - kept :]
+                fitted[0, :2] *= history.targets[0] / self.targets[0]
+                fitted[0, 2] *= history.targets[1] / self.targets[1]
+                fitted[0].clamp_(max=torch.finfo(torch.float32).max)
+            return fitted
+
+    def for_training(self, history: _History, device: torch.device) -> Tensor:
+        if not self._fits(history, device):
+            self.assign(self._fitted(history, device), history.targets)
+        assert self.head is not None
+        return self.head
+
+    def for_validation(self, history: _History, device: torch.device) -> Tensor | None:
+        """Changes nothing. Without a state, tensors are scaled from their own values."""
+        return self.head if self.tensor is None or self._fits(history, device) else self._fitted(history, device)[:2]
+
+    def for_recomputation(self, generation: Generation) -> Tensor:
+        """The scales of that generation, above amaxes that nothing reads."""
+        assert self.head is not None
+        scales = self.head[0] if generation.table is None else generation.table[generation.row]
+        return scales.repeat(2, 1)
+
+
+class Updates:
+    """The states that have gathered amaxes since they were last updated."""
+
+    def __init__(self) -> None:
+        self._pending: dict[ScalingState, _Settings] = {}
+
+    def add(self, state: ScalingState, settings: _Settings) -> None:
+        self._pending[state] = settings
+
+    def __call__(self) -> None:
+        """Updates them, with one kernel per recipe and device."""
+        groups: dict[tuple[_Settings, torch.device], list[ScalingState]] = {}
+        for state, settings in self._pending.items():
+            if state.tensor is not None and settings.history and state._fits(settings.history, state.tensor.device):
+                groups.setdefault((settings, state.tensor.device), []).append(state)
+        self._pending.clear()
+        for ((options, history), _), states in groups.items():
+            assert history is not None
+            tensors: dict[str, Any] = {f"state.{row}": state.tensor for row, state in enumerate(states)}
+            options += f" history={history.length} most_recent={history.most_recent:d}"
+            (table,) = _native.run("update_scales", options, tensors)
+            for row, state in enumerate(states):
+                state.generation.table, state.generation.row = table, row
+                state.generation = Generation()
+
+
+# Autograd's engine owns these, so an entry lasts as long as its backward pass.
+_after_backward: weakref.WeakValueDictionary[int, Updates] = weakref.WeakValueDictionary()
+
+
+def updates_after_backward() -> Updates:
+    """The updates that run when the present backward pass ends."""
+    task = torch._C._current_graph_task_id()
+    updates = _after_backward.get(task)
+    if updates is None:
+        updates = _after_backward[task] = Updates()
+        torch.autograd.Variable._execution_engine.queue_callback(updates)
+    return updates

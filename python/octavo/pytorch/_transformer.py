@@ -1,0 +1,195 @@
+"""TransformerLayer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo import _checks
+from octavo.pytorch._attention import Window
+from octavo.pytorch._mlp import LayerNormMLP
+from octavo.pytorch._module import Device, InitMethod, Module
+from octavo.pytorch._multihead import Angles, MultiheadAttention
+from octavo.pytorch._norm import LayerNorm, RMSNorm, _Norm
+from octavo.pytorch._request import Request, RngTracker
+
+
+class TransformerLayer(Module):
+    """x + dropout(attention(norm(x))), then x + dropout(mlp(norm(x))): one native call forward and one backward."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        num_attention_heads: int,
+        num_gqa_groups: int | None = None,
+        layernorm_epsilon: float = 1e-5,
+        hidden_dropout: float = 0.1,
+        attention_dropout: float = 0.1,
+        init_method: InitMethod = None,
+        output_layer_init_method: InitMethod = None,
+        layer_number: int | None = None,
+        kv_channels: int | None = None,
+        self_attn_mask_type: str = "causal",
+        window_size: Window = None,
+        bottom_right_diagonal: bool | None = None,
+        enc_dec_attn_mask_type: str = "no_mask",
+        enc_dec_bottom_right_diagonal: bool | None = None,
+        enc_dec_window_size: Window = None,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        params_dtype: torch.dtype | None = None,
+        get_rng_state_tracker: RngTracker = None,
+        fuse_wgrad_accumulation: bool = False,
+        seq_length: int | None = None,
+        micro_batch_size: int | None = None,
+        sequence_parallel: bool = False,
+        apply_residual_connection_post_layernorm: bool = False,
+        output_layernorm: bool = False,
+        parallel_attention_mlp: bool = False,
+        layer_type: str = "encoder",
+        drop_path_rate: float = 0.0,
+        set_parallel_mode: bool = False,
+        fuse_qkv_params: bool = False,
+        rotary_pos_interleaved: bool = False,
+        zero_centered_gamma: bool = False,
+        qkv_weight_interleaved: bool = True,
+        ub_tp_comm_overlap: bool = False,
+        ub_overlap_ag: bool = True,
+        ub_overlap_rs: bool = True,
+        ub_overlap_rs_dgrad: bool = False,
+        ub_bulk_dgrad: bool = True,
+        ub_bulk_wgrad: bool = True,
+        bias: bool = True,
+        activation: str = "gelu",
+        activation_params: dict[str, float] | None = None,
+        normalization: str = "LayerNorm",
+        device: Device = None,
+        attn_input_format: str = "sbhd",
+        name: str | None = None,
+        qk_norm_type: str | None = None,
+        qk_norm_eps: float = 1e-6,
+        qk_norm_before_rope: bool = False,
+        softmax_type: str = "vanilla",
+    ) -> None:
+        super().__init__(name=name)
+        self.layer_type = _checks.one_of(self, "layer_type", layer_type, ("encoder", "decoder"))
+        _checks.not_yet(self, layer_type=layer_type == "decoder", drop_path_rate=drop_path_rate != 0)
+        _checks.require(
+            not (parallel_attention_mlp and (apply_residual_connection_post_layernorm or output_layernorm)),
+            self,
+            "parallel_attention_mlp",
+            "False with apply_residual_connection_post_layernorm or output_layernorm",
+            parallel_attention_mlp,
+        )
+        self.hidden_dropout = _checks.rate(self, "hidden_dropout", hidden_dropout)
+        self.layer_number = layer_number
+        self.apply_residual_connection_post_layernorm = apply_residual_connection_post_layernorm
+        self.output_layernorm = output_layernorm
+        self.parallel_attention_mlp = parallel_attention_mlp
+
+        shared: dict[str, Any] = {
+            "init_method": init_method,
+            "output_layer_init_method": output_layer_init_method,
+            "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
+            "tp_group": tp_group,
+            "tp_size": tp_size,
+            "get_rng_state_tracker": get_rng_state_tracker,
+            "bias": bias,
+            "normalization": normalization,
+            "zero_centered_gamma": zero_centered_gamma,
+            "params_dtype": params_dtype,
+            "device": device,
+        }
+        self.self_attention = MultiheadAttention(
+            hidden_size,
+            num_attention_heads,
+            kv_channels,
+            attention_dropout,
+            layernorm_epsilon,
+            layer_number=layer_number,
+            attn_mask_type=self_attn_mask_type,
+            window_size=window_size,
+            bottom_right_diagonal=bottom_right_diagonal,
+            num_gqa_groups=num_gqa_groups,
+            input_layernorm=not output_layernorm,
+            fuse_qkv_params=fuse_qkv_params,
+            qkv_weight_interleaved=qkv_weight_interleaved,
+            rotary_pos_interleaved=rotary_pos_interleaved,
+            qkv_format=attn_input_format,
+            qk_norm_type=qk_norm_type,
+            softmax_type=softmax_type,
+            **shared,
+        )
+        self.layernorm_mlp = LayerNormMLP(
+            hidden_size,
+            ffn_hidden_size,
+            layernorm_epsilon,
+            activation=activation,
+            activation_params=activation_params,
+            **shared,
+        )
+        if output_layernorm:
+            self.layernorm = (LayerNorm if normalization == "LayerNorm" else RMSNorm)(
+                hidden_size, layernorm_epsilon, zero_centered_gamma=zero_centered_gamma, dtype=params_dtype, device=device
+            )
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Any = None,
+        self_attn_mask_type: str | None = None,
+        window_size: Window = None,
+        bottom_right_diagonal: bool | None = None,
+        encoder_output: Tensor | None = None,
+        enc_dec_attn_mask: Any = None,
+        enc_dec_attn_mask_type: str | None = None,
+        enc_dec_window_size: Window = None,
+        enc_dec_bottom_right_diagonal: bool | None = None,
+        is_first_microbatch: bool | None = None,
+        checkpoint_core_attention: bool = False,
+        inference_params: Any = None,
+        rotary_pos_emb: Angles = None,
+        core_attention_bias_type: str = "no_bias",
+        core_attention_bias: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_kv: Tensor | None = None,
+        cu_seqlens_q_padded: Tensor | None = None,
+        cu_seqlens_kv_padded: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_kv: int | None = None,
+        fast_zero_fill: bool = True,
+        pad_between_seqs: bool | None = None,
+    ) -> Tensor:
+        request = Request("transformer_layer", "x", hidden_states)
+        if self.training:
+            request.add_dropout("hidden_dropout", self.hidden_dropout)
+        self._part("self_attention", MultiheadAttention)._add_to(
+            request,
+            rotary_pos_emb,
+            True,
+            attention_mask,
+            None,
+            self_attn_mask_type,
+            window_size,
+            bottom_right_diagonal,
+            core_attention_bias_type,
+            encoder_output=encoder_output,
+            enc_dec_attn_mask=enc_dec_attn_mask,
+            inference_params=inference_params,
+            core_attention_bias=core_attention_bias,
+            alibi_slopes=alibi_slopes,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_kv=cu_seqlens_kv,
+            cu_seqlens_q_padded=cu_seqlens_q_padded,
+            cu_seqlens_kv_padded=cu_seqlens_kv_padded,
+        )
+        self._part("layernorm_mlp", LayerNormMLP)._add_to(request)
+        if self.output_layernorm:
+            self._part("layernorm", _Norm)._add_to(request, "output.")
+        if self.parallel_attention_mlp:
+            request.options.append("parallel=1")
+        if self.apply_residual_connection_post_layernorm:
+            request.options.append("normed_residual=1")
+        return request.run(self._visits)[0]

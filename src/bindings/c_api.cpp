@@ -1,0 +1,152 @@
+// The C API: checks what a caller passes, and lets no exception out.
+#include <octavo/octavo.h>
+
+#include <new>
+
+#include "blocks/catalog.h"
+#include "runtime/threads.h"
+
+struct octavo_plan {
+  std::shared_ptr<const octavo::Plan> plan;
+};
+
+namespace octavo {
+namespace {
+
+constexpr int64_t kMaxInputs = 1 << 20;
+
+std::string& last_error() {
+  thread_local std::string message;
+  return message;
+}
+
+octavo_status report(octavo_status status, const char* subject, const char* message) noexcept {
+  try {
+    last_error().assign(subject).append(": ").append(message);
+  } catch (const std::bad_alloc&) {
+    last_error().clear();
+  }
+  return status;
+}
+
+template <class Body>
+octavo_status guarded(const char* subject, const Body& body) noexcept {
+  try {
+    body();
+    return OCTAVO_OK;
+  } catch (const Error& error) {
+    return report(error.status(), subject, error.what());
+  } catch (const std::bad_alloc&) {
+    return report(OCTAVO_OUT_OF_MEMORY, subject, "out of host memory");
+  } catch (const std::exception& error) {
+    return report(OCTAVO_FAILED, subject, error.what());
+  } catch (...) {
+    return report(OCTAVO_FAILED, subject, "unknown error");
+  }
+}
+
+bool is_pass(int32_t pass) { return pass == OCTAVO_FORWARD || pass == OCTAVO_BACKWARD; }
+
+const Program& program_of(const octavo_plan* plan, int32_t pass) {
+  require(plan != nullptr, "plan must not be null");
+  require(is_pass(pass), "pass must be OCTAVO_FORWARD or OCTAVO_BACKWARD, got ", pass);
+  return plan->plan->passes.at(pass);
+}
+
+template <class Item>
+const Item& item_at(const std::vector<Item>& items, int64_t index) {
+  require(index >= 0 && index < std::ssize(items), "index must be below ", items.size(), ", got ", index);
+  return items[index];
+}
+
+template <class Struct>
+void check_size(const Struct* value, const char* name) {
+  require(value != nullptr, name, " must not be null");
+  require(value->size >= sizeof(Struct), name, "->size must be set to the struct's size, ", sizeof(Struct), ", got ",
+          value->size);
+}
+
+std::shared_ptr<const Plan> create(const char* op, const char* options, const octavo_input* inputs, int64_t count) {
+  require(count > 0 && count <= kMaxInputs, "count must be from 1 to ", kMaxInputs, ", got ", count);
+  check_size(inputs, "inputs");
+  require(inputs->size % alignof(octavo_input) == 0, "inputs->size must be the struct's size, got ", inputs->size);
+  const std::string device = name_of(inputs->tensor.device);
+  std::vector<Input> described;
+  for (int64_t index = 0; index < count; ++index) {
+    // A caller built on a later header has longer elements.
+    const auto& input = *reinterpret_cast<const octavo_input*>(reinterpret_cast<const char*>(inputs) + index * inputs->size);
+    require(input.name != nullptr, "input ", index, " must have a name");
+    require(name_of(input.tensor.device) == device, input.name, " must be on ", device, " like ", inputs->name, ", got ",
+            name_of(input.tensor.device));
+    const auto [shape, strides] = read_layout(input.tensor, input.name);
+    described.push_back({input.name, from_dlpack(input.tensor.dtype, input.name), shape, strides, input.wants_gradient != 0});
+  }
+  return make_plan(op, options != nullptr ? options : "", inputs->tensor.device, described);
+}
+
+}  // namespace
+}  // namespace octavo
+
+using octavo::guarded;
+using octavo::require;
+
+const char* octavo_version(void) { return OCTAVO_VERSION; }
+
+const char* octavo_last_error(void) { return octavo::last_error().c_str(); }
+
+octavo_status octavo_plan_create(const char* op, const char* options, const octavo_input* inputs, int64_t count,
+                                 octavo_plan** plan) {
+  return guarded(op != nullptr ? op : __func__, [&] {
+    require(plan != nullptr, "plan must not be null");
+    *plan = nullptr;
+    require(op != nullptr, "op must not be null");
+    *plan = new octavo_plan{octavo::create(op, options, inputs, count)};
+  });
+}
+
+void octavo_plan_destroy(octavo_plan* plan) { delete plan; }
+
+int64_t octavo_plan_port_count(const octavo_plan* plan, int32_t pass) {
+  return plan != nullptr && octavo::is_pass(pass) ? std::ssize(plan->plan->passes[pass].ports) : 0;
+}
+
+octavo_status octavo_plan_port(const octavo_plan* plan, int32_t pass, int64_t index, octavo_port* port) {
+  return guarded(__func__, [&] {
+    const octavo::Port& found = octavo::item_at(octavo::program_of(plan, pass).ports, index);
+    octavo::check_size(port, "port");
+    const DLTensor tensor{.device = plan->plan->target.device,
+                          .ndim = static_cast<int32_t>(found.shape.size()),
+                          .dtype = octavo::to_dlpack(found.dtype),
+                          .shape = const_cast<int64_t*>(found.shape.data()),
+                          .strides = const_cast<int64_t*>(found.strides.data())};
+    *port = {port->size, found.name.c_str(), found.role, found.written ? 1 : 0, found.index, found.alignment, tensor};
+  });
+}
+
+int64_t octavo_plan_step_count(const octavo_plan* plan, int32_t pass) {
+  return plan != nullptr && octavo::is_pass(pass) ? std::ssize(plan->plan->passes[pass].steps) : 0;
+}
+
+octavo_status octavo_plan_step(const octavo_plan* plan, int32_t pass, int64_t index, octavo_step* step) {
+  return guarded(__func__, [&] {
+    const octavo::Step& found = octavo::item_at(octavo::program_of(plan, pass).steps, index);
+    octavo::check_size(step, "step");
+    *step = {step->size, found.name.c_str(), found.implementation.c_str(), found.refusal.c_str()};
+  });
+}
+
+octavo_status octavo_run(const octavo_plan* plan, int32_t pass, const DLTensor* tensors, int64_t count, void* stream) {
+  return guarded(plan != nullptr ? plan->plan->op.c_str() : __func__, [&] {
+    const auto ports = std::ssize(octavo::program_of(plan, pass).ports);
+    require(count == ports, "this pass takes ", ports, " tensors, got ", count);
+    require(tensors != nullptr, "tensors must not be null");
+    plan->plan->run(static_cast<octavo_pass>(pass), tensors, static_cast<CUstream_st*>(stream));
+  });
+}
+
+octavo_status octavo_set_threads(int32_t count) {
+  return guarded(__func__, [&] {
+    require(count >= 1 && count <= 4096, "count must be from 1 to 4096, got ", count);
+    octavo::set_threads(count);
+  });
+}

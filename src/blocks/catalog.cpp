@@ -1,0 +1,59 @@
+#include "blocks/catalog.h"
+
+#include <array>
+
+#include "runtime/cache.h"
+
+namespace octavo {
+namespace {
+
+constexpr size_t kCachedPlans = 1024;
+
+struct Entry {
+  std::string_view op;
+  void (*plan)(Call&);
+};
+
+constexpr std::array kCatalog{Entry{"quantize", plan_quantize},
+                              Entry{"gemm", plan_gemm},
+                              Entry{"norm", plan_norm},
+                              Entry{"activation", plan_activation},
+                              Entry{"combine", plan_combine},
+                              Entry{"rope", plan_rope},
+                              Entry{"attention", plan_attention},
+                              Entry{"update_scales", plan_update_scales},
+                              Entry{"linear", plan_linear},
+                              Entry{"mlp", plan_mlp},
+                              Entry{"multihead_attention", plan_multihead_attention},
+                              Entry{"transformer_layer", plan_transformer_layer}};
+
+const Entry& find(const std::string& op) {
+  std::string names;
+  for (const Entry& entry : kCatalog) {
+    if (entry.op == op) return entry;
+    names.append(names.empty() ? "" : ", ").append(entry.op);
+  }
+  fail(OCTAVO_INVALID_ARGUMENT, "the op must be one of ", names);
+}
+
+}  // namespace
+
+std::shared_ptr<const Plan> make_plan(const std::string& op, std::string_view options, DLDevice device,
+                                      std::span<const Input> inputs) {
+  const Entry& entry = find(op);
+  std::string key = text(op, '\0', options, '\0', name_of(device));
+  for (const auto& [name, dtype, shape, strides, wants_gradient] : inputs) {
+    key += text('\0', name, '\0', dtype, shape, strides, wants_gradient);
+  }
+  // Never destroyed: plans hold handles of libraries that may be gone by then.
+  static auto& cache = *new Cache<Plan>(kCachedPlans);
+  return cache.get(key, [&] {
+    const Target target = describe_target(device);
+    const DeviceGuard guard(device);
+    Call call(target, options, inputs);
+    entry.plan(call);
+    return std::make_shared<const Plan>(call.finish(op));
+  });
+}
+
+}  // namespace octavo

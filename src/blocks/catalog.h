@@ -1,0 +1,30 @@
+// Everything that can be planned. docs/c-api.md lists the inputs, options and outputs of each.
+#pragma once
+
+#include <memory>
+
+#include "blocks/call.h"
+
+namespace octavo {
+
+// The plan for a request, from a bounded cache.
+std::shared_ptr<const Plan> make_plan(const std::string& op, std::string_view options, DLDevice device,
+                                      std::span<const Input> inputs);
+
+// single_ops.cpp
+void plan_quantize(Call& call);
+void plan_gemm(Call& call);
+void plan_norm(Call& call);
+void plan_activation(Call& call);
+void plan_combine(Call& call);
+void plan_rope(Call& call);
+void plan_attention(Call& call);
+void plan_update_scales(Call& call);
+
+// layers.cpp
+void plan_linear(Call& call);
+void plan_mlp(Call& call);
+void plan_multihead_attention(Call& call);
+void plan_transformer_layer(Call& call);
+
+}  // namespace octavo

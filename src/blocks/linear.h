@@ -1,0 +1,44 @@
+// y = x * weight^T + bias. Inputs: <name>.weight, and optionally <name>.bias and <name>.scaling.
+//
+// The block that produces x or dy quantizes it, as this one says.
+#pragma once
+
+#include "blocks/call.h"
+#include "blocks/recipe.h"
+#include "ops/produce.h"
+
+namespace octavo {
+
+class Linear {
+ public:
+  Linear(Call& call, std::string name, int64_t in_features);
+
+  [[nodiscard]] int64_t out_features() const { return out_features_; }
+  // Refuses a weight with another number of rows.
+  void expect_out_features(int64_t expected) const;
+  [[nodiscard]] Quantization quantization(Slot slot) const { return recipe_.quantization(slot, scaling_); }
+
+  // residual + dropout(y).
+  Tensor forward(const Operand& x, const Tensor& residual = {}, const DropoutSite& dropout = {});
+
+  // The gradient of y, from that of forward()'s result.
+  Operand output_gradient(const Tensor& gradient);
+  // dx + residual.
+  Tensor input_gradient(const Operand& dy, const Tensor& residual = {});
+  void parameter_gradients(const Operand& dy, const Operand& x);
+
+ private:
+  Operand load_weight(const Quantization& quantization);
+
+  Call& call_;
+  Builder& builder_;
+  std::string name_;
+  Recipe recipe_;
+  std::vector<Tensor> weights_, biases_;
+  Tensor scaling_;
+  int64_t out_features_ = 0;
+  Operand weight_;
+  DropoutSite dropout_;
+};
+
+}  // namespace octavo

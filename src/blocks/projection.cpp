@@ -1,0 +1,29 @@
+#include "blocks/projection.h"
+
+namespace octavo {
+
+Projection::Projection(Call& call, const std::string& name, int64_t in_features)
+    : builder_(call.builder()), name_(name), linear_(call, name, in_features) {
+  if (call.has(within(name, "gamma"))) norm_.emplace(call, name);
+}
+
+Tensor Projection::forward(const Tensor& x) {
+  const Quantization quantization = linear_.quantization(Slot::kInput);
+  if (norm_) {
+    input_ = norm_->forward(x, quantization);
+  } else {
+    const Builder::Scope scope(builder_, within(name_, "input"));
+    input_ = produce(builder_, Source::of(x), quantization);
+  }
+  return linear_.forward(input_);
+}
+
+// A norm keeps its input anyway, so its output is computed again. Without one, the quantized input is what is kept.
+Tensor Projection::backward(const Operand& dy, const Bypass& bypass) {
+  linear_.parameter_gradients(dy, norm_ ? norm_->recompute() : input_);
+  if (norm_) return norm_->backward(linear_.input_gradient(dy, bypass.normed), bypass.input);
+  if (!bypass.normed) return linear_.input_gradient(dy, bypass.input);
+  return linear_.input_gradient(dy, produce(builder_, Source::combination(bypass.normed, {}, {}, bypass.input)).plain);
+}
+
+}  // namespace octavo

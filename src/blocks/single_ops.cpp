@@ -1,0 +1,180 @@
+// The single ops as the C API offers them.
+#include "blocks/attention.h"
+#include "blocks/catalog.h"
+#include "blocks/mlp.h"
+#include "ops/copy.h"
+#include "ops/gemm.h"
+#include "ops/rope.h"
+#include "ops/scaling.h"
+
+namespace octavo {
+namespace {
+
+// From the option `format` and its fellows, and the optional inputs `scale` and `amax`.
+Quantization read_quantization(Call& call) {
+  Quantization quantization{read_quantizer(call.options(), "")};
+  if (!quantization.quantizer) return quantization;
+  quantization.scale = call.state("scale", DType::kFloat32, {1});
+  quantization.amax = call.state("amax", DType::kFloat32, {1});
+  return quantization;
+}
+
+// Outputs `y`, or if it is quantized `rowwise`, `columnwise` and `scale_inv`. Returns the gradient of y.
+Tensor finish_forward(Call& call, const Operand& y, Shape shape) {
+  shape.back() = y.columns;
+  if (y.quantizer) {
+    if (call.options().flag("rowwise", true)) call.output("rowwise", y.rowwise, y.rowwise.shape);
+    if (call.options().flag("columnwise", true)) call.output("columnwise", y.columnwise, y.columnwise.shape);
+    call.output("scale_inv", y.scale_inv, {1});
+  } else {
+    call.output("y", y.plain, shape);
+  }
+  call.builder().begin_backward();
+  return call.output_gradient("y", shape);
+}
+
+// Heads in the compute dtype with a dense last axis. Other strides are taken as they are.
+Tensor heads_of(Call& call, const std::string& name, const Tensor& tensor) {
+  require(tensor.rank() == 4 && tensor.shape[2] > 0 && tensor.shape[3] > 0, name,
+          " must have four axes (sequence and batch, heads, size), the last two not empty, got shape ", tensor.shape);
+  const bool usable = tensor.dtype == call.dtype() && tensor.strides[3] == 1;
+  return usable ? tensor : duplicate(call.builder(), tensor, call.dtype());
+}
+
+Factor read_fp8_factor(Call& call, const std::string& name) {
+  const Tensor data = call.input(name);
+  if (!is_fp8(data.dtype)) fail(OCTAVO_INVALID_DTYPE, name, " must be FP8 like the other factor, got ", data.dtype);
+  require(data.rank() == 2 && data.is_dense() && data.shape[0] % kQuantizedPadding == 0 &&
+              data.shape[1] % kQuantizedPadding == 0,
+          name, " must be a contiguous matrix padded to multiples of ", kQuantizedPadding, ", got shape ", data.shape);
+  const Tensor scale_inv = call.state(name + ".scale_inv", DType::kFloat32, {1});
+  require(static_cast<bool>(scale_inv), "input ", name, ".scale_inv is required");
+  return {data, scale_inv, call.options().integer(name + ".rows", 0, data.shape[0], data.shape[0])};
+}
+
+Factor plain_factor(Call& call, const std::string& name, const Tensor& data) {
+  require(data.rank() == 2, name, " must be a matrix, got shape ", data.shape);
+  const bool transposed = data.dtype == call.dtype() && data.swap_axes(0, 1).is_dense();
+  return {transposed ? data : dense(call.builder(), data, call.dtype()), {}, data.shape[0]};
+}
+
+}  // namespace
+
+void plan_quantize(Call& call) {
+  const Tensor x = call.principal("x");
+  const Quantization quantization = read_quantization(call);
+  require(quantization.quantizer.has_value(), "option format is required");
+  call.gradient(x, finish_forward(call, produce(call.builder(), Source::of(call.matrix(x)), quantization), x.shape));
+}
+
+// Its gradients are products too, and `linear` plans all three.
+void plan_gemm(Call& call) {
+  const bool fp8 = is_fp8(call.input("a").dtype);
+  if (fp8) call.set_dtype({});
+  const Factor a = fp8 ? read_fp8_factor(call, "a") : plain_factor(call, "a", call.principal("a"));
+  const Factor b = fp8 ? read_fp8_factor(call, "b") : plain_factor(call, "b", call.operand("b"));
+  require(a.data.shape[1] == b.data.shape[1], "b must have a's ", a.data.shape[1], " columns, got shape ", b.data.shape);
+  const GemmSpec spec{.dtype = call.dtype(),
+                      .bias = call.optional("bias", {b.rows}),
+                      .residual = call.optional("residual", {a.rows, b.rows}),
+                      .fast_accumulation = fp8 && call.options().flag("fast_accumulation")};
+  call.output("y", gemm(call.builder(), "gemm", a, b, spec), {a.rows, b.rows});
+}
+
+void plan_norm(Call& call) {
+  const Tensor x = call.principal("x");
+  Norm norm(call, "");
+  const Operand y = norm.forward(call.matrix(x), read_quantization(call));
+  call.gradient(x, norm.backward(finish_forward(call, y, x.shape)));
+}
+
+void plan_activation(Call& call) {
+  const Tensor input = call.principal("x");
+  const Tensor x = call.matrix(input);
+  const Activation activation = read_activation(call.options());
+  activated_columns(activation, x.columns());
+  const Operand y = produce(call.builder(), Source::activated(x, activation), read_quantization(call));
+  const Tensor dy = finish_forward(call, y, input.shape);
+  call.gradient(input, activation_backward(call.builder(), dy, x, activation).first.plain);
+}
+
+// y = residual + dropout(x + bias).
+void plan_combine(Call& call) {
+  Builder& builder = call.builder();
+  const Tensor x = call.principal("x");
+  const Tensor bias = call.optional("bias", {x.columns()});
+  const Tensor residual = call.optional("residual", x.shape);
+  const DropoutSite dropout = call.dropout("dropout");
+  const Source source = Source::combination(call.matrix(x), bias, dropout, call.matrix(residual));
+  const Tensor dy = finish_forward(call, produce(builder, source, read_quantization(call)), x.shape);
+  const Operand dx = produce(builder, Source::combination(dy, {}, dropout, {}));
+  call.gradient(x, dx.plain);
+  if (bias) call.gradient(call.input("bias"), sum_rows(builder, dx.tile_sums, call.input("bias").dtype));
+  if (residual) call.gradient(call.input("residual"), dy);
+}
+
+void plan_rope(Call& call) {
+  Builder& builder = call.builder();
+  const Tensor input = call.principal("x");
+  const Tensor x = heads_of(call, "x", input);
+  const TokenOrder order(call.options());
+  const bool interleaved = call.options().flag("rope_interleaved");
+  const Tensor angles = checked_angles(builder, call.floats("angles"), order.batch_first(x).shape[1], x.columns());
+  auto turn = [&](const Tensor& from, octavo_pass pass) {
+    Tensor to = builder.temporary(x.dtype, x.shape);
+    auto grouped = [&](const Tensor& heads) { return order.batch_first(heads).split_axis(2, 1, x.shape[2]); };
+    rope(builder, {{grouped(from), grouped(to), angles}}, interleaved, pass);
+    return to;
+  };
+  call.output("y", turn(x, OCTAVO_FORWARD), x.shape);
+  builder.begin_backward();
+  call.gradient(input, turn(call.output_gradient("y", x.shape).reshape(x.shape), OCTAVO_BACKWARD));
+}
+
+void plan_attention(Call& call) {
+  Builder& builder = call.builder();
+  const Heads given{call.principal("q"), call.operand("k"), call.operand("v")};
+  const Heads heads{heads_of(call, "q", given.q), heads_of(call, "k", given.k), heads_of(call, "v", given.v)};
+  const TokenOrder order(call.options());
+  auto batch_first = [&](const Heads& all) {
+    return Heads{order.batch_first(all.q), order.batch_first(all.k), order.batch_first(all.v)};
+  };
+  const Shape& q = given.q.shape;
+  const Shape& k = given.k.shape;
+  const Shape& v = given.v.shape;
+  const size_t batch_axis = order.sequence_first ? 1 : 0;
+  require(k[batch_axis] == q[batch_axis] && q[2] % k[2] == 0 && k[3] == q[3],
+          "k must have q's batch size and head size, and a number of heads that divides q's; got q ", q, " and k ", k);
+  require(v == Shape{k[0], k[1], k[2], v[3]}, "v must have k's shape but for the last axis; got k ", k, " and v ", v);
+
+  const Tensor output = builder.temporary(call.dtype(), {q[0], q[1], q[2], v[3]});
+  const Heads gradients{builder.temporary(call.dtype(), q), builder.temporary(call.dtype(), k),
+                        builder.temporary(call.dtype(), v)};
+  Attention attention(builder, read_attention(call), batch_first(heads), order.batch_first(output),
+                      batch_first(gradients));
+  attention.forward();
+  const Shape merged{q[0], q[1], q[2] * v[3]};
+  call.output("y", output, merged);
+  builder.begin_backward();
+  attention.backward(order.batch_first(call.output_gradient("y", merged).reshape(output.shape)));
+  call.gradient(given.q, gradients.q);
+  call.gradient(given.k, gradients.k);
+  call.gradient(given.v, gradients.v);
+}
+
+void plan_update_scales(Call& call) {
+  const Recipe recipe(call.options());
+  std::array<ScaleRule, kSlots> rules;
+  for (size_t slot = 0; slot < rules.size(); ++slot) {
+    const std::optional<Quantizer>& quantizer = recipe.quantizers.at(slot);
+    if (!quantizer) fail(OCTAVO_INVALID_ARGUMENT, "options input.format, weight.format and gradient.format are required");
+    rules.at(slot) = quantizer->rule;
+  }
+  const Shape shape{1 + call.options().integer("history", 1, int64_t{1} << 24), kSlots};
+  std::vector<Tensor> states;
+  while (const Tensor state = call.state(text("state.", states.size()), DType::kFloat32, shape)) states.push_back(state);
+  const Tensor previous = update_scales(call.builder(), states, rules, call.options().flag("most_recent"));
+  call.output("previous", previous, previous.shape);
+}
+
+}  // namespace octavo

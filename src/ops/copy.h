@@ -1,0 +1,22 @@
+// Copies, conversions and sums of parts.
+#pragma once
+
+#include <vector>
+
+#include "plan/builder.h"
+
+namespace octavo {
+
+// to = from * factor, between tensors of one shape. `factor` is one FP32 number, or absent.
+void copy(Builder& builder, const Tensor& from, const Tensor& to, const Tensor& factor = {});
+// A new dense tensor with the same values.
+Tensor duplicate(Builder& builder, const Tensor& tensor, DType dtype, const Tensor& factor = {});
+// The tensor itself if it is absent, or dense, aligned and of `dtype`; otherwise a duplicate.
+Tensor dense(Builder& builder, const Tensor& tensor, DType dtype);
+// Joins tensors along their first axis.
+Tensor concatenate(Builder& builder, const std::vector<Tensor>& parts, DType dtype);
+void clear(Builder& builder, const Tensor& tensor);
+// The column sums of a dense FP32 matrix.
+Tensor sum_rows(Builder& builder, const Tensor& parts, DType dtype);
+
+}  // namespace octavo

@@ -1,0 +1,72 @@
+#include "ops/norm.h"
+
+#include <algorithm>
+
+#include "kernels/norm.h"
+
+namespace octavo {
+namespace {
+
+// Enough parts to fill the device, and few enough that adding them up costs little.
+int64_t count_parts(const Target& target, int64_t rows, int64_t columns) {
+  const int64_t resident = std::clamp<int64_t>(8192 / std::max<int64_t>(columns, 1), 1, 8);
+  return std::min(ceil_div(rows, 4), target.is_cuda() ? target.multiprocessors * resident : 64);
+}
+
+}  // namespace
+
+Normalized norm(Builder& builder, const Tensor& x, const Tensor& gamma, const Tensor& beta, const NormSpec& spec,
+                const Quantization& quantization) {
+  Source source{.producer = Producer::kNorm, .x = x, .gamma = gamma, .bias = beta};
+  if (spec.centered) source.mean = builder.temporary(DType::kFloat32, {x.rows()});
+  source.rstd = builder.temporary(DType::kFloat32, {x.rows()});
+  source.gamma_offset = spec.zero_centered_gamma ? 1 : 0;
+  Source first = source;
+  first.plain = builder.temporary(x.dtype, x.shape);
+  first.measured = builder.zeros(DType::kFloat32, {1});
+
+  Kernel<NormArgs> kernel;
+  NormArgs& args = *kernel;
+  args.dtype = x.dtype;
+  args.rows = x.rows();
+  args.columns = x.columns();
+  args.gamma_offset = source.gamma_offset;
+  args.eps = spec.eps;
+  kernel.read(args.x, x);
+  kernel.read(args.gamma, gamma);
+  kernel.read(args.beta, beta);
+  kernel.read(args.known_scale, quantization.scale);
+  kernel.write(args.mean, source.mean);
+  kernel.write(args.rstd, source.rstd);
+  kernel.offer(args.y, first.plain);
+  kernel.offer(args.amax, first.measured);
+  kernel.record(builder, "norm");
+  return {produce(builder, first, quantization), source};
+}
+
+NormGradients norm_backward(Builder& builder, const Source& forward, const Tensor& dy, const Tensor& residual) {
+  const Tensor& x = forward.x;
+  Kernel<NormBackwardArgs> kernel;
+  NormBackwardArgs& args = *kernel;
+  args.dtype = x.dtype;
+  args.rows = x.rows();
+  args.columns = x.columns();
+  args.parts = count_parts(builder.target(), args.rows, args.columns);
+  args.gamma_offset = forward.gamma_offset;
+  NormGradients gradients{builder.temporary(x.dtype, x.shape),
+                          builder.temporary(DType::kFloat32, {args.parts, args.columns}),
+                          builder.temporary(DType::kFloat32, {args.parts, args.columns})};
+  kernel.read(args.dy, dy);
+  kernel.read(args.x, x);
+  kernel.read(args.gamma, forward.gamma);
+  kernel.read(args.residual, residual);
+  kernel.read(args.mean, forward.mean);
+  kernel.read(args.rstd, forward.rstd);
+  kernel.offer(args.dx, gradients.dx);
+  kernel.offer(args.gamma_parts, gradients.gamma_parts);
+  kernel.offer(args.beta_parts, gradients.beta_parts);
+  kernel.record(builder, "norm_backward");
+  return gradients;
+}
+
+}  // namespace octavo

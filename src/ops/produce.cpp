@@ -1,0 +1,121 @@
+#include "ops/produce.h"
+
+#include <array>
+
+#include "ops/copy.h"
+
+namespace octavo {
+namespace {
+
+using Produce = Kernel<ProduceArgs>;
+
+const char* name_of(Producer producer) {
+  constexpr std::array kNames{"quantize", "combine", "normalize", "activation", "activation_backward"};
+  return kNames.at(static_cast<size_t>(producer));
+}
+
+void bind_source(Produce& kernel, const Source& source) {
+  ProduceArgs& args = *kernel;
+  args.producer = source.producer;
+  args.dtype = source.x.dtype;
+  args.rows = source.x.shape[0];
+  args.columns = source.x.shape[1] / (source.activation.gated ? 2 : 1);
+  args.x_stride = source.x.strides[0];
+  args.other_stride = source.other ? source.other.strides[0] : 0;
+  args.gamma_offset = source.gamma_offset;
+  args.activation = source.activation;
+  kernel.read(args.x, source.x);
+  kernel.read(args.other, source.other);
+  kernel.read(args.gamma, source.gamma);
+  kernel.read(args.bias, source.bias);
+  kernel.read(args.mean, source.mean);
+  kernel.read(args.rstd, source.rstd);
+  source.dropout.bind(kernel);
+}
+
+// The source is computed twice rather than stored in between, which never moves more bytes.
+Tensor measure(Builder& builder, const Source& source, const Quantization& quantization) {
+  if (!quantization.quantizer || quantization.repeated) return {};
+  if (source.measured) return source.measured;
+  Tensor amax = builder.zeros(DType::kFloat32, {1});
+  Produce kernel;
+  bind_source(kernel, source);
+  kernel->measure = true;
+  kernel.read(kernel->sinks[0].source.known, quantization.scale);
+  kernel.write(kernel->sinks[0].amax, amax);
+  kernel.record(builder, "measure");
+  return amax;
+}
+
+Operand bind_sink(Builder& builder, Produce& kernel, Sink& sink, int64_t columns, const Quantization& quantization,
+                  const Tensor& plain, const Tensor& measured) {
+  const int64_t rows = kernel->rows;
+  Operand operand{rows, columns, plain};
+  sink.columns = columns;
+  if (!plain) {
+    operand.plain = builder.temporary(kernel->dtype, {rows, columns});
+    kernel.offer(sink.plain, operand.plain);
+  }
+  operand.tile_sums = builder.temporary(DType::kFloat32, {ceil_div(rows, kTileRows), columns});
+  kernel.offer(sink.tile_sums, operand.tile_sums);
+  if (!quantization.quantizer) return operand;
+
+  operand.quantizer = quantization.quantizer;
+  sink.format = quantization.quantizer->format;
+  sink.source.rule = quantization.quantizer->rule;
+  const int64_t padded_rows = round_up(rows, kQuantizedPadding);
+  const int64_t padded_columns = round_up(columns, kQuantizedPadding);
+  operand.rowwise = builder.temporary(sink.format, {padded_rows, padded_columns});
+  operand.columnwise = builder.temporary(sink.format, {padded_columns, padded_rows});
+  operand.scale = builder.temporary(DType::kFloat32, {1});
+  operand.scale_inv = builder.temporary(DType::kFloat32, {1});
+  if (padded_columns != columns) {  // rare, unlike ragged rows, which the kernel pads itself
+    clear(builder, operand.rowwise);
+    clear(builder, operand.columnwise.slice(0, columns, padded_columns - columns));
+  }
+  kernel.read(sink.source.known, quantization.scale);
+  kernel.read(sink.source.measured, measured);
+  kernel.update(sink.amax, quantization.amax);
+  kernel.offer(sink.rowwise, operand.rowwise);
+  kernel.offer(sink.columnwise, operand.columnwise);
+  kernel.offer(sink.scale, operand.scale);
+  kernel.offer(sink.scale_inv, operand.scale_inv);
+  return operand;
+}
+
+}  // namespace
+
+Source Source::of(const Tensor& x) { return {.x = x, .plain = x}; }
+
+Source Source::combination(const Tensor& x, const Tensor& bias, const DropoutSite& dropout, const Tensor& residual) {
+  if (!bias && !dropout && !residual) return of(x);
+  return {.producer = Producer::kCombine, .x = x, .other = residual, .bias = bias, .dropout = dropout};
+}
+
+Source Source::activated(const Tensor& x, const Activation& activation) {
+  return {.producer = Producer::kActivation, .x = x, .activation = activation};
+}
+
+Operand produce(Builder& builder, const Source& source, const Quantization& quantization) {
+  const Tensor measured = measure(builder, source, quantization);
+  Produce kernel;
+  bind_source(kernel, source);
+  Operand result = bind_sink(builder, kernel, kernel->sinks[0], kernel->columns, quantization, source.plain, measured);
+  kernel.record(builder, name_of(source.producer));
+  return result;
+}
+
+std::pair<Operand, Operand> activation_backward(Builder& builder, const Tensor& dy, const Tensor& x,
+                                                const Activation& activation, const Quantization& gradient,
+                                                const Quantization& value) {
+  const Source source{.producer = Producer::kActivationGradient, .x = x, .other = dy, .activation = activation};
+  const Tensor measured = measure(builder, source, gradient);
+  Produce kernel;
+  bind_source(kernel, source);
+  std::pair results{bind_sink(builder, kernel, kernel->sinks[0], x.shape[1], gradient, {}, measured),
+                    bind_sink(builder, kernel, kernel->sinks[1], kernel->columns, value, {}, {})};
+  kernel.record(builder, name_of(source.producer));
+  return results;
+}
+
+}  // namespace octavo

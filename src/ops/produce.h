@@ -1,0 +1,35 @@
+// Elementwise ops: quantize, bias, dropout, residual and the activations, each with plain or quantized output.
+#pragma once
+
+#include <utility>
+
+#include "kernels/produce.h"
+#include "ops/dropout.h"
+#include "ops/quantization.h"
+
+namespace octavo {
+
+// A matrix that is not computed yet. Matrices are 2-D with dense rows, and share one dtype.
+struct Source {
+  Producer producer = Producer::kCopy;
+  Tensor x, other, gamma, bias, mean, rstd;
+  float gamma_offset = 0;
+  Activation activation;
+  DropoutSite dropout;
+  Tensor plain;     // the result, if it exists already
+  Tensor measured;  // its amax, if an earlier kernel takes it
+
+  static Source of(const Tensor& x);
+  // residual + dropout(x + bias); all but x may be absent.
+  static Source combination(const Tensor& x, const Tensor& bias, const DropoutSite& dropout, const Tensor& residual);
+  static Source activated(const Tensor& x, const Activation& activation);
+};
+
+Operand produce(Builder& builder, const Source& source, const Quantization& quantization = {});
+
+// The gradient of f(x) by x, and f(x) once more from the same read of x. `value` must repeat an earlier cast.
+std::pair<Operand, Operand> activation_backward(Builder& builder, const Tensor& dy, const Tensor& x,
+                                                const Activation& activation, const Quantization& gradient = {},
+                                                const Quantization& value = {});
+
+}  // namespace octavo

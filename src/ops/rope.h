@@ -1,0 +1,22 @@
+// Rotary position embedding.
+#pragma once
+
+#include <vector>
+
+#include "plan/builder.h"
+
+namespace octavo {
+
+// Heads to move: `from` and `to` are [batch, sequence, groups, heads per group, size] with a dense last axis.
+struct Rotation {
+  Tensor from, to;
+  Tensor angles;  // from checked_angles(), or absent to copy only
+};
+
+// A caller's [positions, 1, 1, width] or [positions, width] table as dense FP32 [sequence, width].
+Tensor checked_angles(Builder& builder, const Tensor& angles, int64_t sequence, int64_t head_size);
+
+// Up to three rotations in one kernel. They differ only in heads per group and in the values of their angles.
+void rope(Builder& builder, const std::vector<Rotation>& rotations, bool interleaved, octavo_pass pass);
+
+}  // namespace octavo
