@@ -1,0 +1,58 @@
+"""Runs every case on each back end present, from a fixed seed and on poisoned memory."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from octavo import _core
+from octavo.pytorch import _native
+
+pytest.register_assert_rewrite("checks")
+
+settings.register_profile(
+    "octavo", max_examples=15, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("octavo")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "kernels: small tests of single ops, which compute-sanitizer can run")
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
+
+
+@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def poisoned(monkeypatch):
+    """Outputs and scratch start as bytes of 0xFF, a NaN in every format, so that a place left unwritten shows."""
+
+    def allocate(*arguments, **options):
+        tensor = torch.empty(*arguments, **options)
+        tensor.untyped_storage().fill_(0xFF)
+        return tensor
+
+    monkeypatch.setattr(_native, "allocate", allocate)
+
+
+@pytest.fixture
+def native_calls(monkeypatch):
+    """The passes that the core has run, in order."""
+    calls, run = [], _core.run
+
+    def record(plan, pass_, *arguments):
+        calls.append(["forward", "backward"][pass_])
+        run(plan, pass_, *arguments)
+
+    monkeypatch.setattr(_core, "run", record)
+    return calls
