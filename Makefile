@@ -1,0 +1,103 @@
+# Each target sets up all that it needs, in .venv and build/.
+#
+#   make demo [ARGS="..."]   train a small language model in FP8 and in BF16
+#   make test [ARGS="..."]   run the C++ suite, then the Python suite with these arguments
+#   make lint                run clang-format, clang-tidy, ruff and mypy
+#   make format              apply clang-format and ruff
+#   make sanitize            run the C++ suite under ASan and UBSan
+#
+# CUDA=ON or CUDA=OFF says whether to build the CUDA back end. By default it is built if there is an nvcc.
+
+PYTHON ?= python3
+CUDA ?= $(if $(shell command -v nvcc || command -v /usr/local/cuda/bin/nvcc),ON,OFF)
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+VENV := $(CURDIR)/.venv
+BIN := $(VENV)/bin
+BUILD := build/main
+export PATH := $(BIN):$(PATH)
+
+ifneq ($(shell command -v uv),)
+  CREATE := uv venv --quiet --allow-existing --python $(PYTHON)
+  INSTALL := uv pip install --python "$(BIN)/python"
+else
+  CREATE := $(PYTHON) -m venv
+  INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check
+endif
+
+SOURCES := $(shell find include src -type f)
+NATIVE := $(filter %.c %.cpp %.h %.cu %.cuh,$(SOURCES) $(wildcard tests/cpp/*))
+INSTALLED := .venv/installed-cuda-$(CUDA)
+
+.PHONY: demo test test-cpp test-python lint format sanitize install configure-tests googletest clean
+.NOTPARALLEL:
+.PRECIOUS: .venv/requires-%
+
+demo: .venv/requires-demo install
+	"$(BIN)/python" examples/train_lm.py $(ARGS)
+
+test: test-cpp test-python
+
+# Without a framework in the process, cuBLASLt and cuDNN are found on the loader's path.
+test-cpp: .venv/requires-test configure-tests
+	"$(BIN)/cmake" --build $(BUILD)
+	LD_LIBRARY_PATH="$$(printf '%s:' "$(VENV)"/lib/python*/site-packages/nvidia/*/lib)$${LD_LIBRARY_PATH:-/usr/local/cuda/lib64}" \
+	  "$(BIN)/ctest" --test-dir $(BUILD) --verbose --no-tests=error
+
+test-python: .venv/requires-test install
+	"$(BIN)/python" -m pytest $(ARGS)
+
+lint: .venv/requires-lint .venv/requires-test configure-tests
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/mypy"
+	@echo clang-format; "$(BIN)/clang-format" --dry-run --Werror $(NATIVE)
+	grep -o '"file": ".*\.cpp"' $(BUILD)/compile_commands.json | cut -d' ' -f2- | \
+	  xargs -n 1 -P $(JOBS) "$(BIN)/clang-tidy" --quiet -p $(BUILD)
+
+format: .venv/requires-lint
+	"$(BIN)/ruff" check --fix-only
+	"$(BIN)/ruff" format
+	@echo clang-format; "$(BIN)/clang-format" -i $(NATIVE)
+
+sanitize: .venv/requires-build googletest
+	"$(BIN)/cmake" -S . -B build/sanitize -G Ninja -DCMAKE_BUILD_TYPE=RelWithDebInfo -DPython_EXECUTABLE="$(BIN)/python" \
+	  -DOCTAVO_SANITIZE=ON -DOCTAVO_CUDA=OFF -DOCTAVO_PYTHON=OFF -DOCTAVO_TESTS=ON
+	"$(BIN)/cmake" --build build/sanitize
+	"$(BIN)/ctest" --test-dir build/sanitize --verbose --no-tests=error
+
+clean:
+	rm -rf build .venv
+
+install: $(INSTALLED)
+
+# The package and the C++ tests share one build folder, so the core is compiled once.
+$(INSTALLED): .venv/requires-build CMakeLists.txt $(wildcard cmake/*) $(SOURCES) $(shell find python -name '*.py')
+	@$(if $(filter OFF,$(CUDA)),echo "Building for the CPU only. The CUDA back end needs the CUDA toolkit's nvcc.")
+	rm -f .venv/installed-*
+	$(INSTALL) --no-build-isolation --no-deps --force-reinstall --editable . \
+	  --config-settings build-dir=$(BUILD) --config-settings cmake.define.OCTAVO_CUDA=$(CUDA)
+	touch $@
+
+configure-tests: googletest install
+	"$(BIN)/cmake" -S . -B $(BUILD) -DOCTAVO_TESTS=ON
+
+# Where this cannot install it, CMake says which package to install.
+googletest:
+	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && \
+	  ! echo '#include <gtest/gtest.h>' | $(CXX) -E -x c++ - >/dev/null 2>&1; then \
+	  apt-get update && apt-get install --yes --no-install-recommends libgtest-dev; \
+	fi
+
+.venv/created:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Octavo needs Python 3.11 or later: set PYTHON.")'
+	$(CREATE) .venv
+	touch $@
+
+# Installs one of pyproject.toml's extras, or its build requirements.
+.venv/requires-%: pyproject.toml .venv/created
+	@"$(BIN)/python" -c 'import tomllib; p = tomllib.load(open("$<", "rb")); \
+	  build = [*p["build-system"]["requires"], "cmake>=3.26", "ninja"]; \
+	  print(*{"build": build, **p["project"]["optional-dependencies"]}["$*"], sep="\n")' > $@.txt
+	$(INSTALL) --requirement $@.txt
+	touch $@
