@@ -3,6 +3,7 @@
 #include <Python.h>
 #include <octavo/octavo.h>
 
+#include <cstring>
 #include <exception>
 #include <memory>
 #include <new>
