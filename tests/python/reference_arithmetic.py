@@ -80,7 +80,7 @@ class Arithmetic:
     def gemm(self, x, weight, name=""):
         """x @ weight.T, with both operands of all three products quantized under a recipe."""
         operands = self.scales(name) if self.scales else [None] * 3
-        return _Gemm.apply(x.reshape(-1, x.shape[-1]), weight, self, operands).reshape(*x.shape[:-1], len(weight))
+        return _Gemm.apply(x[None].flatten(0, -2), weight, self, operands).reshape(*x.shape[:-1], len(weight))
 
 
 class _Gemm(torch.autograd.Function):
