@@ -11,8 +11,6 @@ from reference_formats import CurrentScale, round_trip
 
 # 16-bit types: half a unit in the last place. FP32 gets four more bits for long sums and approximate exponentials.
 UNIT = {torch.float32: 2.0**-20, torch.float16: 2.0**-11, torch.bfloat16: 2.0**-8}
-# Hopper keeps about 14 bits of a partial sum of FP8 products, and truncates at each of a GEMM's several steps.
-FP8_SUM_UNIT = {"cpu": UNIT[torch.float32], "cuda": 2.0**-11}
 
 
 def current_scales(gradient_format="e5m2", **rule):
@@ -40,7 +38,7 @@ class Arithmetic:
 
     def __init__(self, dtype, device, scales=None, seed=0, sign=0):
         self.dtype, self.scales, self.sign = dtype, scales, sign
-        self.sum_unit = FP8_SUM_UNIT[device] if scales else UNIT[torch.float32]
+        self.fp8_tensor_cores = device == "cuda" and scales is not None
         self.generator = torch.Generator().manual_seed(seed)
 
     def move(self, x, amount):
@@ -68,9 +66,14 @@ class Arithmetic:
         return _Map.apply(x, blur, blur)
 
     def product(self, a, b):
+        exact = a @ b
         if not self.sign:
-            return a @ b
-        return self.move(a @ b, (a.square() @ b.square()).sqrt() * self.sum_unit)
+            return exact
+        terms = (a.square() @ b.square()).sqrt()
+        if not self.fp8_tensor_cores:
+            return self.move(exact, terms * UNIT[torch.float32])
+        # Hopper truncates a partial sum to about 14 bits after every 32 products, in blocks of at least 128.
+        return self.move(exact, (terms + exact.abs()) * 2.0**-14 * max(len(b), 128) / 32)
 
     def quantize(self, x, operand):
         if operand is None:

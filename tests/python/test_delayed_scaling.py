@@ -162,6 +162,25 @@ def test_recomputation_changes_nothing(device, recipe, reentrant):
     assert_same(wrapped, run_steps(make_layer(device), recipe))
 
 
+@each("reentrant", [False, True])
+@each("order", [(0, 1, 2), (2, 1, 0)])
+def test_recomputation_with_several_microbatches_in_flight(device, reentrant, order):
+    def run(wrap):
+        module, results = make_layer(device), []
+        for _ in range(2):
+            batches = [random((2, 12, 3, 64), FP32, device, size) for size in (1, 8, 0.3)]
+            outputs = []
+            for x, _ in batches:
+                with quantized(RECIPE):
+                    outputs.append(wrap(module, x.clone().requires_grad_()))
+            for index in order:
+                outputs[index].backward(batches[index][1])
+                results.append([parameter.grad.clone() for parameter in module.parameters()])
+        return results, module.state_dict()
+
+    assert_same(run(partial(checkpoint, use_reentrant=reentrant)), run(lambda module, x: module(x)))
+
+
 def test_converting_the_dtype_leaves_the_scales_alone(device):
     module = make_layer(device, BF16)
     converted = run_steps(module, RECIPE, between=lambda: module.float().bfloat16())

@@ -137,6 +137,13 @@ def test_norm_options(device, normalization, options):
     check(module, lambda a, p: reference.norm(a, p["x"], p["weight"], p.get("bias"), **options), inputs)
 
 
+def test_norm_over_several_axes(device):
+    def expected(a, p):
+        return reference.norm(a, p["x"].flatten(1), p["weight"].flatten(), p["bias"].flatten()).view_as(p["x"])
+
+    check(build(te.LayerNorm, (5, 8), dtype=FP32, device=device), expected, {"x": leaf((3, 5, 8), FP32, device)})
+
+
 def test_layer_norm_keeps_the_variance_under_a_large_mean(device):
     module = build(te.LayerNorm, 512, dtype=FP32, device=device)
     x = (random((5, 512), FP32, device) + 3000).requires_grad_()

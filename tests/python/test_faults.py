@@ -125,11 +125,7 @@ def test_a_non_finite_gradient_shows_and_the_next_step_is_right(device, recipe, 
     spoiled[3, 1, 5] = value
     results = step(module, x, spoiled, recipe)
     assert not any(results[key].isfinite().all() for key in results if key == "x" or key.endswith("weight"))
-    if recipe == "delayed" and name != "Linear":
-        # The second step's amaxes, taken under known scales, are in the history now.
-        assert all(t.isfinite().all() for t in step(module, x, dy, recipe).values())
-    else:
-        assert_same(step(module, x, dy, recipe), expected)
+    assert_same(step(module, x, dy, recipe), expected)
 
 
 @each_recipe
