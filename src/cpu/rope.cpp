@@ -34,7 +34,7 @@ class Rotation {
       y[j] = x[j] * cosine[j] + x[i] * sine[j];
     };
     vectorized([=, interleaved = args_.interleaved](auto /*vectors*/) {
-      if (interleaved) {
+      if (interleaved) {  // NOLINT(bugprone-branch-clone): it does not look inside an OpenMP loop
 #pragma omp simd
         for (int64_t k = 0; k < pairs; ++k) turn_pair(2 * k, 2 * k + 1);
       } else {

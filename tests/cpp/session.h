@@ -38,7 +38,7 @@ class Session {
   void upload(octavo_role role, const std::string& name, const Array& array);
   Arrays run(octavo_pass pass, octavo_role results);
 
-  DLDeviceType device_;
+  [[maybe_unused]] DLDeviceType device_;
   Arrays inputs_;
   std::shared_ptr<octavo_plan> plan_;
   std::map<std::pair<int32_t, std::string>, Memory> buffers_;  // by role and name
