@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import sys
 import tempfile
 import textwrap
@@ -9,6 +10,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
+
+# PyTorch's idle threads spin by default, which on a busy machine makes a CPU step several times slower.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import torch
 

@@ -25,6 +25,15 @@ TEXT = " ".join(random.Random(0).choices(WORDS, k=800))
 QUICK = ["--device", "cpu", "--context", "16", "--batch", "4"]
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Tensors this small gain nothing from threads, and on a busy machine PyTorch's wait long for one another."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture
 def text(tmp_path):
     path = tmp_path / "text.txt"
