@@ -40,7 +40,7 @@ test: test-cpp test-python
 
 # Without a framework in the process, cuBLASLt and cuDNN are found on the loader's path.
 test-cpp: .venv/requires-test configure-tests
-	"$(BIN)/cmake" --build $(BUILD)
+	"$(BIN)/cmake" --build $(BUILD) --parallel $(JOBS)
 	LD_LIBRARY_PATH="$$(printf '%s:' "$(VENV)"/lib/python*/site-packages/nvidia/*/lib)$${LD_LIBRARY_PATH:-/usr/local/cuda/lib64}" \
 	  "$(BIN)/ctest" --test-dir $(BUILD) --verbose --no-tests=error
 
@@ -61,9 +61,9 @@ format: .venv/requires-lint
 	@echo clang-format; "$(BIN)/clang-format" -i $(NATIVE)
 
 sanitize: .venv/requires-build googletest
-	"$(BIN)/cmake" -S . -B build/sanitize -G Ninja -DCMAKE_BUILD_TYPE=RelWithDebInfo -DPython_EXECUTABLE="$(BIN)/python" \
+	"$(BIN)/cmake" -S . -B build/sanitize -G Ninja -DPython_EXECUTABLE="$(BIN)/python" \
 	  -DOCTAVO_SANITIZE=ON -DOCTAVO_CUDA=OFF -DOCTAVO_PYTHON=OFF -DOCTAVO_TESTS=ON
-	"$(BIN)/cmake" --build build/sanitize
+	"$(BIN)/cmake" --build build/sanitize --parallel $(JOBS)
 	"$(BIN)/ctest" --test-dir build/sanitize --verbose --no-tests=error
 
 clean:

@@ -27,7 +27,7 @@ if(OCTAVO_SANITIZE)
   if(OCTAVO_CUDA)
     message(FATAL_ERROR "OCTAVO_SANITIZE needs -DOCTAVO_CUDA=OFF. For the CUDA kernels, use compute-sanitizer.")
   endif()
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -UNDEBUG)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -O1 -g1)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
