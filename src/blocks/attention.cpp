@@ -7,7 +7,7 @@ namespace {
 
 constexpr int64_t kMaxHeads = 1 << 20;
 
-const Shape& checked_sequences(const Shape& shape) {
+Shape checked_sequences(const Shape& shape) {
   require(shape.size() == 3, "x must have three axes (sequence and batch, then features), got shape ", shape);
   return shape;
 }

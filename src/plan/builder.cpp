@@ -131,8 +131,8 @@ int64_t Builder::place_saved() {
 }
 
 int64_t Builder::place_workspace(octavo_pass pass, int64_t& zeroed_bytes) {
-  std::vector<Lifetime> lifetimes;
-  for (size_t index = 0; index < buffers_.size(); ++index) lifetimes.push_back({.buffer = index});
+  std::vector<Lifetime> lifetimes(buffers_.size());
+  for (size_t index = 0; index < buffers_.size(); ++index) lifetimes[index].buffer = index;
   const std::vector<Recording>& recordings = recordings_.at(pass);
   for (size_t step = 0; step < recordings.size(); ++step) {
     for (const Use& use : recordings[step].uses) {

@@ -133,7 +133,7 @@ class Kernel {
   }
 
   template <class... Description>
-  void record(Builder& builder, Description... description) const {
+  void record(Builder& builder, const Description&... description) const {
     builder.record({step(description...), uses_});
   }
 
