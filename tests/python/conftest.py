@@ -1,7 +1,5 @@
 """Runs every case on each back end present, from a fixed seed and on poisoned memory."""
 
-import os
-
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -19,8 +17,8 @@ settings.load_profile("octavo")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "kernels: small tests of single ops, which compute-sanitizer can run")
-    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
-        torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
+    # The tensors are small, and on a busy machine threads that wait for each other cost more than they save.
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

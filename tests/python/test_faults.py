@@ -211,6 +211,17 @@ def test_threads_and_streams_share_neither_scratch_nor_recipe(device):
         assert_same(list(pool.map(work, jobs)), expected)
 
 
+@each_recipe
+def test_results_do_not_depend_on_the_number_of_threads(recipe):
+    module, (x, dy) = make("TransformerLayer", "cpu"), random((2, 200, 3, 64), BF16, "cpu")
+    expected, threads = step(copy.deepcopy(module), x, dy, recipe), torch.get_num_threads()
+    torch.set_num_threads(threads + 2)
+    try:
+        assert_same(step(module, x, dy, recipe), expected)
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_more_than_2_to_the_31_elements(device):
     if device != "cuda" or torch.cuda.mem_get_info()[0] < 32 * 2**30:
         pytest.skip("needs a GPU with 32 GiB free")
