@@ -38,6 +38,11 @@ if(OCTAVO_CUDA)
   target_link_libraries(octavo_objects PUBLIC CUDA::cudart_static)
 endif()
 
+# Planning runs once per shape, so it is compiled for a quick build. Kernels and the run loop get every optimization.
+set(planning ${sources})
+list(FILTER planning INCLUDE REGEX "/src/(blocks/|ops/|plan/(builder|options)|cuda/cudnn_attention)")
+set_source_files_properties(${planning} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Og>)
+
 add_library(octavo SHARED)
 target_link_libraries(octavo PRIVATE octavo_objects)
 target_include_directories(octavo INTERFACE include)

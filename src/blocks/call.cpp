@@ -37,6 +37,7 @@ Tensor Call::state(const std::string& name, DType dtype, const Shape& shape) {
   if (tensor.dtype != dtype) fail(OCTAVO_INVALID_DTYPE, name, " must have dtype ", dtype, ", got ", tensor.dtype);
   require(tensor.shape == shape, name, " must have shape ", shape, ", got ", tensor.shape);
   require(tensor.is_dense(), name, " must be contiguous, got strides ", tensor.strides);
+  builder_.allow_any_address(tensor);
   return tensor;
 }
 

@@ -34,7 +34,7 @@ class Call {
   Tensor input(const std::string& name);
   // An input as it came, in float32, float16 or bfloat16.
   Tensor floats(const std::string& name);
-  // An input that has exactly this dtype and shape, and is dense. Absent if not given.
+  // A small input that has exactly this dtype and shape, and is dense but maybe not aligned. Absent if not given.
   Tensor state(const std::string& name, DType dtype, const Shape& shape);
 
   // The first input that an op computes on. It fixes the compute dtype, unless the option `dtype` does.

@@ -13,13 +13,13 @@ Activation read_activation(Options& options) {
                                                 {"qgeglu", {Curve::kSwish, true, kQuickAlpha}},
                                                 {"silu", {Curve::kSwish, false}},
                                                 {"swiglu", {Curve::kSwish, true}},
-                                                {"clamped_swiglu", {Curve::kSwish, true, kQuickAlpha, 0, 7, 1}},
+                                                {"clamped_swiglu", {Curve::kClampedSwish, true, kQuickAlpha, 0, 7, 1}},
                                                 {"relu", {Curve::kRelu, false}},
                                                 {"reglu", {Curve::kRelu, true}},
                                                 {"srelu", {Curve::kSquaredRelu, false}},
                                                 {"sreglu", {Curve::kSquaredRelu, true}},
                                                 {"glu", {Curve::kSigmoid, true}}});
-  if (is_finite(activation.limit)) {
+  if (activation.curve == Curve::kClampedSwish) {
     auto read = [&](const char* key, float least, float& value) {
       value = static_cast<float>(options.real(key, least, kLargestFloat, value));
     };

@@ -49,7 +49,8 @@ Factor read_fp8_factor(Call& call, const std::string& name) {
           name, " must be a contiguous matrix padded to multiples of ", kQuantizedPadding, ", got shape ", data.shape);
   const Tensor scale_inv = call.state(name + ".scale_inv", DType::kFloat32, {1});
   require(static_cast<bool>(scale_inv), "input ", name, ".scale_inv is required");
-  return {data, scale_inv, call.options().integer(name + ".rows", 0, data.shape[0], data.shape[0])};
+  // cuBLASLt wants it aligned.
+  return {data, duplicate(call.builder(), scale_inv, DType::kFloat32), call.options().integer(name + ".rows", 0, data.shape[0], data.shape[0])};
 }
 
 Factor plain_factor(Call& call, const std::string& name, const Tensor& data) {

@@ -112,10 +112,11 @@ struct ActivationProducer {
     place.load(args.x, args.x_stride, 0, a);
     if constexpr (kGated) place.load(args.x, args.x_stride, args.columns, b);
     if constexpr (kBackward) place.load(args.other, args.other_stride, 0, dy);
-    with_curve(args.activation.curve, [&]<Curve kCurve>() {
+    // The switch is inside the loop: outside, the compiler unpacks all four rows ahead of it and runs out of registers.
 #pragma unroll
-      for (int i = 0; i < kPatchRows; ++i) {
-        float values[kParts][kPack];
+    for (int i = 0; i < kPatchRows; ++i) {
+      float values[kParts][kPack];
+      with_curve(args.activation.curve, [&]<Curve kCurve>() {
 #pragma unroll
         for (int j = 0; j < kPack; ++j) {
           const Activation& f = args.activation;
@@ -126,8 +127,8 @@ struct ActivationProducer {
         }
 #pragma unroll
         for (int part = 0; part < kParts; ++part) out[part][i] = Pack<T>::round(values[part]);
-      }
-    });
+      });
+    }
   }
 };
 

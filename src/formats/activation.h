@@ -6,9 +6,9 @@
 namespace octavo {
 
 // GELU (tanh form), quick GELU and SiLU are all kSwish: x * sigmoid(x * (alpha + beta * x^2)).
-enum class Curve : uint8_t { kSwish, kRelu, kSquaredRelu, kSigmoid };
+enum class Curve : uint8_t { kSwish, kClampedSwish, kRelu, kSquaredRelu, kSigmoid };
 
-// Ungated: f(a). Gated: f(min(a, limit)) * (clamp(b, -limit, limit) + offset).
+// Ungated: f(a). Gated: f(a) * b, or for kClampedSwish f(min(a, limit)) * (clamp(b, -limit, limit) + offset).
 struct Activation {
   Curve curve = Curve::kSwish;
   bool gated = false;
@@ -25,7 +25,9 @@ struct Activated {
 
 OCTAVO_PORTABLE float sigmoid(float x) {
 #ifdef __CUDA_ARCH__
-  return __fdividef(1.0F, 1.0F + exponential(-x));
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.0F + exponential(-x)));
+  return result;
 #else
   return 1.0F / (1.0F + exponential(-x));
 #endif
@@ -34,7 +36,7 @@ OCTAVO_PORTABLE float sigmoid(float x) {
 // Comparisons are written so that NaN passes through every clamp.
 template <Curve kCurve>
 OCTAVO_PORTABLE Activated activate(const Activation& f, float x) {
-  if constexpr (kCurve == Curve::kSwish) {
+  if constexpr (kCurve == Curve::kSwish || kCurve == Curve::kClampedSwish) {
     const float cubic = f.beta * lesser(x * x, 1e8F);  // bounded, or the slope of a huge x would be 0 * Inf
     const float s = sigmoid(x * (f.alpha + cubic));
     return {x * s, s + x * (s - s * s) * (f.alpha + 3 * cubic), 0};
@@ -51,6 +53,10 @@ OCTAVO_PORTABLE Activated activate(const Activation& f, float x) {
 
 template <Curve kCurve>
 OCTAVO_PORTABLE Activated activate(const Activation& f, float a, float b) {
+  if constexpr (kCurve != Curve::kClampedSwish) {
+    const Activated gate = activate<kCurve>(f, a);
+    return {gate.value * b, gate.by_a * b, gate.value};
+  }
   const Activated gate = activate<kCurve>(f, lesser(a, f.limit));
   const float linear = greater(lesser(b, f.limit), -f.limit) + f.offset;
   return {gate.value * linear, a > f.limit ? 0 : gate.by_a * linear, fabsf(b) > f.limit ? 0 : gate.value};
@@ -62,6 +68,8 @@ OCTAVO_PORTABLE void with_curve(Curve curve, Body&& body) {
   switch (curve) {
     case Curve::kSwish:
       return body.template operator()<Curve::kSwish>();
+    case Curve::kClampedSwish:
+      return body.template operator()<Curve::kClampedSwish>();
     case Curve::kRelu:
       return body.template operator()<Curve::kRelu>();
     case Curve::kSquaredRelu:

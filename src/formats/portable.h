@@ -48,7 +48,9 @@ OCTAVO_PORTABLE constexpr T greater(T a, T b) {
 // e^x to about 2e-7. The host version has no branch and no call, so that loops over it vectorize.
 OCTAVO_PORTABLE float exponential(float x) {
 #ifdef __CUDA_ARCH__
-  return __expf(x);
+  float result;  // __expf would spend three more instructions on subnormal results
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504F));
+  return result;
 #else
   const float clamped = greater(lesser(x, 88.0F), -87.0F);
   constexpr float kRounder = 12582912.0F;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits

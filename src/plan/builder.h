@@ -39,6 +39,8 @@ class Builder {
   [[nodiscard]] const Target& target() const { return target_; }
 
   Tensor input(const std::string& name, DType dtype, const Shape& shape, const Shape& strides);
+  // Lets an input that kernels touch one element at a time start at any element.
+  void allow_any_address(const Tensor& input) { buffers_.at(input.buffer).port.alignment = size_of(input.dtype); }
   Tensor temporary(DType dtype, const Shape& shape);
   // A small temporary that starts as zeros. One call clears all of a pass's, so none may outlive its pass.
   Tensor zeros(DType dtype, const Shape& shape);
