@@ -22,7 +22,7 @@ include(cmake/dependencies.cmake)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp src/*.cu)
 list(FILTER sources EXCLUDE REGEX "/src/bindings/python\\.cpp$")
 if(NOT OCTAVO_CUDA)
-  list(FILTER sources EXCLUDE REGEX "/src/cuda/|/src/runtime/libraries\\.cpp$")
+  list(FILTER sources EXCLUDE REGEX "/src/cuda/")
 endif()
 
 # Compiled once, for the C library, the Python extension and the tests.
@@ -40,8 +40,12 @@ endif()
 
 # Planning runs once per shape, so it is compiled for a quick build. Kernels and the run loop get every optimization.
 set(planning ${sources})
-list(FILTER planning INCLUDE REGEX "/src/(blocks/|ops/|plan/(builder|options)|cuda/cudnn_attention)")
+list(FILTER planning INCLUDE REGEX "/src/(blocks/|ops/|plan/(builder|options)|runtime/(compatibility|installation|libraries|search)|cuda/cudnn_attention)")
 set_source_files_properties(${planning} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Og>)
+
+# Only this file is told the architectures, so that another list recompiles no other host code.
+set_property(SOURCE src/runtime/compatibility.cpp PROPERTY COMPILE_DEFINITIONS OCTAVO_CUDA_MINOR=${cuda_minor}
+  OCTAVO_SASS="${cuda_sass}" OCTAVO_PTX="${cuda_ptx}")
 
 add_library(octavo SHARED)
 target_link_libraries(octavo PRIVATE octavo_objects)

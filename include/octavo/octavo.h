@@ -92,6 +92,17 @@ OCTAVO_API octavo_status octavo_run(const octavo_plan* plan, int32_t pass, const
 /* Sets how many threads the CPU back end uses. The default is one per available core. Results do not depend on it. */
 OCTAVO_API octavo_status octavo_set_threads(int32_t count);
 
+/* Adds a folder in which pip may have put NVIDIA's wheels, such as site-packages. Call it before the first plan. */
+OCTAVO_API octavo_status octavo_add_package_folder(const char* folder);
+
+/* Plans for every newer GPU as for one of this compute capability (80 for 8.0), to try an older GPU's paths. It fails
+ * once a GPU has been used. */
+OCTAVO_API octavo_status octavo_limit_capability(int32_t capability);
+
+/* Describes the build, the driver, the GPUs and NVIDIA's libraries, which it loads, as JSON. What is missing or too
+ * old is part of the description, not a failure. The text is valid until this thread's next call of this function. */
+OCTAVO_API octavo_status octavo_describe(const char** json);
+
 #ifdef __cplusplus
 }
 #endif

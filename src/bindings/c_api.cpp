@@ -4,6 +4,8 @@
 #include <new>
 
 #include "blocks/catalog.h"
+#include "runtime/installation.h"
+#include "runtime/libraries.h"
 #include "runtime/threads.h"
 
 struct octavo_plan {
@@ -74,12 +76,14 @@ std::shared_ptr<const Plan> create(const char* op, const char* options, const oc
   std::vector<Input> described;
   for (int64_t index = 0; index < count; ++index) {
     // A caller built on a later header has longer elements.
-    const auto& input = *reinterpret_cast<const octavo_input*>(reinterpret_cast<const char*>(inputs) + index * inputs->size);
+    const auto& input =
+        *reinterpret_cast<const octavo_input*>(reinterpret_cast<const char*>(inputs) + index * inputs->size);
     require(input.name != nullptr, "input ", index, " must have a name");
-    require(name_of(input.tensor.device) == device, input.name, " must be on ", device, " like ", inputs->name, ", got ",
-            name_of(input.tensor.device));
+    require(name_of(input.tensor.device) == device, input.name, " must be on ", device, " like ", inputs->name,
+            ", got ", name_of(input.tensor.device));
     const auto [shape, strides] = read_layout(input.tensor, input.name);
-    described.push_back({input.name, from_dlpack(input.tensor.dtype, input.name), shape, strides, input.wants_gradient != 0});
+    described.push_back(
+        {input.name, from_dlpack(input.tensor.dtype, input.name), shape, strides, input.wants_gradient != 0});
   }
   return make_plan(op, options != nullptr ? options : "", inputs->tensor.device, described);
 }
@@ -148,5 +152,25 @@ octavo_status octavo_set_threads(int32_t count) {
   return guarded(__func__, [&] {
     require(count >= 1 && count <= 4096, "count must be from 1 to 4096, got ", count);
     octavo::set_threads(count);
+  });
+}
+
+octavo_status octavo_add_package_folder(const char* folder) {
+  return guarded(__func__, [&] {
+    require(folder != nullptr, "folder must not be null");
+    octavo::add_package_folder(folder);
+  });
+}
+
+octavo_status octavo_limit_capability(int32_t capability) {
+  return guarded(__func__, [&] { octavo::limit_capability(capability); });
+}
+
+octavo_status octavo_describe(const char** json) {
+  return guarded(__func__, [&] {
+    require(json != nullptr, "json must not be null");
+    thread_local std::string description;
+    description = octavo::describe_installation();
+    *json = description.c_str();
   });
 }

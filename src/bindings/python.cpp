@@ -139,7 +139,8 @@ PyObject* plan(PyObject* arguments) {
     inputs.push_back({sizeof(octavo_input), name, tensor, wanted ? 1 : 0});
   }
   octavo_plan* made = nullptr;
-  check(without_interpreter_lock([&] { return octavo_plan_create(op, options, inputs.data(), std::ssize(inputs), &made); }));
+  check(without_interpreter_lock(
+      [&] { return octavo_plan_create(op, options, inputs.data(), std::ssize(inputs), &made); }));
   PyObject* capsule = PyCapsule_New(made, kPlanCapsule, [](PyObject* self) {
     octavo_plan_destroy(static_cast<octavo_plan*>(PyCapsule_GetPointer(self, kPlanCapsule)));
   });
@@ -157,9 +158,10 @@ PyObject* ports(PyObject* arguments) {
     auto by_axis = [&](const int64_t* values) {
       return Owned(make_list(port.tensor.ndim, [&](int64_t axis) { return PyLong_FromLongLong(values[axis]); }));
     };
-    return Py_BuildValue("siL(ii)OOLO", port.name, port.role, static_cast<long long>(port.index), port.tensor.dtype.code,
-                         port.tensor.dtype.bits, by_axis(port.tensor.shape).get(), by_axis(port.tensor.strides).get(),
-                         static_cast<long long>(port.alignment), port.written != 0 ? Py_True : Py_False);
+    return Py_BuildValue("siL(ii)OOLO", port.name, port.role, static_cast<long long>(port.index),
+                         port.tensor.dtype.code, port.tensor.dtype.bits, by_axis(port.tensor.shape).get(),
+                         by_axis(port.tensor.strides).get(), static_cast<long long>(port.alignment),
+                         port.written != 0 ? Py_True : Py_False);
   });
 }
 
@@ -194,6 +196,26 @@ PyObject* set_threads(PyObject* arguments) {
   return Py_NewRef(Py_None);
 }
 
+PyObject* add_package_folder(PyObject* arguments) {
+  const char* folder = nullptr;
+  parse(arguments, "y", &folder);
+  check(octavo_add_package_folder(folder));
+  return Py_NewRef(Py_None);
+}
+
+PyObject* limit_capability(PyObject* arguments) {
+  int capability = 0;
+  parse(arguments, "i", &capability);
+  check(octavo_limit_capability(capability));
+  return Py_NewRef(Py_None);
+}
+
+PyObject* describe(PyObject* /*arguments*/) {
+  const char* json = nullptr;
+  check(without_interpreter_lock([&] { return octavo_describe(&json); }));
+  return PyUnicode_DecodeFSDefault(json);
+}
+
 PyObject* version(PyObject* /*arguments*/) { return PyUnicode_FromString(octavo_version()); }
 
 template <PyObject* (*kFunction)(PyObject*)>
@@ -213,10 +235,17 @@ constexpr PyMethodDef method(const char* name) noexcept {
 }  // namespace
 
 PyMODINIT_FUNC PyInit__core() {  // NOLINT(bugprone-reserved-identifier): Python fixes the name
-  static PyMethodDef methods[] = {method<signature>("signature"), method<plan>("plan"),
-                                  method<ports>("ports"),         method<steps>("steps"),
-                                  method<run>("run"),             method<set_threads>("set_threads"),
-                                  method<version>("version"),     {}};
+  static PyMethodDef methods[] = {method<signature>("signature"),
+                                  method<plan>("plan"),
+                                  method<ports>("ports"),
+                                  method<steps>("steps"),
+                                  method<run>("run"),
+                                  method<set_threads>("set_threads"),
+                                  method<version>("version"),
+                                  method<describe>("describe"),
+                                  method<add_package_folder>("add_package_folder"),
+                                  method<limit_capability>("limit_capability"),
+                                  {}};
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "octavo._core", nullptr, 0, methods};
   return PyModule_Create(&definition);
 }

@@ -1,5 +1,8 @@
 #include "runtime/device.h"
 
+#include <mutex>
+
+#include "runtime/compatibility.h"
 #include "runtime/error.h"
 
 #if OCTAVO_WITH_CUDA
@@ -9,6 +12,28 @@
 #endif
 
 namespace octavo {
+namespace {
+
+struct Limit {
+  std::mutex mutex;
+  int capability = INT32_MAX;
+  bool in_use = false;  // so that cached plans never disagree with it
+};
+
+Limit& limit() {
+  static Limit shared;
+  return shared;
+}
+
+}  // namespace
+
+void limit_capability(int capability) {
+  require(capability >= kOldestCapability, "capability must be at least ", kOldestCapability,
+          " (75 stands for 7.5), got ", capability);
+  const std::lock_guard lock(limit().mutex);
+  require(!limit().in_use || capability == limit().capability, "the limit must be set before the first use of a GPU");
+  limit().capability = capability;
+}
 
 std::string name_of(DLDevice device) {
   if (device.device_type == kDLCPU) return "cpu";
@@ -38,13 +63,19 @@ const Contexts& contexts() {
 }
 
 Target describe_cuda(DLDevice device) {
+  static const std::string driver_problem = refuse_driver(driver_version(), OCTAVO_CUDA_MAJOR);
+  if (!driver_problem.empty()) fail(OCTAVO_UNAVAILABLE, driver_problem);
   auto attribute = [&](cudaDeviceAttr which) {
     int value = 0;
     check_cuda(cudaDeviceGetAttribute(&value, which, device.device_id), name_of(device).c_str());
     return value;
   };
-  return {device, attribute(cudaDevAttrComputeCapabilityMajor) * 10 + attribute(cudaDevAttrComputeCapabilityMinor),
-          attribute(cudaDevAttrMultiProcessorCount)};
+  const int capability =
+      attribute(cudaDevAttrComputeCapabilityMajor) * 10 + attribute(cudaDevAttrComputeCapabilityMinor);
+  const int usable = usable_capability(capability, this_build(), *driver_version());
+  const std::lock_guard lock(limit().mutex);
+  limit().in_use = true;
+  return {device, std::min(usable, limit().capability), attribute(cudaDevAttrMultiProcessorCount)};
 }
 
 }  // namespace
@@ -64,7 +95,7 @@ DeviceGuard::~DeviceGuard() {
 namespace {
 
 Target describe_cuda(DLDevice device) {
-  fail(OCTAVO_UNAVAILABLE, "the inputs are on ", name_of(device), ", but this Octavo was built without CUDA");
+  fail(OCTAVO_UNAVAILABLE, "the inputs are on ", name_of(device), ". ", kBuiltWithoutCuda);
 }
 
 }  // namespace

@@ -14,7 +14,14 @@ from octavo.pytorch._request import Request, RngTracker
 Window = tuple[int, int] | None
 
 _PLAIN_MASKS = ("no_mask", "causal", "causal_bottom_right")
-_OTHER_MASKS = ("padding", "padding_causal", "padding,causal", "causal,padding", "padding_causal_bottom_right", "arbitrary")
+_OTHER_MASKS = (
+    "padding",
+    "padding_causal",
+    "padding,causal",
+    "causal,padding",
+    "padding_causal_bottom_right",
+    "arbitrary",
+)
 # Transformer Engine's switch for reproducible runs, which must not stop working when the import changes.
 _NONDETERMINISM_FORBIDDEN = os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0"
 
@@ -50,7 +57,9 @@ class DotProductAttention(Module):
         super().__init__(name=name)
         check_single_device(self, tp_group, tp_size)
         _checks.one_of(self, "softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
-        _checks.not_yet(self, cp_group=cp_group, softmax_type=softmax_type != "vanilla", return_max_logit=return_max_logit)
+        _checks.not_yet(
+            self, cp_group=cp_group, softmax_type=softmax_type != "vanilla", return_max_logit=return_max_logit
+        )
         heads = self.num_attention_heads = _checks.size(self, "num_attention_heads", num_attention_heads)
         groups = heads if num_gqa_groups is None else _checks.size(self, "num_gqa_groups", num_gqa_groups)
         _checks.require(heads % groups == 0, self, "num_gqa_groups", f"a divisor of the {heads} heads", groups)

@@ -114,7 +114,9 @@ class MultiheadAttention(Module):
 
     def _add_to(self, request: Request, rotary_pos_emb: Angles, add_bias: bool, *mask: Any, **rest: Any) -> None:
         """`mask` and `rest` go to the core attention."""
-        qkv: Projection = self._part("layernorm_qkv", LayerNormLinear) if self.input_layernorm else self._part("qkv", Linear)
+        qkv: Projection = (
+            self._part("layernorm_qkv", LayerNormLinear) if self.input_layernorm else self._part("qkv", Linear)
+        )
         qkv._add_to(request, "qkv.")
         self._part("core_attention", DotProductAttention)._add_to(request, *mask, **rest)
         self._part("proj", Linear)._add_to(request, "proj.", add_bias)

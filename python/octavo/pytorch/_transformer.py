@@ -131,7 +131,11 @@ class TransformerLayer(Module):
         )
         if output_layernorm:
             self.layernorm = (LayerNorm if normalization == "LayerNorm" else RMSNorm)(
-                hidden_size, layernorm_epsilon, zero_centered_gamma=zero_centered_gamma, dtype=params_dtype, device=device
+                hidden_size,
+                layernorm_epsilon,
+                zero_centered_gamma=zero_centered_gamma,
+                dtype=params_dtype,
+                device=device,
             )
 
     def forward(
