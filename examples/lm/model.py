@@ -4,11 +4,11 @@ import math
 from functools import partial
 
 import torch
-from octavo.recipe import Recipe
 from torch import nn
 
 import octavo.pytorch as te
 from lm.settings import Settings
+from octavo.recipe import Recipe
 
 VOCABULARY = 256
 

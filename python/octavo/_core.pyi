@@ -1,4 +1,7 @@
-"""The C API. `exporter` is a framework's DLPack exchange table, or a function that turns a tensor into a capsule."""
+"""The C API. `exporter` is a framework's DLPack exchange table, or a function that turns a tensor into a capsule.
+
+For planning it may be None; each tensor is then (device type, device id, type code, bits, shape, strides).
+"""
 
 from typing import Any
 

@@ -54,7 +54,13 @@ void check(octavo_status status) {
   }
 }
 
+template <class... Targets>
+void parse(PyObject* arguments, const char* format, Targets... targets) {
+  if (PyArg_ParseTuple(arguments, format, targets...) == 0) throw Raised{};
+}
+
 // Views of a list of tensors. `exporter` is a framework's DLPack exchange table, or a function that gives a capsule.
+// If it is None, the list holds descriptions of tensors that have no data.
 class Views {
  public:
   Views(PyObject* exporter, PyObject* list) {
@@ -65,6 +71,10 @@ class Views {
         PyCapsule_CheckExact(exporter) ? checked(PyCapsule_GetPointer(exporter, "dlpack_exchange_api")) : nullptr);
     for (Py_ssize_t index = 0; index < count; ++index) {
       PyObject* tensor = checked(PyList_GetItem(list, index));
+      if (exporter == Py_None) {
+        tensors_[index] = describe(tensor);
+        continue;
+      }
       if (exchange != nullptr) {
         if (exchange->dltensor_from_py_object_no_sync(tensor, &tensors_[index]) != 0) throw Raised{};
         continue;
@@ -82,7 +92,27 @@ class Views {
   [[nodiscard]] const std::vector<DLTensor>& tensors() const { return tensors_; }
 
  private:
+  int64_t* read_sizes(PyObject* tuple, Py_ssize_t rank) {
+    std::vector<int64_t>& sizes = sizes_.emplace_back(rank);
+    for (Py_ssize_t axis = 0; axis < rank; ++axis)
+      sizes[axis] = PyLong_AsLongLong(checked(PyTuple_GetItem(tuple, axis)));
+    if (PyErr_Occurred() != nullptr) throw Raised{};
+    return sizes.data();
+  }
+
+  DLTensor describe(PyObject* description) {
+    DLTensor tensor{.dtype = {.lanes = 1}};
+    PyObject *shape = nullptr, *strides = nullptr;
+    parse(description, "iibbO!O!", &tensor.device.device_type, &tensor.device.device_id, &tensor.dtype.code,
+          &tensor.dtype.bits, &PyTuple_Type, &shape, &PyTuple_Type, &strides);
+    tensor.ndim = static_cast<int32_t>(PyTuple_Size(shape));
+    tensor.shape = read_sizes(shape, tensor.ndim);
+    tensor.strides = read_sizes(strides, tensor.ndim);
+    return tensor;
+  }
+
   std::vector<DLTensor> tensors_;
+  std::vector<std::vector<int64_t>> sizes_;
   std::vector<Owned> capsules_;
 };
 
@@ -103,11 +133,6 @@ PyObject* make_list(int64_t count, const Make& make) {
   Owned list(checked(PyList_New(count)));
   for (int64_t index = 0; index < count; ++index) PyList_SetItem(list.get(), index, checked(make(index)));
   return list.release();
-}
-
-template <class... Targets>
-void parse(PyObject* arguments, const char* format, Targets... targets) {
-  if (PyArg_ParseTuple(arguments, format, targets...) == 0) throw Raised{};
 }
 
 PyObject* signature(PyObject* arguments) {

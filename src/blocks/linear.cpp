@@ -72,8 +72,18 @@ Tensor Linear::input_gradient(const Operand& dy, const Tensor& residual) {
 
 void Linear::parameter_gradients(const Operand& dy, const Operand& x) {
   const Builder::Scope scope(builder_, name_);
-  const GemmSpec spec{.dtype = widest_dtype(weights_), .fast_accumulation = recipe_.fast_wgrad};
-  call_.gradient(weights_, gemm(builder_, "wgrad", over_rows(dy), over_rows(x), spec));
+  GemmSpec spec{.dtype = widest_dtype(weights_), .fast_accumulation = recipe_.fast_wgrad};
+  std::vector<Tensor> receivers = weights_;
+  if (const std::string name = within(name_, "main_grad"); call_.has(name)) {
+    const Tensor main_grad = call_.floats(name);
+    const Shape shape{out_features_, x.columns};
+    require(main_grad.shape == shape && main_grad.is_dense(), name, " must be contiguous and of shape ", shape,
+            ", got ", main_grad.shape, " with strides ", main_grad.strides);
+    spec.dtype = main_grad.dtype;
+    if (!call_.options().flag(within(name_, "overwrite_main_grad"))) spec.residual = main_grad;
+    receivers = {main_grad};
+  }
+  call_.gradient(receivers, gemm(builder_, "wgrad", over_rows(dy), over_rows(x), spec));
   if (!biases_.empty()) call_.gradient(biases_, sum_rows(builder_, dy.tile_sums, widest_dtype(biases_)));
 }
 

@@ -1,4 +1,6 @@
 // y = x * weight^T + bias. Inputs: <name>.weight, and optionally <name>.bias and <name>.scaling.
+// With <name>.main_grad, the weight's gradient is added to that and given as its gradient, which may be the same
+// memory; the option <name>.overwrite_main_grad leaves out the addition.
 //
 // The block that produces x or dy quantizes it, as this one says.
 #pragma once

@@ -154,7 +154,7 @@ def step(module, x, dy, recipe="plain", call=None):
     x = x.detach().requires_grad_()
     module.zero_grad()
     with quantized(recipe):
-        y = (call or module)(x)
+        y = (module if call is None else call)(x)
     y.backward(dy)
     gradients = {name: p.grad.clone() for name, p in module.named_parameters() if p.grad is not None}
     return {"y": y.detach(), "x": x.grad, **gradients}

@@ -28,8 +28,10 @@ def activate(x, name, limit=7.0, alpha=1.702, glu_linear_offset=1.0):
     gate, linear_part = x.chunk(2, -1)
     if name in GATES:
         return GATES[name](gate) * linear_part
-    gate = gate.clamp(max=limit)
-    return gate * torch.sigmoid(alpha * gate) * (linear_part.clamp(-limit, limit) + glu_linear_offset)
+    # At the limit itself the slope is 1. That of `clamp` depends on PyTorch's version.
+    gate = torch.where(gate > limit, limit, gate)
+    linear_part = torch.where(linear_part.abs() > limit, limit * linear_part.detach().sign(), linear_part)
+    return gate * torch.sigmoid(alpha * gate) * (linear_part + glu_linear_offset)
 
 
 def norm(a, x, gamma, beta=None, eps=1e-5, zero_centered_gamma=False):

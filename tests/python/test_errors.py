@@ -31,10 +31,8 @@ def inputs_of(name):
     "name,argument,value",
     [
         ("Linear", "tp_size", 2),
-        ("Linear", "fuse_wgrad_accumulation", True),
         ("LayerNormLinear", "delay_wgrad_compute", True),
         ("LayerNormMLP", "tp_size", 2),
-        ("LayerNormMLP", "fuse_wgrad_accumulation", True),
         ("DotProductAttention", "qkv_format", "thd"),
         ("DotProductAttention", "attn_mask_type", "padding_causal"),
         ("DotProductAttention", "attn_mask_type", "arbitrary"),

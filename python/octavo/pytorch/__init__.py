@@ -1,7 +1,8 @@
 """Octavo's layers for PyTorch, with Transformer Engine's arguments, parameter names and layouts."""
 
 from octavo.pytorch._attention import DotProductAttention
-from octavo.pytorch._autocast import autocast
+from octavo.pytorch._autocast import autocast, fp8_autocast
+from octavo.pytorch._explain import explain, strict
 from octavo.pytorch._linear import LayerNormLinear, Linear
 from octavo.pytorch._mlp import LayerNormMLP
 from octavo.pytorch._multihead import MultiheadAttention
@@ -21,4 +22,7 @@ __all__ = [
     "TransformerLayer",
     "apply_rotary_pos_emb",
     "autocast",
+    "explain",
+    "fp8_autocast",
+    "strict",
 ]

@@ -3,7 +3,8 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -12,7 +13,8 @@ from octavo.pytorch._scaling import Updates
 from octavo.recipe import Float8CurrentScaling, Recipe, _Settings
 
 
-class Scope(NamedTuple):
+@dataclass
+class Scope:
     settings: _Settings | None  # None if quantization is off
     updates: Updates  # shared with the enclosing scopes
     grad_enabled: bool  # when the outermost was entered
@@ -20,7 +22,9 @@ class Scope(NamedTuple):
 
 
 class _Local(threading.local):
-    scope: Scope | None = None
+    def __init__(self) -> None:
+        # Not a default on the class, which torch.compile would read in place of this thread's value.
+        self.scope: Scope | None = None
 
 
 local = _Local()
@@ -43,13 +47,25 @@ def autocast(
         raise TypeError(f"autocast: recipe must be an instance of a class in octavo.recipe, got {recipe!r}")
     shared = amax_reduction_group is not None and torch.distributed.get_world_size(amax_reduction_group) > 1
     _checks.not_yet("autocast", calibrating=calibrating, amax_reduction_group=shared)
-    settings = (recipe or Float8CurrentScaling())._settings() if enabled else None
+    settings = (Float8CurrentScaling() if recipe is None else recipe)._settings() if enabled else None
     outer = local.scope
     updates, grad_enabled = (outer.updates, outer.grad_enabled) if outer else (Updates(), torch.is_grad_enabled())
-    local.scope = Scope(settings, updates, grad_enabled, torch._C._current_graph_task_id())
+    traced = torch.compiler.is_compiling()
+    local.scope = Scope(settings, updates, grad_enabled, -1 if traced else torch._C._current_graph_task_id())
     try:
         yield
     finally:
         local.scope = outer
-        if outer is None:
+        if outer is None and not traced:
             updates()
+
+
+def fp8_autocast(
+    enabled: bool = True,
+    calibrating: bool = False,
+    fp8_recipe: Recipe | None = None,
+    fp8_group: Any = None,
+    _graph: bool = False,
+) -> contextlib.AbstractContextManager[None]:
+    """The older spelling of `autocast`."""
+    return autocast(enabled, calibrating, fp8_recipe, fp8_group)

@@ -7,6 +7,7 @@ then for each GEMM a uint32 row count, its two targets as float64, and that many
 import io
 import math
 import pickle
+import pickletools
 import struct
 import zlib
 from collections import OrderedDict
@@ -66,7 +67,7 @@ def _decode(value: object, gemms: int) -> list[Stored]:
         return [_FRESH] * gemms
     if isinstance(value, io.BytesIO):
         with torch.serialization.safe_globals([(_Inert, name) for name in _TE_CLASSES]):
-            return _from_te(_load_tensors(value.getvalue()), gemms)
+            return _from_te(torch.load(io.BytesIO(value.getvalue()), "cpu", weights_only=True), gemms)
     if not isinstance(value, Tensor) or value.dtype != torch.uint8:
         raise TypeError(f"it must be a uint8 tensor, got {getattr(value, 'dtype', type(value).__name__)}")
     data = _to_bytes(value)
@@ -115,15 +116,21 @@ _TE_CLASSES = (
 )
 
 
-def _load_tensors(data: bytes) -> Any:
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+def _read_storage(data: bytes) -> Tensor:
+    """The values of an FP32 storage in PyTorch's old format: five pickles, which are skipped unread, then a count."""
+    stream = io.BytesIO(data)
+    for _ in range(5):
+        list(pickletools.genops(stream))
+    header, (count,), values = data[: stream.tell()], struct.unpack("<q", stream.read(8)), bytearray(stream.read())
+    if b"FloatStorage" not in header or len(values) != 4 * count:
+        raise ValueError("it holds a tensor that is cut short or not float32")
+    return torch.frombuffer(values, dtype=torch.float32).clone()
 
 
-def _rebuild_tensor(storage: Any, offset: int, shape: Sequence[int], strides: Sequence[int], *_: object) -> Tensor:
-    flat = torch.empty(0, dtype=storage.dtype, device="cpu").set_(storage._untyped_storage)
-    if math.prod(shape) > flat.numel():
+def _rebuild_tensor(storage: Tensor, offset: int, shape: Sequence[int], strides: Sequence[int], *_: object) -> Tensor:
+    if math.prod(shape) > storage.numel():
         raise ValueError("a tensor is larger than its storage")
-    return flat.as_strided(shape, strides, offset)
+    return storage.as_strided(shape, strides, offset)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -137,7 +144,7 @@ class _Unpickler(pickle.Unpickler):
             case "torch._utils._rebuild_tensor_v2":
                 return lambda *arguments: _rebuild_tensor(*arguments)
             case "torch.storage._load_from_bytes":
-                return lambda data: _load_tensors(data)
+                return lambda data: _read_storage(data)
             case known if known in _TE_CLASSES:
                 return type(name, (_Inert,), {})
             case other:

@@ -16,6 +16,8 @@ Split = Sequence[str] | Mapping[str, int] | None
 class Projection(Module):
     """One GEMM, whose weight and bias may each be several parameters."""
 
+    fuse_wgrad_accumulation: bool
+
     def __init__(
         self,
         in_features: int,
@@ -52,6 +54,8 @@ class Projection(Module):
 
     def _new_weights(self, split: Split, dtype: torch.dtype | None, device: Device) -> None:
         rows = self._split_rows(split)
+        whole = len(rows) == 1 or not self.fuse_wgrad_accumulation
+        _checks.require(whole, self, "fuse_wgrad_accumulation", "False for split or unfused QKV parameters", True)
         self.weight_names = [prefix + "weight" for prefix in rows]
         self.bias_names = [prefix + "bias" for prefix in rows]
         for name, count in zip(self.weight_names, rows.values(), strict=True):
@@ -71,7 +75,8 @@ class Projection(Module):
 
     def _add_to(self, request: Request, prefix: str, add_bias: bool = True) -> None:
         weights = [getattr(self, name) for name in self.weight_names]
-        request.add_linear(prefix, weights, self._biases() if add_bias and self.use_bias else (), self._scaling[0])
+        biases = self._biases() if add_bias and self.use_bias else []
+        request.add_linear(prefix, weights, biases, self._scaling[0], self.fuse_wgrad_accumulation)
 
     def _returned_bias(self, wanted: bool) -> Tensor | None:
         if not wanted:
@@ -79,8 +84,8 @@ class Projection(Module):
         biases = self._biases()
         return biases[0] if len(biases) == 1 else torch.cat(biases)
 
-    def _forward(self, inp: Tensor, return_normed: bool) -> Any:
-        request = Request("linear", "x", inp)
+    def _forward(self, inp: Tensor, is_first_microbatch: bool | None, return_normed: bool) -> Any:
+        request = Request("linear", "x", inp, is_first_microbatch)
         if inp.dim() == 0 or inp.shape[-1] != self.in_features:
             _checks.require(False, self, "the input's shape", f"[..., {self.in_features}]", list(inp.shape))
         self._add_to(request, "", add_bias=not self.return_bias)
@@ -124,14 +129,15 @@ class Linear(Projection):
         tracker = (get_rng_state_tracker, rng_tracker_name)
         super().__init__(in_features, out_features, bias, return_bias, parallel_mode, init_method, *tracker, name)
         check_single_device(self, tp_group, tp_size)
-        _checks.not_yet(self, fuse_wgrad_accumulation=fuse_wgrad_accumulation, delay_wgrad_compute=delay_wgrad_compute)
+        _checks.not_yet(self, delay_wgrad_compute=delay_wgrad_compute)
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self._new_weights(parameters_split, params_dtype, device)
 
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Any:
         _checks.not_yet(self, fp8_output=fp8_output, fp8_grad=fp8_grad)
-        return self._forward(inp, return_normed=False)
+        return self._forward(inp, is_first_microbatch, return_normed=False)
 
 
 class LayerNormLinear(Projection, NormedModule):
@@ -171,7 +177,8 @@ class LayerNormLinear(Projection, NormedModule):
         tracker = (get_rng_state_tracker, None)
         super().__init__(in_features, out_features, bias, return_bias, parallel_mode, init_method, *tracker, name)
         check_single_device(self, tp_group, tp_size)
-        _checks.not_yet(self, fuse_wgrad_accumulation=fuse_wgrad_accumulation, delay_wgrad_compute=delay_wgrad_compute)
+        _checks.not_yet(self, delay_wgrad_compute=delay_wgrad_compute)
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self.return_layernorm_output = return_layernorm_output
         self._new_norm(in_features, normalization, eps, zero_centered_gamma, params_dtype, device)
         self._new_weights(parameters_split, params_dtype, device)
@@ -188,4 +195,4 @@ class LayerNormLinear(Projection, NormedModule):
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Any:
         _checks.not_yet(self, fp8_output=fp8_output, fp8_grad=fp8_grad)
-        return self._forward(inp, self.return_layernorm_output)
+        return self._forward(inp, is_first_microbatch, self.return_layernorm_output)

@@ -63,7 +63,8 @@ class LayerNormMLP(NormedModule):
     ) -> None:
         super().__init__(gemms=2, name=name)
         check_single_device(self, tp_group, tp_size)
-        _checks.not_yet(self, fuse_wgrad_accumulation=fuse_wgrad_accumulation, delay_wgrad_compute=delay_wgrad_compute)
+        _checks.not_yet(self, delay_wgrad_compute=delay_wgrad_compute)
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self.hidden_size = _checks.size(self, "hidden_size", hidden_size)
         self.ffn_hidden_size = _checks.size(self, "ffn_hidden_size", ffn_hidden_size)
         self.activation = _checks.one_of(self, "activation", activation, _UNGATED + _GATED)
@@ -96,21 +97,22 @@ class LayerNormMLP(NormedModule):
 
     def _add_to(self, request: Request, add_bias: bool = True) -> None:
         self._add_norm(request, "fc1.")
-        request.add_linear("fc1.", [self.fc1_weight], [self.fc1_bias] if self.use_bias else (), self._scaling[0])
+        fc1_biases = [self.fc1_bias] if self.use_bias else ()
         fc2_biases = [self.fc2_bias] if self.use_bias and add_bias else ()
-        request.add_linear("fc2.", [self.fc2_weight], fc2_biases, self._scaling[1])
+        request.add_linear("fc1.", [self.fc1_weight], fc1_biases, self._scaling[0], self.fuse_wgrad_accumulation)
+        request.add_linear("fc2.", [self.fc2_weight], fc2_biases, self._scaling[1], self.fuse_wgrad_accumulation)
         request.options.append(f"activation={self.activation}")
         request.options += [f"{key}={float(value)}" for key, value in self.activation_params.items()]
 
-    def _forward(self, inp: Tensor) -> Any:
-        request = Request("mlp", "x", inp)
+    def _forward(self, inp: Tensor, is_first_microbatch: bool | None) -> Any:
+        request = Request("mlp", "x", inp, is_first_microbatch)
         self._add_to(request, add_bias=not self.return_bias)
         return run_branch(request, self, self.fc2_bias if self.return_bias else None, self.return_layernorm_output)
 
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         if self.checkpoint and torch.is_grad_enabled():
-            return torch.utils.checkpoint.checkpoint(self._forward, inp, use_reentrant=False)
-        return self._forward(inp)
+            return torch.utils.checkpoint.checkpoint(self._forward, inp, is_first_microbatch, use_reentrant=False)
+        return self._forward(inp, is_first_microbatch)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, {self.ffn_hidden_size}, activation={self.activation}, bias={self.use_bias}"

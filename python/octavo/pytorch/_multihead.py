@@ -153,7 +153,7 @@ class MultiheadAttention(Module):
         fast_zero_fill: bool = True,
         pad_between_seqs: bool | None = None,
     ) -> Any:
-        request = Request("multihead_attention", "x", hidden_states)
+        request = Request("multihead_attention", "x", hidden_states, is_first_microbatch)
         self._add_to(
             request,
             rotary_pos_emb,

@@ -1,6 +1,8 @@
 """Runs the core's plans on PyTorch's tensors. Nothing here knows what an op computes."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -11,6 +13,7 @@ from octavo import _core
 FORWARD, BACKWARD = 0, 1
 INPUT, OUTPUT, OUTPUT_GRADIENT, INPUT_GRADIENT = range(4)
 
+_CPU, _CUDA = 1, 2  # DLPack's numbers, as are the keys below
 _DTYPES = {
     (0, 32): torch.int32,
     (0, 64): torch.int64,
@@ -22,12 +25,23 @@ _DTYPES = {
     (10, 8): torch.float8_e4m3fn,
     (12, 8): torch.float8_e5m2,
 }
+_CODES = {dtype: code for code, dtype in _DTYPES.items()} | {torch.float64: (2, 64)}
 _CACHED_PLANS = 1024
 
 _exchange = getattr(Tensor, "__dlpack_c_exchange_api__", None)
-_EXPORTER = _exchange if type(_exchange).__name__ == "PyCapsule" else torch.utils.dlpack.to_dlpack
+_EXPORTER = _exchange if type(_exchange).__name__ == "PyCapsule" else torch._C._to_dlpack
 
 allocate = torch.empty
+
+Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]  # with a shape and strides
+
+
+class _Watch(threading.local):
+    strict = False
+    observer: Callable[["Plan"], None] | None = None
+
+
+watch = _Watch()
 
 
 class Port(NamedTuple):
@@ -56,11 +70,12 @@ def _conform(tensor: Tensor, port: Port) -> Tensor:
 class Plan:
     """One op, planned for tensors of one layout."""
 
-    def __init__(self, handle: object, device: torch.device) -> None:
+    def __init__(self, op: str, handle: object, device: torch.device) -> None:
+        self._op = op
         self._handle = handle
         self._device = device
         self.ports = [
-            [Port(*port[:3], _DTYPES[port[3]], *port[4:]) for port in _core.ports(handle, pass_)]
+            [Port._make((*port[:3], _DTYPES[port[3]], *port[4:])) for port in _core.ports(handle, pass_)]
             for pass_ in (FORWARD, BACKWARD)
         ]
         self.kept_inputs, self.kept_outputs, self.output_gradients, self.input_gradients = (
@@ -77,13 +92,30 @@ class Plan:
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
         """The outputs, and the bytes saved for the backward pass."""
+        if watch.observer:
+            watch.observer(self)
+        elif watch.strict:
+            for name, implementation, refusal in self.steps(FORWARD) + self.steps(BACKWARD):
+                if refusal:
+                    raise RuntimeError(f"{self._op}: strict mode forbids {name} ({implementation}), since {refusal}")
         made = [allocate(shape, dtype=dtype, device=self._device) for shape, dtype in self._made[FORWARD]]
         self._run(FORWARD, [*inputs, *made])
         return made[:-2], made[-2]
 
-    def backward(self, kept: Sequence[Tensor], output_gradients: Sequence[Tensor], saved: Tensor) -> list[Tensor]:
+    def backward(
+        self,
+        kept: Sequence[Tensor],
+        output_gradients: Sequence[Tensor],
+        saved: Tensor,
+        destinations: Mapping[int, Tensor] | None = None,
+    ) -> list[Tensor]:
         """The gradients of `input_gradients`. `kept` is the tensors of `kept_inputs`, then of `kept_outputs`."""
-        made = [allocate(shape, dtype=dtype, device=self._device) for shape, dtype in self._made[BACKWARD]]
+        made = [
+            destinations[number]
+            if destinations and number in destinations
+            else allocate(shape, dtype=dtype, device=self._device)
+            for number, (shape, dtype) in zip(self.input_gradients, self._made[BACKWARD], strict=True)
+        ]
         workspace = allocate(self._backward_workspace, dtype=torch.uint8, device=self._device)
         given = [gradient.resolve_neg().contiguous() for gradient in output_gradients]
         self._run(BACKWARD, [*kept, *given, *made, saved, workspace])
@@ -119,11 +151,25 @@ def plan(op: str, options: str, inputs: dict[str, Tensor], wants_gradient: tuple
     key = (op, options, names, wants_gradient, _core.signature(_EXPORTER, tensors))
     found = _plans.get(key)
     if found is None:
-        found = Plan(_core.plan(op, options, names, _EXPORTER, tensors, wants_gradient), tensors[0].device)
+        found = Plan(op, _core.plan(op, options, names, _EXPORTER, tensors, wants_gradient), tensors[0].device)
         if len(_plans) >= _CACHED_PLANS:
             _plans.clear()
         _plans[key] = found
     return found
+
+
+@lru_cache(maxsize=_CACHED_PLANS)
+def plan_for_layouts(
+    op: str,
+    options: str,
+    inputs: tuple[tuple[str, Layout], ...],
+    wants_gradient: tuple[bool, ...],
+    device: torch.device,
+) -> Plan:
+    """The plan for tensors that are not at hand."""
+    place = (_CUDA, device.index) if device.type == "cuda" else (_CPU, 0)
+    layouts = [(*place, *_CODES[dtype], shape, strides) for _, (dtype, shape, strides) in inputs]
+    return Plan(op, _core.plan(op, options, tuple(name for name, _ in inputs), None, layouts, wants_gradient), device)
 
 
 def run(op: str, options: str, inputs: dict[str, Tensor]) -> list[Tensor]:

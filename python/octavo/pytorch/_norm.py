@@ -14,6 +14,7 @@ from octavo.pytorch._request import Request
 class _Norm(Module):
     normalization: str
     weight: Tensor
+    bias: Tensor
 
     def __init__(
         self,
@@ -44,8 +45,7 @@ class _Norm(Module):
 
     @property
     def _beta(self) -> Tensor | None:
-        beta: Tensor | None = self.bias if self.normalization == "LayerNorm" else None
-        return beta
+        return self.bias if self.normalization == "LayerNorm" else None
 
     def _initialize(self) -> None:
         initialize_norm(self.weight, self._beta, self.zero_centered_gamma)

@@ -1,6 +1,6 @@
 """Lets a forward pass that is recomputed quantize as it did the first time.
 
-`torch.utils.checkpoint` runs a layer again during the backward pass, outside `autocast` and after the scales have moved.
+`torch.utils.checkpoint` runs a layer again in the backward pass, outside `autocast` and after the scales have moved.
 Autograd numbers its nodes in order of creation, so the number of the node that is running tells which call is meant.
 """
 
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
+from octavo.pytorch._handles import handle_of
 from octavo.pytorch._scaling import Generation, Updates, updates_after_backward
 from octavo.recipe import _Settings
 
@@ -39,6 +40,7 @@ class Visits:
     """A module's latest training calls."""
 
     def __init__(self) -> None:
+        self.handle = handle_of(self)
         self._visits: deque[Visit] = deque(maxlen=_REMEMBERED)
         self._replayed: tuple[weakref.ref[Updates], Visit] | None = None
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from octavo.pytorch import _native
+from octavo.pytorch._handles import handle_of
 from octavo.recipe import _History, _Settings
 
 SLOTS = 3  # input, weight, gradient
@@ -29,6 +30,7 @@ class ScalingState:
     """
 
     def __init__(self) -> None:
+        self.handle = handle_of(self)
         self.assign(None, (0, 0))
 
     def assign(self, tensor: Tensor | None, targets: tuple[float, float]) -> None:
@@ -47,6 +49,7 @@ class ScalingState:
         return self.tensor, self.targets
 
     def __setstate__(self, state: tuple[Tensor | None, tuple[float, float]]) -> None:
+        self.handle = handle_of(self)
         self.assign(*state)
 
     def _fits(self, history: _History, device: torch.device) -> bool:

@@ -166,7 +166,7 @@ class TransformerLayer(Module):
         fast_zero_fill: bool = True,
         pad_between_seqs: bool | None = None,
     ) -> Tensor:
-        request = Request("transformer_layer", "x", hidden_states)
+        request = Request("transformer_layer", "x", hidden_states, is_first_microbatch)
         if self.training:
             request.add_dropout("hidden_dropout", self.hidden_dropout)
         self._part("self_attention", MultiheadAttention)._add_to(

@@ -1,0 +1,71 @@
+"""A plan under eager autograd."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo.pytorch import _native
+from octavo.pytorch._delayed import Delayed
+
+
+class Accumulation(NamedTuple):
+    """A weight whose gradient goes into its `main_grad`. The numbers are those of the two inputs."""
+
+    weight: Any
+    weight_number: int
+    main_grad_number: int
+
+
+class Function(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, plan: _native.Plan, delayed: Delayed | None, accumulations: list[Accumulation], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        outputs, saved = plan.forward(inputs)
+        # These change between the passes, so the backward pass looks them up again.
+        late = [*(delayed.states if delayed else ()), *(each.main_grad_number for each in accumulations)]
+        kept = [None if number in late else inputs[number] for number in plan.kept_inputs]
+        ctx.save_for_backward(*kept, *[outputs[number] for number in plan.kept_outputs], saved)
+        if len(outputs) > 1:
+            ctx.mark_non_differentiable(
+                *[out for number, out in enumerate(outputs) if number not in plan.output_gradients]
+            )
+        ctx.plan, ctx.delayed, ctx.accumulations = plan, delayed, accumulations
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        plan: _native.Plan = ctx.plan
+        *kept, saved = tensors = ctx.saved_tensors
+        main_grads = {each.main_grad_number: each.weight.main_grad for each in ctx.accumulations}
+        late = {**ctx.delayed.backward(saved.device), **main_grads} if ctx.delayed else main_grads
+        if late:
+            kept[: len(plan.kept_inputs)] = [late.get(*pair) for pair in zip(plan.kept_inputs, kept, strict=False)]
+        found = plan.backward(kept, [output_gradients[number] for number in plan.output_gradients], saved, main_grads)
+        gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        for number, gradient in zip(plan.input_gradients, found, strict=True):
+            if number not in main_grads:
+                gradients[3 + number] = gradient
+        for weight, number, _ in ctx.accumulations:
+            if hasattr(weight, "grad_added_to_main_grad"):  # Megatron's hooks run only if autograd gets a tensor
+                weight.grad_added_to_main_grad = True
+                gradients[3 + number] = weight.new_zeros(()).expand_as(weight)
+        if torch.is_grad_enabled():
+            return tuple(
+                None if each is None else _NoDerivative.apply(each.requires_grad_(), *tensors, *output_gradients)
+                for each in gradients
+            )
+        return tuple(gradients)
+
+
+class _NoDerivative(torch.autograd.Function):
+    """Ties a gradient to what it was computed from, so that a second derivative fails instead of coming out zero."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor | None) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise RuntimeError("Octavo's layers have no second derivative")
