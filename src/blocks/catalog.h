@@ -27,4 +27,8 @@ void plan_mlp(Call& call);
 void plan_multihead_attention(Call& call);
 void plan_transformer_layer(Call& call);
 
+// losses.cpp
+void plan_cross_entropy(Call& call);
+void plan_linear_cross_entropy(Call& call);
+
 }  // namespace octavo

@@ -2,27 +2,39 @@
 
 from octavo.pytorch._attention import DotProductAttention
 from octavo.pytorch._autocast import autocast, fp8_autocast
+from octavo.pytorch._checkpoint import checkpoint
+from octavo.pytorch._cross_entropy import LinearCrossEntropy, parallel_cross_entropy
 from octavo.pytorch._explain import explain, strict
+from octavo.pytorch._graph import make_graphed_callables
 from octavo.pytorch._linear import LayerNormLinear, Linear
 from octavo.pytorch._mlp import LayerNormMLP
 from octavo.pytorch._multihead import MultiheadAttention
 from octavo.pytorch._norm import LayerNorm, RMSNorm
+from octavo.pytorch._offload import get_cpu_offload_context, mark_not_offload
+from octavo.pytorch._rng import CudaRNGStatesTracker
 from octavo.pytorch._rope import RotaryPositionEmbedding, apply_rotary_pos_emb
 from octavo.pytorch._transformer import TransformerLayer
 
 __all__ = [
+    "CudaRNGStatesTracker",
     "DotProductAttention",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",
     "Linear",
+    "LinearCrossEntropy",
     "MultiheadAttention",
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",
     "apply_rotary_pos_emb",
     "autocast",
+    "checkpoint",
     "explain",
     "fp8_autocast",
+    "get_cpu_offload_context",
+    "make_graphed_callables",
+    "mark_not_offload",
+    "parallel_cross_entropy",
     "strict",
 ]

@@ -1,0 +1,83 @@
+"""Activation checkpointing with Transformer Engine's arguments. `_recompute` sees to the recipe and the scales."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import noop_context_fn
+
+from octavo import _checks
+from octavo.pytorch._request import RngTracker
+
+Contexts = Callable[[], tuple[contextlib.AbstractContextManager[Any], contextlib.AbstractContextManager[Any]]]
+
+
+@contextlib.contextmanager
+def _restored(tracker: Any, states: dict[str, Any]) -> Iterator[None]:
+    present = dict(tracker.get_states())
+    tracker.set_states(dict(states))
+    try:
+        yield
+    finally:
+        tracker.set_states(present)
+
+
+def _repeatable(function: Callable[..., Any], get_tracker: RngTracker, contexts: Contexts) -> Callable[..., Any]:
+    """`function`, whose later calls draw from the tracker what its first did."""
+    first, again = contexts()
+    states = dict(get_tracker().get_states()) if get_tracker else {}
+    unused = [first]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if unused:
+            with unused.pop():
+                return function(*args, **kwargs)
+        with again, _restored(get_tracker(), states) if get_tracker else contextlib.nullcontext():
+            return function(*args, **kwargs)
+
+    return run
+
+
+def checkpoint(
+    function: Callable[..., Any],
+    *args: Any,
+    use_reentrant: bool = True,
+    distribute_saved_activations: bool = False,
+    get_rng_state_tracker: RngTracker = None,
+    tp_group: Any = None,
+    context_fn: Contexts = noop_context_fn,
+    determinism_check: str = "default",
+    debug: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Calls `function(*args, **kwargs)`, keeps none of its activations, and calls it again in the backward pass.
+
+    The second call has the first's random numbers, recipe and scales, and adds nothing to an amax history.
+    """
+    shared = tp_group is not None and torch.distributed.get_world_size(tp_group) > 1
+    _checks.not_yet("checkpoint", distribute_saved_activations=distribute_saved_activations and shared)
+    if not torch.is_grad_enabled():
+        return function(*args, **kwargs)
+    # The reentrant form sees only tensors that are positional arguments, and without one that wants a gradient it
+    # would give the parameters none.
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    wanted = [isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves]
+    if not use_reentrant or not any(wanted) or torch.compiler.is_compiling():
+        if get_rng_state_tracker:
+            function = _repeatable(function, get_rng_state_tracker, noop_context_fn)
+        options = {"context_fn": context_fn, "determinism_check": determinism_check, "debug": debug}
+        if context_fn is noop_context_fn:
+            del options["context_fn"]  # torch.compile would take it for a selective checkpoint's
+        return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **options, **kwargs)
+
+    repeatable = _repeatable(function, get_rng_state_tracker, context_fn)
+
+    def run(*flat: Any) -> Any:
+        args, kwargs = pytree.tree_unflatten(flat, structure)
+        return repeatable(*args, **kwargs)
+
+    return torch.utils.checkpoint.checkpoint(run, *leaves, use_reentrant=True)

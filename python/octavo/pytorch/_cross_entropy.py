@@ -1,0 +1,93 @@
+"""Cross entropy, alone and fused with the linear layer that makes its logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo import _checks
+from octavo.pytorch._module import Device, InitMethod, Module
+from octavo.pytorch._request import Request
+
+
+def _request(op: str, inp: Tensor, target: Tensor, label_smoothing: float, mean: bool, ignore_idx: int) -> Request:
+    request = Request(op, "x", inp)
+    request.inputs["target"] = target
+    request.options.append(f"label_smoothing={float(label_smoothing)} mean={int(bool(mean))} ignore_index={ignore_idx}")
+    return request
+
+
+def parallel_cross_entropy(
+    inp: Tensor,
+    target: Tensor,
+    label_smoothing: float = 0.0,
+    reduce_loss: bool = False,
+    dist_process_group: Any = None,
+    ignore_idx: int = -100,
+    is_cg_capturable: bool = False,
+) -> Tensor:
+    """The FP32 loss of each row of logits, or with `reduce_loss` its mean over the targets that are not ignored.
+
+    `inp` is [..., vocabulary] and is left as it is; `target` is [...]. A target outside the vocabulary raises on the
+    CPU, and on a GPU makes its loss and gradient NaN. Every call can be captured in a CUDA graph.
+    """
+    owner = "parallel_cross_entropy"
+    shared = dist_process_group is not None and torch.distributed.get_world_size(dist_process_group) > 1
+    _checks.not_yet(owner, dist_process_group=shared)
+    request = _request("cross_entropy", inp, target, label_smoothing, reduce_loss, ignore_idx)
+    with torch.autocast(inp.device.type, enabled=False):
+        return request.run()[0]
+
+
+class LinearCrossEntropy(Module):
+    """The cross entropy of the logits x W^T + b, of which only about `chunk_logits` exist at a time.
+
+    The backward pass computes the logits again. `autocast` does not quantize this layer.
+    """
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = False,
+        label_smoothing: float = 0.0,
+        reduce_loss: bool = True,
+        ignore_idx: int = -100,
+        chunk_logits: int = 2**27,
+        init_method: InitMethod = None,
+        params_dtype: torch.dtype | None = None,
+        device: Device = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        self.in_features = _checks.size(self, "in_features", in_features)
+        self.out_features = _checks.size(self, "out_features", out_features)
+        self.use_bias = bias
+        self.label_smoothing = _checks.rate(self, "label_smoothing", label_smoothing)
+        self.reduce_loss = reduce_loss
+        self.ignore_idx = ignore_idx
+        self.chunk_logits = _checks.size(self, "chunk_logits", chunk_logits)
+        self.init_method = init_method
+        self._new_parameter("weight", (out_features, in_features), params_dtype, device)
+        self._new_bias("bias", out_features, bias, params_dtype, device)
+        self._finish_construction(device)
+
+    def _initialize(self) -> None:
+        self._initialize_weight(self.weight, self.init_method, None)
+        self.bias.zero_()
+
+    def forward(self, inp: Tensor, target: Tensor) -> Tensor:
+        """As `parallel_cross_entropy`, for `inp` of shape [..., in_features]."""
+        request = _request("linear_cross_entropy", inp, target, self.label_smoothing, self.reduce_loss, self.ignore_idx)
+        request.inputs["weight"] = self.weight
+        if self.use_bias:
+            request.inputs["bias"] = self.bias
+        request.options.append(f"chunk_logits={self.chunk_logits}")
+        return request.run()[0]
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}"

@@ -1,0 +1,402 @@
+"""Captures the forward and the backward pass of modules in CUDA graphs.
+
+A graph holds the layers' kernels, but not the update of delayed scales. A replay schedules that as an eager call does,
+for the end of `autocast` and of the backward pass, so graphed and eager calls mix freely.
+"""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from octavo import _checks
+from octavo.pytorch import _autocast, _rng
+from octavo.pytorch._scaling import Generation, ScalingState, Updates, updates_after_backward
+from octavo.recipe import Recipe, _Settings
+
+_OWNER = "make_graphed_callables"
+
+
+class _Capturer:
+    """A stream and a memory pool to capture on."""
+
+    def __init__(self, device: torch.device, pool: Any) -> None:
+        _checks.require(device.type == "cuda", _OWNER, "the sample tensors' device", "a GPU", str(device))
+        self._device = device
+        self._pool = torch.cuda.graph_pool_handle() if pool is None else pool
+        self._stream = torch.cuda.Stream(device)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        torch.cuda.synchronize(self._device)
+        try:
+            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+                yield
+        finally:
+            torch.cuda.synchronize(self._device)
+
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[Callable[[], None]]:
+        """Gives the function that replays what is run inside."""
+        graph = torch.cuda.CUDAGraph()
+        for generator in _rng.tracked_generators():
+            if generator.device == self._device:
+                graph.register_generator_state(generator)
+        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+            yield graph.replay
+
+
+class _Withheld(Updates):
+    """Updates that never run. It notes each state's tensor, and with `undo` puts its values back later."""
+
+    def __init__(self, undo: contextlib.ExitStack | None = None) -> None:
+        super().__init__()
+        self._undo = undo
+        self.tensors: dict[ScalingState, Tensor] = {}
+
+    def add(self, state: ScalingState, settings: _Settings) -> None:
+        assert state.tensor is not None
+        if self._undo and state not in self.tensors:
+            _restore_later(self._undo, state.tensor)
+        self.tensors[state] = state.tensor
+        super().add(state, settings)
+
+    def take_from_backward(self, gradient: Tensor) -> None:
+        """A hook on the outputs. It runs before any layer, so its callback comes before that of the updates."""
+
+        def take() -> None:
+            for state, settings in updates._pending.items():
+                self.add(state, settings)
+            updates._pending.clear()
+
+        torch.autograd.Variable._execution_engine.queue_callback(take)
+        updates = updates_after_backward()
+
+    def schedule(self, updates: Updates) -> None:
+        """Before a replay. A state that was given a new tensor since the capture moves back into the old."""
+        for state, settings in self._pending.items():
+            captured = self.tensors[state]
+            assert settings.history is not None
+            state.for_training(settings.history, captured.device)
+            if state.tensor is not captured:
+                assert state.tensor is not None
+                state.assign(captured.copy_(state.tensor), state.targets)
+            updates.add(state, settings)
+
+
+def _restore_later(undo: contextlib.ExitStack, tensor: Tensor) -> None:
+    undo.callback(tensor.data.copy_, tensor.data.clone())
+
+
+def _flatten(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], pytree.TreeSpec]:
+    # Every replay casts the weights, which is right for any microbatch.
+    kept = {name: kwargs[name] for name in sorted(kwargs) if name != "is_first_microbatch"}
+    return pytree.tree_flatten((tuple(args), kept))
+
+
+def _describe(leaf: Any) -> Any:
+    return (list(leaf.shape), leaf.dtype, leaf.device) if isinstance(leaf, Tensor) else leaf
+
+
+def _precision(device: torch.device) -> tuple[_Settings | None, torch.dtype | None]:
+    scope = _autocast.local.scope
+    mixed = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+    return scope.settings if scope else None, mixed
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, graphed: "_Graphed", *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs = graphed.replay_forward(tensors)
+        ctx.graphed, ctx.ticket = graphed, graphed.ticket
+        ctx.mark_non_differentiable(*[y for y, dy in zip(outputs, graphed.output_gradients, strict=True) if dy is None])
+        return outputs
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.graphed.replay_backward(ctx.ticket, gradients)
+
+
+class _Graphed:
+    """One callable, its two graphs and the tensors that they point at."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        sample: tuple[list[Any], pytree.TreeSpec],
+        quantized: Callable[[], contextlib.AbstractContextManager[None]],
+        allow_unused: bool,
+        retain: bool,
+        clone_parameter_gradients: bool,
+    ) -> None:
+        self.module = function if isinstance(function, nn.Module) else nn.Module()
+        self._eager = function.forward if isinstance(function, nn.Module) else function
+        self._quantized, self._allow_unused, self._retain = quantized, allow_unused, retain
+        self._clone_parameter_gradients = clone_parameter_gradients
+        leaves, self._structure = sample
+        # Copies, since replays write into them.
+        self._leaves = [x.detach().clone().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x for x in leaves]
+        self._inputs = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
+        _checks.require(len(self._inputs) > 0, _OWNER, "sample_args", "a tuple with at least one tensor", leaves)
+        self.device = self._inputs[0].device
+        self._parameters = list(self.module.parameters())
+        self._wanted = [tensor.requires_grad for tensor in self._inputs + self._parameters]
+        self._training = self.module.training
+        # Those captured after this one, whose activations lie in memory that this one uses as scratch.
+        self.later: list[_Graphed] = []
+        self.ticket: object = None  # names the call whose activations are intact
+
+    def _forward(self, updates: _Withheld) -> list[Any]:
+        args, kwargs = pytree.tree_unflatten(self._leaves, self._structure)
+        with self._quantized():
+            assert _autocast.local.scope is not None
+            _autocast.local.scope = _autocast.local.scope._replace(updates=updates)
+            self._precision = _precision(self.device)
+            outputs, self._output_structure = pytree.tree_flatten(self._eager(*args, **kwargs))
+        # A checkpoint inside needs these scales again, after the update has replaced them.
+        if updates.tensors:
+            table = torch.stack([tensor[0] for tensor in updates.tensors.values()])
+            for row, state in enumerate(updates.tensors):
+                state.generation.table, state.generation.row = table, row
+                state.generation = Generation()
+        return outputs
+
+    def _backward(self, outputs: list[Any], gradients: list[Tensor | None], updates: _Withheld) -> list[Tensor | None]:
+        pairs = [(y, dy) for y, dy in zip(_tensors(outputs), gradients, strict=True) if dy is not None]
+        sources = [tensor for tensor in self._inputs + self._parameters if tensor.requires_grad]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.autocast(self.device.type, enabled=False))
+            for y, _ in pairs:
+                stack.enter_context(y.register_hook(updates.take_from_backward))
+            ys, dys = zip(*pairs, strict=True)
+            found = iter(torch.autograd.grad(ys, sources, dys, self._retain, allow_unused=self._allow_unused))
+        return [next(found) if wanted else None for wanted in self._wanted]
+
+    def warm_up(self) -> None:
+        """Plans every op and allocates every state, which cannot be done during a capture. It leaves no trace."""
+        with contextlib.ExitStack() as undo:
+            for buffer in self.module.buffers():
+                _restore_later(undo, buffer)
+            outputs = self._forward(_Withheld(undo))
+            if _trainable_leaves(outputs) - {*self._inputs, *self._parameters}:
+                raise ValueError(
+                    f"{_OWNER}: the callable uses a trainable tensor that is neither an argument nor one of its "
+                    "parameters, and that would get no gradient; pass a module that holds it"
+                )
+            if any(y.requires_grad for y in _tensors(outputs)):
+                self._backward(outputs, _gradients_for(outputs), _Withheld())
+
+    def capture_forward(self, capturer: _Capturer) -> None:
+        self._forward_updates = _Withheld()
+        with capturer.capture() as self._replay_forward:
+            self._outputs = self._forward(self._forward_updates)
+        self._addresses = [parameter.data_ptr() for parameter in self._parameters]
+        self._buffers = list(self.module.buffers())  # kept alive
+
+    def capture_backward(self, capturer: _Capturer) -> None:
+        self._backward_updates = _Withheld()
+        self.output_gradients = _gradients_for(self._outputs)
+        if _tensors(self.output_gradients):
+            with capturer.capture() as self._replay_backward:
+                self._gradients = self._backward(self._outputs, self.output_gradients, self._backward_updates)
+
+    def drop_autograd_graph(self) -> None:
+        """It would tie the accumulation of the parameters' gradients to the stream of the capture."""
+        self._outputs = [y.detach() if isinstance(y, Tensor) else y for y in self._outputs]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch._C._current_graph_task_id() != -1:
+            raise RuntimeError(f"{_OWNER}: a replay cannot be recomputed; put the checkpoint inside the callable")
+        if self.module.training != self._training or (any(self._wanted) and not torch.is_grad_enabled()):
+            return self._eager(*args, **kwargs)
+        leaves, structure = _flatten(args, kwargs)
+        tensors = _tensors(leaves) + list(self.module.parameters())
+        self._check(leaves, structure, tensors)
+        with _autocast.autocast(enabled=False):  # so that there is an end to update the scales at
+            assert _autocast.local.scope is not None
+            self._forward_updates.schedule(_autocast.local.scope.updates)
+            results = iter(_Replay.apply(self, *tensors))
+        outputs = [next(results) if isinstance(y, Tensor) else y for y in self._outputs]
+        return pytree.tree_unflatten(outputs, self._output_structure)
+
+    def _check(self, leaves: list[Any], structure: pytree.TreeSpec, tensors: list[Tensor]) -> None:
+        """A graph would ignore each of these differences."""
+        if structure != self._structure:
+            _checks.require(False, _OWNER, "the arguments", f"arranged like the sample, {self._structure}", structure)
+        for number, (given, sample) in enumerate(zip(leaves, self._leaves, strict=True)):
+            if _describe(given) != _describe(sample):
+                expected = f"like the sample, {_describe(sample)}"
+                _checks.require(False, _OWNER, f"argument {number}", expected, _describe(given))
+        if (precision := _precision(self.device)) != self._precision:
+            what = "the recipe of `autocast` and the dtype of `torch.autocast`"
+            _checks.require(False, _OWNER, what, f"those of the capture, {self._precision}", precision)
+        if [parameter.data_ptr() for parameter in tensors[len(self._inputs) :]] != self._addresses:
+            raise RuntimeError(f"{_OWNER}: a parameter has moved since the capture; change parameters in place")
+        if any(tensor.requires_grad and not wanted for tensor, wanted in zip(tensors, self._wanted, strict=True)):
+            raise ValueError(f"{_OWNER}: an argument or parameter requires a gradient, but did not at the capture")
+
+    def replay_forward(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        for static, given in zip(self._inputs, tensors, strict=False):
+            static.copy_(given)
+        for graphed in self.later:
+            graphed.ticket = None
+        self.ticket = object()
+        self._replay_forward()
+        return tuple(y.clone() for y in _tensors(self._outputs))
+
+    def replay_backward(self, ticket: object, gradients: Sequence[Tensor]) -> list[Tensor | None]:
+        if ticket is not self.ticket:
+            raise RuntimeError(
+                f"{_OWNER}: another replay has overwritten the activations of this call. Run the callables in the "
+                "order given, and their backward passes in reverse before the next call. A second backward pass needs "
+                "retain_graph_in_backward=True"
+            )
+        for static, given in zip(self.output_gradients, gradients, strict=True):
+            if static is not None:
+                static.copy_(given)
+        for graphed in [] if self._retain else [self, *self.later]:
+            graphed.ticket = None
+        self._backward_updates.schedule(updates_after_backward())
+        self._replay_backward()
+        cloned = len(self._gradients) if self._clone_parameter_gradients else len(self._inputs)
+        return [
+            found if found is None else found.clone() if number < cloned else found.detach()
+            for number, found in enumerate(self._gradients)
+        ]
+
+
+def _tensors(leaves: Sequence[Any]) -> list[Tensor]:
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def _trainable_leaves(outputs: Sequence[Any]) -> set[Tensor]:
+    nodes = {y.grad_fn for y in _tensors(outputs) if y.grad_fn}
+    unvisited = list(nodes)
+    while unvisited:
+        found = {node for node, _ in unvisited.pop().next_functions if node} - nodes
+        nodes |= found
+        unvisited += found
+    return {node.variable for node in nodes if hasattr(node, "variable")}
+
+
+def _gradients_for(outputs: Sequence[Any]) -> list[Tensor | None]:
+    return [torch.zeros_like(y) if y.requires_grad else None for y in _tensors(outputs)]
+
+
+def _one_each(name: str, values: Any, count: int) -> Sequence[Any]:
+    fits = isinstance(values, tuple | list) and len(values) == count
+    _checks.require(fits, _OWNER, name, f"a tuple with an entry for each of the {count} callables", values)
+    return list(values)
+
+
+def make_graphed_callables(
+    modules: Any,
+    sample_args: Any,
+    num_warmup_iters: int = 3,
+    allow_unused_input: bool = False,
+    sample_kwargs: Any = None,
+    *,
+    enabled: bool | Sequence[bool] = False,
+    calibrating: bool = False,
+    recipe: Recipe | None = None,
+    amax_reduction_group: Any = None,
+    cache_quantized_params: bool = False,
+    fp8_enabled: bool | Sequence[bool] = False,
+    fp8_calibrating: bool = False,
+    fp8_recipe: Recipe | None = None,
+    fp8_group: Any = None,
+    fp8_weight_caching: bool = False,
+    pool: Any = None,
+    retain_graph_in_backward: bool = False,
+    clone_param_grads_on_return: bool = True,
+    pre_warmup_hook: Callable[[], object] | None = None,
+    post_warmup_hook: Callable[[], object] | None = None,
+    capture_time_hooks: Any = None,
+    _order: Any = None,
+    _num_layers_per_chunk: Any = None,
+    _reuse_graph_input_output_buffers: bool = False,
+) -> Any:
+    """Captures a module or function, or a tuple of them in the order they run, and returns the same form.
+
+    A module is changed in place. Call it as before, inside an `autocast` with the same `enabled` and `recipe`. Under
+    `no_grad`, or in another training mode than that of the capture, it runs eagerly.
+    """
+    _checks.not_yet(
+        _OWNER,
+        calibrating=bool(calibrating or fp8_calibrating),
+        cache_quantized_params=bool(cache_quantized_params or fp8_weight_caching),
+        capture_time_hooks=capture_time_hooks,
+        _order=_order,
+        _num_layers_per_chunk=_num_layers_per_chunk,
+        _reuse_graph_input_output_buffers=_reuse_graph_input_output_buffers,
+    )
+    _checks.size(_OWNER, "num_warmup_iters", num_warmup_iters, least=0)
+    _checks.require(recipe is None or fp8_recipe is None, _OWNER, "fp8_recipe", "None beside recipe", fp8_recipe)
+    single = not isinstance(modules, tuple | list)
+    functions = [modules] if single else modules
+    count = _checks.size(_OWNER, "the number of callables", len(functions))
+    all_args = [sample_args] if single else _one_each("sample_args", sample_args, count)
+    all_kwargs = [sample_kwargs] * count if single or not sample_kwargs else sample_kwargs
+    switches = enabled or fp8_enabled
+    switches = _one_each("enabled", [switches] * count if isinstance(switches, int) else switches, count)
+    group = fp8_group if amax_reduction_group is None else amax_reduction_group
+
+    def quantized(switch: bool) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        return lambda: _autocast.autocast(switch, False, recipe or fp8_recipe, group)
+
+    graphs = []
+    options = (allow_unused_input, retain_graph_in_backward, clone_param_grads_on_return)
+    for function, args, kwargs, switch in zip(
+        functions, all_args, _one_each("sample_kwargs", all_kwargs, count), switches, strict=True
+    ):
+        _checks.require(isinstance(args, tuple | list), _OWNER, "sample_args", "a tuple", type(args))
+        if isinstance(function, nn.Module):
+            # A module has only one `forward` to replace.
+            fresh = not isinstance(function.forward, _Graphed) and sum(other is function for other in functions) == 1
+            _checks.require(fresh, _OWNER, "each module", "captured only once", type(function))
+            for name in "fuse_wgrad_accumulation", "delay_wgrad_compute":  # both do work on the host in every step
+                _checks.not_yet(_OWNER, **{name: any(getattr(part, name, False) for part in function.modules())})
+        graphs.append(_Graphed(function, _flatten(args, kwargs or {}), quantized(switch), *options))
+    _capture(graphs, pool, max(num_warmup_iters, 1), pre_warmup_hook, post_warmup_hook)
+
+    results = []
+    for function, graphed in zip(functions, graphs, strict=True):
+        if isinstance(function, nn.Module):
+            function.forward = graphed
+        results.append(function if isinstance(function, nn.Module) else graphed)
+    return results[0] if single else tuple(results)
+
+
+def _capture(graphs: list[_Graphed], pool: Any, warmups: int, before: Any, after: Any) -> None:
+    device = graphs[0].device
+    capturer = _Capturer(device, pool)
+    with contextlib.ExitStack() as stack:
+        for context in _rng.rewound(device), capturer.aside(), torch.enable_grad():
+            stack.enter_context(context)
+        # A cast of a weight that `torch.autocast` has cached would be missing from the graph.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        torch.clear_autocast_cache()
+        if gc.isenabled():  # an older graph that is destroyed during a capture would spoil it
+            stack.callback(gc.enable)
+            gc.disable()
+        if before:
+            before()
+        for graphed in graphs:
+            for _ in range(warmups):
+                graphed.warm_up()
+        if after:
+            after()
+        # In the order of the replays, since the graphs share their memory.
+        for number, graphed in enumerate(graphs):
+            graphed.later = graphs[number + 1 :]
+            graphed.capture_forward(capturer)
+        for graphed in reversed(graphs):
+            graphed.capture_backward(capturer)
+        for graphed in graphs:
+            graphed.drop_autograd_graph()

@@ -1,0 +1,87 @@
+// Cross entropy, one whole row at a time.
+#include "kernels/cross_entropy.h"
+
+#include <vector>
+
+#include "cpu/rows.h"
+#include "cpu/simd.h"
+#include "runtime/error.h"
+#include "runtime/threads.h"
+
+namespace octavo {
+namespace cpu {
+namespace {
+
+// Calls body(row, room for its values).
+template <class Body>
+void for_each_row(int64_t rows, int64_t columns, const Body& body) {
+  const int64_t step = ceil_div(kTaskElements, greater<int64_t>(columns, 1));
+  parallel_for(ceil_div(rows, step), [&](int64_t task) {
+    std::vector<float> values(columns);
+    for (int64_t row = task * step; row < lesser((task + 1) * step, rows); ++row) body(row, values.data());
+  });
+}
+
+float largest_of(const float* values, int64_t count) {
+  return vectorized([=](auto /*vectors*/) {
+    float largest = -kLargestFloat;
+#pragma omp simd reduction(max : largest)
+    for (int64_t i = 0; i < count; ++i) largest = greater(largest, values[i]);
+    return largest;
+  });
+}
+
+}  // namespace
+}  // namespace cpu
+
+void run(Cpu /*cpu*/, const CrossEntropyArgs& args) {
+  const Labels& labels = args.labels;
+  const int64_t columns = labels.vocabulary;
+  for (int64_t row = 0; row < args.rows; ++row) {
+    require(labels[row] == labels.ignored_id || labels.in_vocabulary(labels[row]), "target must hold ids from 0 to ",
+            columns - 1, " or the ignored ", labels.ignored_id, ", got ", labels[row]);
+  }
+  cpu::for_each_row(args.rows, columns, [&](int64_t row, float* x) {
+    args.losses[row] = 0;
+    if (labels[row] == labels.ignored_id) return;
+    cpu::load(args.dtype, args.logits, row * columns, columns, x);
+    const float largest = cpu::largest_of(x, columns);
+    const auto sum = static_cast<float>(cpu::sum_of(columns, [=](int64_t i) { return exponential(x[i] - largest); }));
+    const double total = labels.smoothing > 0 ? cpu::sum_of(columns, [=](int64_t i) { return x[i]; }) : 0;
+    const auto mean = static_cast<float>(total / static_cast<double>(columns));
+    args.losses[row] = labels.loss(largest, sum, x[labels[row]], mean);
+    if (args.statistics == nullptr) return;
+    args.statistics[2 * row] = largest;
+    args.statistics[2 * row + 1] = sum;
+  });
+}
+
+void run(Cpu /*cpu*/, const MeanLossArgs& args) {
+  double total = 0;
+  double count = 0;
+  for (int64_t row = 0; row < args.rows; ++row) {
+    total += args.losses[row];
+    count += args.labels[row] != args.labels.ignored_id ? 1 : 0;
+  }
+  const double share = count > 0 ? 1 / count : 0;
+  *args.mean = static_cast<float>(total * share);
+  if (args.share != nullptr) *args.share = static_cast<float>(share);
+}
+
+void run(Cpu /*cpu*/, const CrossEntropyBackwardArgs& args) {
+  const int64_t columns = args.columns;
+  cpu::for_each_row(args.rows, columns, [&](int64_t row, float* x) {
+    const int64_t id = args.labels[row];
+    if (id == args.labels.ignored_id) {
+      cpu::for_each(columns, [=](int64_t i) { x[i] = 0; });
+    } else {
+      const RowGradient gradient(args, row);
+      const int64_t target = args.labels.in_vocabulary(id) ? id - args.first_column : -1;
+      cpu::load(args.dtype, args.logits, row * columns, columns, x);
+      cpu::for_each(columns, [=](int64_t i) { x[i] = gradient(x[i], i == target); });
+    }
+    cpu::store(args.dtype, args.dx, row * columns, columns, x);
+  });
+}
+
+}  // namespace octavo
