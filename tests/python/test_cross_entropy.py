@@ -90,7 +90,7 @@ def test_a_target_outside_the_vocabulary_is_never_accepted(device, bad):
     head = build(te.LinearCrossEntropy, 21, 21, reduce_loss=False, chunk_logits=1, dtype=FP32, device=device)
     for function in te.parallel_cross_entropy, head:
         if device == "cpu":
-            with pytest.raises(ValueError, match=f"entropy: target must hold ids from 0 to 20 .* got {bad}"):
+            with pytest.raises(ValueError, match=rf"entropy: target must hold ids from 0 to 20 .* got {bad}"):
                 function(x, target)
             continue
         loss = function(x, target)
@@ -156,7 +156,9 @@ def test_linear_cross_entropy(device, dtype, tokens, vocabulary, width, options)
 def test_linear_cross_entropy_with_master_weights(device, frozen):
     head = build(te.LinearCrossEntropy, 32, 80, bias=True, chunk_logits=1000, dtype=BF16, device=device).float()
     head.weight.requires_grad_(frozen != "weight")
-    check_head(head, random((48, 32), BF16, device).float().requires_grad_(frozen != "x"), targets((48,), 80, device), BF16)
+    check_head(
+        head, random((48, 32), BF16, device).float().requires_grad_(frozen != "x"), targets((48,), 80, device), BF16
+    )
 
 
 def test_chunks_add_up_in_full_precision(device):

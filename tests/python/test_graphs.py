@@ -190,7 +190,9 @@ def test_a_call_that_the_graph_cannot_serve_is_refused(device):
     with pytest.raises(ValueError, match="the recipe of `autocast`"):
         model(x)
     with quantized("current"):
-        with pytest.raises(ValueError, match=r"argument 0 must be like the sample, \(\[16, 2, 64\].*got \(\[1, 2, 64\]"):
+        with pytest.raises(
+            ValueError, match=r"argument 0 must be like the sample, \(\[16, 2, 64\].*got \(\[1, 2, 64\]"
+        ):
             model(x[:1])
         with pytest.raises(ValueError, match="requires a gradient, but did not at the capture"):
             model(x.clone().requires_grad_())

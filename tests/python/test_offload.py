@@ -74,7 +74,9 @@ def test_the_first_layers_free_their_memory_and_come_back_ahead_of_need(device, 
 
 def test_parameters_and_marked_tensors_stay(device, monkeypatch):
     copied, copy = [], _offload._Storage._copy
-    monkeypatch.setattr(_offload._Storage, "_copy", lambda self, *pair: (copied.append(len(pair[0])), copy(self, *pair)))
+    monkeypatch.setattr(
+        _offload._Storage, "_copy", lambda self, *pair: (copied.append(len(pair[0])), copy(self, *pair))
+    )
     marked = Watched(te.mark_not_offload)
     layers = [torch.nn.Linear(64, 32, device=device), te.Linear(32, 16, device=device), marked, torch.sin]
     y = forward(layers, leaf((16, 64), FP32, device), *te.get_cpu_offload_context(True, 3, 4))

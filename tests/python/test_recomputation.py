@@ -121,7 +121,9 @@ def test_keywords_nested_tensors_and_frozen_inputs_get_their_gradients(device, r
         return x.grad, layer.weight.grad
 
     for given in x, x.detach():
-        wrapped = gradients(lambda *args, **kwargs: te.checkpoint(block, *args, use_reentrant=reentrant, **kwargs), given)
+        wrapped = gradients(
+            lambda *args, **kwargs: te.checkpoint(block, *args, use_reentrant=reentrant, **kwargs), given
+        )
         torch.testing.assert_close(wrapped, gradients(block, given))
 
 

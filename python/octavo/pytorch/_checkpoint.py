@@ -69,9 +69,9 @@ def checkpoint(
     if not use_reentrant or not any(wanted) or torch.compiler.is_compiling():
         if get_rng_state_tracker:
             function = _repeatable(function, get_rng_state_tracker, noop_context_fn)
-        options = {"context_fn": context_fn, "determinism_check": determinism_check, "debug": debug}
-        if context_fn is noop_context_fn:
-            del options["context_fn"]  # torch.compile would take it for a selective checkpoint's
+        options: dict[str, Any] = {"determinism_check": determinism_check, "debug": debug}
+        if context_fn is not noop_context_fn:  # torch.compile would take even that for a selective checkpoint's
+            options["context_fn"] = context_fn
         return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **options, **kwargs)
 
     repeatable = _repeatable(function, get_rng_state_tracker, context_fn)

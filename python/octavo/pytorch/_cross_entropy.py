@@ -36,7 +36,8 @@ def parallel_cross_entropy(
     _checks.not_yet(owner, dist_process_group=shared)
     request = _request("cross_entropy", inp, target, label_smoothing, reduce_loss, ignore_idx)
     with torch.autocast(inp.device.type, enabled=False):
-        return request.run()[0]
+        loss: Tensor = request.run()[0]
+    return loss
 
 
 class LinearCrossEntropy(Module):
@@ -87,7 +88,8 @@ class LinearCrossEntropy(Module):
         if self.use_bias:
             request.inputs["bias"] = self.bias
         request.options.append(f"chunk_logits={self.chunk_logits}")
-        return request.run()[0]
+        loss: Tensor = request.run()[0]
+        return loss
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}"

@@ -33,7 +33,10 @@ def _is_worth_parking(tensor: Tensor) -> bool:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg() or tensor.is_conj():
         return False
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.numel() > 0 and _LEAST_BYTES <= tensor.untyped_storage().nbytes() <= _LEAST_SHARE * span * tensor.itemsize
+    return (
+        tensor.numel() > 0
+        and _LEAST_BYTES <= tensor.untyped_storage().nbytes() <= _LEAST_SHARE * span * tensor.itemsize
+    )
 
 
 class _Storage:
@@ -203,7 +206,7 @@ class Offloader:
         # This gradient arrives when the next layer's backward pass is done, and has freed its room.
         layer = self._making_room_for(self._next)
         if layer and tensor.grad_fn is not None:
-            tensor.register_hook(lambda gradient: layer.each(_Storage.reload))
+            tensor.register_hook(lambda gradient: layer.each(_Storage.reload))  # type: ignore[no-untyped-call]
         return tensor
 
     def _layer(self, layer_id: int) -> _Layer:
@@ -237,8 +240,8 @@ def get_cpu_offload_context(
 ) -> tuple[Any, ...]:
     """`(context, sync)`. Each of `model_layers` layers runs inside the context, and is followed by `x = sync(x)`.
 
-    The first `num_layers` park their saved activations in host memory. With `manual_synchronization` any layer can, when
-    a third result tells it to.
+    The first `num_layers` park their saved activations in host memory. With `manual_synchronization` any layer can,
+    when a third result tells it to.
     """
     owner = "get_cpu_offload_context"
     _checks.size(owner, "model_layers", model_layers)
