@@ -111,7 +111,7 @@ def test_wrong_arguments(monkeypatch):
         te.parallel_cross_entropy(x, target.T)
     with pytest.raises(TypeError, match="target must have dtype int64 or int32, got float32"):
         te.parallel_cross_entropy(x, target.float())
-    with pytest.raises(ValueError, match="label_smoothing must be a number from 0 to 1, got '1.5'"):
+    with pytest.raises(ValueError, match=r"label_smoothing must be a number from 0 to 1, got '1\.5'"):
         te.parallel_cross_entropy(x, target, 1.5)
     with pytest.raises(ValueError, match="the vocabulary must have at least one entry"):
         te.parallel_cross_entropy(x[..., :0], target)
