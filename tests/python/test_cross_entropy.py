@@ -189,3 +189,20 @@ def test_a_large_head_needs_a_fraction_of_the_memory_of_its_logits(device, token
     for *_, saved, workspace in plan.ports:
         assert saved.shape[0] <= 16 * tokens + 1024
         assert workspace.shape[0] < 2 * tokens * vocabulary / 4
+
+
+@each("mean", [False, True])
+def test_both_compile_once_for_any_number_of_tokens(device, mean):
+    options = {"label_smoothing": 0.1, "reduce_loss": mean}
+    head = build(te.LinearCrossEntropy, 32, 48, bias=True, chunk_logits=900, dtype=FP32, device=device, **options)
+
+    def losses(x, target):
+        return head(x, target) + te.parallel_cross_entropy(x, target % 32, **options)
+
+    torch._dynamo.reset()
+    compiled = torch.compile(losses, backend="aot_eager", fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for tokens in 24, 40, 56:
+            x, target = leaf((tokens, 32), FP32, device), targets((tokens,), 48, device)
+            results = [function(x, target) for function in (compiled, losses)]
+            assert_same(*[(loss, torch.autograd.grad(loss.sum(), [x, *head.parameters()])) for loss in results])

@@ -224,6 +224,8 @@ def test_what_cannot_be_captured_is_refused(device):
             graphed(model, (x,), **{option: True})
     with pytest.raises(ValueError, match="neither an argument nor one of its parameters"):
         graphed(lambda x: model(x) * 2, (x,))
+    with pytest.raises(NotImplementedError, match="fuse_wgrad_accumulation"):
+        graphed(te.Linear(64, 64, fuse_wgrad_accumulation=True, device=device), (x,))
     with pytest.raises(ValueError, match="each module must be captured only once"):
         graphed((model, model), ((x,), (x,)))
 

@@ -141,3 +141,10 @@ def test_each_pass_runs_in_its_context(reentrant):
     assert events == ["first"]
     y.sum().backward()
     assert events == ["first", "again"]
+
+
+def test_a_checkpoint_compiles(device):
+    layer = build(te.LayerNormMLP, 32, 64, dtype=FP32, device=device)
+    x, dy = random((8, 32), FP32, device), random((8, 32), FP32, device)
+    compiled = torch.compile(lambda x: te.checkpoint(layer, x), backend="aot_eager", fullgraph=True)
+    assert_same(step(layer, x, dy, "current", compiled), step(layer, x, dy, "current"))

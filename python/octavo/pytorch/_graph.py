@@ -155,7 +155,7 @@ class _Graphed:
         args, kwargs = pytree.tree_unflatten(self._leaves, self._structure)
         with self._quantized():
             assert _autocast.local.scope is not None
-            _autocast.local.scope = _autocast.local.scope._replace(updates=updates)
+            _autocast.local.scope.updates = updates
             self._precision = _precision(self.device)
             outputs, self._output_structure = pytree.tree_flatten(self._eager(*args, **kwargs))
         # A checkpoint inside needs these scales again, after the update has replaced them.
