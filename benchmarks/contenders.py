@@ -49,9 +49,14 @@ CONTENDERS = {
     "octavo-bf16": Contender("octavo"),
     "octavo-delayed": Contender("octavo", "DelayedScaling"),
     "octavo-current": Contender("octavo", "Float8CurrentScaling"),
+    "octavo-row": Contender("octavo", "Float8RowScaling"),
+    "octavo-block": Contender("octavo", "Float8BlockScaling"),
+    "octavo-mxfp8": Contender("octavo", "MXFP8BlockScaling"),
+    "octavo-nvfp4": Contender("octavo", "NVFP4BlockScaling"),
     "torchao": Contender("torchao", compiled=True),
     "te-delayed": Contender("transformer_engine", "DelayedScaling"),
     "te-current": Contender("transformer_engine", "Float8CurrentScaling"),
+    "te-block": Contender("transformer_engine", "Float8BlockScaling"),
 }
 
 # The packages that may be missing, and the module that shows each one to work.

@@ -3,7 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from octavo.recipe import DelayedScaling, Float8CurrentScaling, Recipe
+from octavo.recipe import (
+    DelayedScaling,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    Float8RowScaling,
+    MXFP8BlockScaling,
+    NVFP4BlockScaling,
+    Recipe,
+)
 
 BASELINE = "bf16"
 
@@ -11,6 +19,10 @@ RECIPES: dict[str, Callable[[], Recipe | None]] = {
     BASELINE: lambda: None,
     "current": Float8CurrentScaling,
     "delayed": DelayedScaling,
+    "row": Float8RowScaling,
+    "block": Float8BlockScaling,
+    "mxfp8": MXFP8BlockScaling,
+    "nvfp4": NVFP4BlockScaling,
 }
 
 

@@ -92,12 +92,18 @@ DropoutSite Call::dropout(const std::string& name) {
   return {state("seed", DType::kInt64, {2}), dropout_sites_++, rate};
 }
 
+RoundingSite Call::rounding() {
+  require(has("seed"), "input seed is required for stochastic rounding");
+  return {state("seed", DType::kInt64, {2}), rounding_sites_++};
+}
+
 bool Call::differentiable() const {
   return std::ranges::any_of(entries_, [](const auto& entry) { return entry.second.wants_gradient; });
 }
 
 void Call::output(const std::string& name, const Tensor& tensor, const Shape& shape) {
-  builder_.output(name, (builder_.can_export(tensor) ? tensor : duplicate(builder_, tensor, tensor.dtype)).reshape(shape));
+  builder_.output(name,
+                  (builder_.can_export(tensor) ? tensor : duplicate(builder_, tensor, tensor.dtype)).reshape(shape));
 }
 
 Tensor Call::output_gradient(const std::string& name, const Shape& shape) {
@@ -109,7 +115,8 @@ void Call::gradient(const Tensor& input, const Tensor& gradient) {
     if (entry.tensor.buffer != input.buffer || !entry.wants_gradient) continue;
     const DType dtype = entry.tensor.dtype;
     const bool fits = gradient.dtype == dtype && builder_.can_export(gradient);
-    builder_.input_gradient(input, (fits ? gradient : duplicate(builder_, gradient, dtype)).reshape(entry.tensor.shape));
+    builder_.input_gradient(input,
+                            (fits ? gradient : duplicate(builder_, gradient, dtype)).reshape(entry.tensor.shape));
     entry.has_gradient = true;
   }
 }

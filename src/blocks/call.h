@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ops/dropout.h"
+#include "ops/quantization.h"
 #include "plan/builder.h"
 #include "plan/options.h"
 
@@ -54,6 +55,8 @@ class Call {
 
   // Takes the rate from the option `name`, and the input `seed` if the rate is not 0.
   DropoutSite dropout(const std::string& name);
+  // Takes the input `seed`, for stochastic rounding.
+  RoundingSite rounding();
 
   [[nodiscard]] bool differentiable() const;
   void output(const std::string& name, const Tensor& tensor, const Shape& shape);
@@ -78,6 +81,7 @@ class Call {
   std::map<std::string, Entry> entries_;
   DType dtype_ = DType::kFloat32;
   uint32_t dropout_sites_ = 0;
+  uint32_t rounding_sites_ = 0x8000;  // apart from dropout's, so that a recipe changes no mask
 };
 
 }  // namespace octavo

@@ -15,6 +15,7 @@ struct Entry {
 };
 
 constexpr std::array kCatalog{Entry{"quantize", plan_quantize},
+                              Entry{"dequantize", plan_dequantize},
                               Entry{"gemm", plan_gemm},
                               Entry{"norm", plan_norm},
                               Entry{"activation", plan_activation},

@@ -13,6 +13,7 @@ std::shared_ptr<const Plan> make_plan(const std::string& op, std::string_view op
 
 // single_ops.cpp
 void plan_quantize(Call& call);
+void plan_dequantize(Call& call);
 void plan_gemm(Call& call);
 void plan_norm(Call& call);
 void plan_activation(Call& call);

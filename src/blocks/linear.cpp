@@ -26,7 +26,7 @@ Linear::Linear(Call& call, std::string name, int64_t in_features)
     : call_(call),
       builder_(call.builder()),
       name_(std::move(name)),
-      recipe_(call.options()),
+      recipe_(call.options(), name_),
       weights_(call.parts(within(name_, "weight"), {in_features})),
       biases_(call.parts(within(name_, "bias"), {})),
       out_features_(count_rows(weights_)) {
@@ -34,6 +34,7 @@ Linear::Linear(Call& call, std::string name, int64_t in_features)
   require(biases_.empty() || count_rows(biases_) == out_features_, within(name_, "bias"), " must have ", out_features_,
           " elements, got ", count_rows(biases_));
   if (recipe_.quantizes()) scaling_ = call.state(within(name_, "scaling"), DType::kFloat32, {2, kSlots});
+  if (recipe_.rounds_stochastically()) rounding_ = call.rounding();
 }
 
 void Linear::expect_out_features(int64_t expected) const {
@@ -66,7 +67,7 @@ Operand Linear::output_gradient(const Tensor& gradient) {
 Tensor Linear::input_gradient(const Operand& dy, const Tensor& residual) {
   const Builder::Scope scope(builder_, name_);
   const Operand weight = recipe_.quantizes() ? load_weight(weight_.again()) : weight_;
-  return gemm(builder_, "dgrad", over_columns(dy), over_rows(weight),
+  return gemm(builder_, "dgrad", over_columns(dy), recipe_.backward_factor(builder_, weight, call_.dtype()),
               {.dtype = call_.dtype(), .residual = residual, .fast_accumulation = recipe_.fast_dgrad});
 }
 
@@ -83,7 +84,8 @@ void Linear::parameter_gradients(const Operand& dy, const Operand& x) {
     if (!call_.options().flag(within(name_, "overwrite_main_grad"))) spec.residual = main_grad;
     receivers = {main_grad};
   }
-  call_.gradient(receivers, gemm(builder_, "wgrad", over_rows(dy), over_rows(x), spec));
+  const Factor input = recipe_.backward_factor(builder_, x, call_.dtype());
+  call_.gradient(receivers, gemm(builder_, "wgrad", over_rows(dy), input, spec));
   if (!biases_.empty()) call_.gradient(biases_, sum_rows(builder_, dy.tile_sums, widest_dtype(biases_)));
 }
 

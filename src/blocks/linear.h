@@ -18,7 +18,7 @@ class Linear {
   [[nodiscard]] int64_t out_features() const { return out_features_; }
   // Refuses a weight with another number of rows.
   void expect_out_features(int64_t expected) const;
-  [[nodiscard]] Quantization quantization(Slot slot) const { return recipe_.quantization(slot, scaling_); }
+  [[nodiscard]] Quantization quantization(Slot slot) const { return recipe_.quantization(slot, scaling_, rounding_); }
 
   // residual + dropout(y).
   Tensor forward(const Operand& x, const Tensor& residual = {}, const DropoutSite& dropout = {});
@@ -38,6 +38,7 @@ class Linear {
   Recipe recipe_;
   std::vector<Tensor> weights_, biases_;
   Tensor scaling_;
+  RoundingSite rounding_;
   int64_t out_features_ = 0;
   Operand weight_;
   DropoutSite dropout_;

@@ -2,38 +2,92 @@
 
 #include <cmath>
 
+#include "formats/microscaling.h"
+#include "ops/copy.h"
+#include "ops/dequantize.h"
+#include "ops/gemm.h"
+
 namespace octavo {
+
+Quantizer read_scheme(Options& options, const std::string& operand, DType format) {
+  Quantizer quantizer{format};
+  quantizer.scheme = options.choice<Scheme>(within(operand, "scheme"),
+                                            {{"tensor", Scheme::kTensor},
+                                             {"row", Scheme::kRow},
+                                             {"block", Scheme::kBlock},
+                                             {"mx", Scheme::kMx},
+                                             {"nv", Scheme::kNv}},
+                                            Scheme::kTensor);
+  const bool nv = quantizer.scheme == Scheme::kNv;
+  require(nv == (format == kE2M1Pairs), "option ", within(operand, "scheme"),
+          " must be nv for E2M1 values, which come as uint8, and for no others; got values of ", format);
+  quantizer.square = quantizer.has_blocks() && options.flag(within(operand, "square"));
+  quantizer.row_scaled = nv && !quantizer.square && options.flag(within(operand, "row_scaled"));
+  quantizer.rule.power_of_two = quantizer.scheme < Scheme::kMx && options.flag(within(operand, "power_of_two"));
+  return quantizer;
+}
 
 std::optional<Quantizer> read_quantizer(Options& options, const std::string& operand) {
   if (!options.has(within(operand, "format"))) return {};
-  const auto format = options.choice<DType>(within(operand, "format"), {{"e4m3", DType::kE4M3}, {"e5m2", DType::kE5M2}});
-  const double margin = options.real(within(operand, "margin"), -24, 24, 0);
-  return Quantizer{format,
-                   {.target = static_cast<float>(largest_value(format) / std::exp2(margin)),
-                    .amax_epsilon = static_cast<float>(options.real(within(operand, "amax_epsilon"), 0, kLargestFloat, 0)),
-                    .power_of_two = options.flag(within(operand, "power_of_two"))}};
+  const auto format = options.choice<DType>(within(operand, "format"),
+                                            {{"e4m3", DType::kE4M3}, {"e5m2", DType::kE5M2}, {"e2m1", kE2M1Pairs}});
+  Quantizer quantizer = read_scheme(options, operand, format);
+  if (quantizer.scheme == Scheme::kNv) {
+    quantizer.rule.target = largest_value(DType::kE4M3) * E2M1::kLargest;
+    quantizer.hadamard = options.flag(within(operand, "hadamard"));
+    quantizer.stochastic = options.flag(within(operand, "stochastic"));
+  } else if (quantizer.scheme != Scheme::kMx) {
+    const double margin = quantizer.scheme == Scheme::kTensor ? options.real(within(operand, "margin"), -24, 24, 0) : 0;
+    quantizer.rule.target = static_cast<float>(largest_value(format) / std::exp2(margin));
+    quantizer.rule.amax_epsilon =
+        static_cast<float>(options.real(within(operand, "amax_epsilon"), 0, kLargestFloat, 0));
+  }
+  return quantizer;
 }
 
-Recipe::Recipe(Options& options)
-    : quantizers{read_quantizer(options, "input"), read_quantizer(options, "weight"),
-                 read_quantizer(options, "gradient")} {
+Recipe::Recipe(Options& options, const std::string& layer) {
+  auto read = [&](const char* operand) {
+    const std::string own = within(layer, operand);
+    return read_quantizer(options, options.has(within(own, "format")) ? own : operand);
+  };
+  quantizers = {read("input"), read("weight"), read("gradient")};
   for (const auto& quantizer : quantizers) {
-    require(quantizer.has_value() == quantizes(), "options input.format, weight.format and gradient.format go together");
+    require(quantizer.has_value() == quantizes(),
+            "options input.format, weight.format and gradient.format go together");
   }
   if (!quantizes()) return;
   fast_fprop = options.flag("fprop.fast_accumulation");
   fast_dgrad = options.flag("dgrad.fast_accumulation");
   fast_wgrad = options.flag("wgrad.fast_accumulation");
   record_amax = options.flag("record_amax", true);
+  backward = options.choice<Backward>(
+      "backward", {{"high_precision", Backward::kHighPrecision}, {"dequantized", Backward::kDequantized}}, backward);
+  const auto& [input, weight, gradient] = quantizers;
+  require(input->hadamard == gradient->hadamard && !weight->hadamard,
+          "the Hadamard transform must be on both the input and the gradient or on neither, and not on the weight, "
+          "or it would not cancel");
+  require(!input->stochastic && !weight->stochastic,
+          "stochastic rounding must be on the gradient alone, since the backward pass casts the others again");
 }
 
-Quantization Recipe::quantization(Slot slot, const Tensor& scaling) const {
+Quantization Recipe::quantization(Slot slot, const Tensor& scaling, const RoundingSite& rounding) const {
+  if (slot == Slot::kGradient && backward != Backward::kQuantized) return {};
   Quantization result{quantizers.at(static_cast<size_t>(slot))};
+  if (slot == Slot::kGradient) result.rounding = rounding;
   if (!scaling) return result;
+  require(!result.has_many_scales(), "a delayed-scaling state needs the scheme tensor for every operand");
   const Tensor column = scaling.slice(1, static_cast<int64_t>(slot), 1);
   result.scale = column.slice(0, 0, 1);
   if (record_amax) result.amax = column.slice(0, 1, 1);
   return result;
+}
+
+Factor Recipe::backward_factor(Builder& builder, const Operand& operand, DType dtype) const {
+  if (backward == Backward::kQuantized) return over_rows(operand);
+  const Tensor plain =
+      backward == Backward::kHighPrecision ? operand.plain : dequantize(builder, over_columns(operand), dtype);
+  const Tensor matrix = dense(builder, plain.slice(0, 0, operand.rows).slice(1, 0, operand.columns), dtype);
+  return over_rows({operand.rows, operand.columns, matrix});
 }
 
 }  // namespace octavo

@@ -9,19 +9,31 @@
 
 namespace octavo {
 
-// From the options `<operand>.format`, `.margin`, `.amax_epsilon` and `.power_of_two`. Empty without a format.
+// What decoding needs besides the format: the options `<operand>.scheme`, `.square`, `.row_scaled` and `.power_of_two`.
+Quantizer read_scheme(Options& options, const std::string& operand, DType format);
+// Those, and `<operand>.format`, `.margin`, `.amax_epsilon`, `.hadamard` and `.stochastic`. Empty without a format.
 std::optional<Quantizer> read_quantizer(Options& options, const std::string& operand);
 
+// What the backward pass multiplies. With the last two its gradients are not quantized.
+enum class Backward : uint8_t { kQuantized, kHighPrecision, kDequantized };
+
 struct Recipe {
-  explicit Recipe(Options& options);
+  // Quantizers given for this layer, such as `fc1.input.format`, come before those for all layers.
+  explicit Recipe(Options& options, const std::string& layer = "");
 
   // `scaling` is the first two rows of a delayed-scaling state, or absent for current scaling.
-  [[nodiscard]] Quantization quantization(Slot slot, const Tensor& scaling) const;
+  [[nodiscard]] Quantization quantization(Slot slot, const Tensor& scaling, const RoundingSite& rounding = {}) const;
   [[nodiscard]] bool quantizes() const { return quantizers[0].has_value(); }
+  [[nodiscard]] bool rounds_stochastically() const {
+    return quantizers[2] && quantizers[2]->stochastic && backward == Backward::kQuantized;
+  }
+  // An input or a weight as a factor of the backward pass, which sums over its rows.
+  [[nodiscard]] Factor backward_factor(Builder& builder, const Operand& operand, DType dtype) const;
 
   std::array<std::optional<Quantizer>, kSlots> quantizers;  // all three or none
   bool fast_fprop = false, fast_dgrad = false, fast_wgrad = false;
   bool record_amax = true;
+  Backward backward = Backward::kQuantized;
 };
 
 }  // namespace octavo

@@ -2,7 +2,9 @@
 #include "blocks/attention.h"
 #include "blocks/catalog.h"
 #include "blocks/mlp.h"
+#include "ops/block_scaled.h"
 #include "ops/copy.h"
+#include "ops/dequantize.h"
 #include "ops/gemm.h"
 #include "ops/rope.h"
 #include "ops/scaling.h"
@@ -10,22 +12,31 @@
 namespace octavo {
 namespace {
 
-// From the option `format` and its fellows, and the optional inputs `scale` and `amax`.
+// From the option `format` and its fellows, and the inputs `scale`, `amax` and `seed` where they have a use.
 Quantization read_quantization(Call& call) {
   Quantization quantization{read_quantizer(call.options(), "")};
   if (!quantization.quantizer) return quantization;
+  if (quantization.quantizer->stochastic) quantization.rounding = call.rounding();
+  if (quantization.has_many_scales()) return quantization;
   quantization.scale = call.state("scale", DType::kFloat32, {1});
   quantization.amax = call.state("amax", DType::kFloat32, {1});
   return quantization;
 }
 
-// Outputs `y`, or if it is quantized `rowwise`, `columnwise` and `scale_inv`. Returns the gradient of y.
+void output_copy(Call& call, const std::string& name, const Tensor& codes, const Scales& scales) {
+  if (!call.options().flag(name, true)) return;
+  call.output(name, codes, codes.shape);
+  if (scales.scale_inv) call.output(name + ".scale_inv", scales.scale_inv, scales.scale_inv.shape);
+  if (scales.blocks) call.output(name + ".block_scales", scales.blocks, scales.blocks.shape);
+}
+
+// Outputs `y`, or if it is quantized `rowwise` and `columnwise` with their scales. Returns the gradient of y.
 Tensor finish_forward(Call& call, const Operand& y, Shape shape) {
   shape.back() = y.columns;
   if (y.quantizer) {
-    if (call.options().flag("rowwise", true)) call.output("rowwise", y.rowwise, y.rowwise.shape);
-    if (call.options().flag("columnwise", true)) call.output("columnwise", y.columnwise, y.columnwise.shape);
-    call.output("scale_inv", y.scale_inv, {1});
+    output_copy(call, "rowwise", y.rowwise, y.rowwise_scales);
+    output_copy(call, "columnwise", y.columnwise, y.columnwise_scales);
+    if (y.scale_inv) call.output("scale_inv", y.scale_inv, {1});
   } else {
     call.output("y", y.plain, shape);
   }
@@ -41,16 +52,29 @@ Tensor heads_of(Call& call, const std::string& name, const Tensor& tensor) {
   return usable ? tensor : duplicate(call.builder(), tensor, call.dtype());
 }
 
-Factor read_fp8_factor(Call& call, const std::string& name) {
+bool holds_codes(DType dtype) { return is_fp8(dtype) || dtype == kE2M1Pairs; }
+
+Tensor read_scales(Call& call, const std::string& name, DType dtype, const std::optional<Shape>& shape) {
+  if (!shape) return {};
+  require(call.has(name), "input ", name, " is required");
+  return duplicate(call.builder(), call.state(name, dtype, *shape), dtype);  // cuBLASLt wants them aligned
+}
+
+// One copy as `quantize` gives it.
+Factor read_quantized_factor(Call& call, const std::string& name) {
   const Tensor data = call.input(name);
-  if (!is_fp8(data.dtype)) fail(OCTAVO_INVALID_DTYPE, name, " must be FP8 like the other factor, got ", data.dtype);
-  require(data.rank() == 2 && data.is_dense() && data.shape[0] % kQuantizedPadding == 0 &&
-              data.shape[1] % kQuantizedPadding == 0,
-          name, " must be a contiguous matrix padded to multiples of ", kQuantizedPadding, ", got shape ", data.shape);
-  const Tensor scale_inv = call.state(name + ".scale_inv", DType::kFloat32, {1});
-  require(static_cast<bool>(scale_inv), "input ", name, ".scale_inv is required");
-  // cuBLASLt wants it aligned.
-  return {data, duplicate(call.builder(), scale_inv, DType::kFloat32), call.options().integer(name + ".rows", 0, data.shape[0], data.shape[0])};
+  if (!holds_codes(data.dtype)) {
+    fail(OCTAVO_INVALID_DTYPE, name, " must be quantized, as FP8 or as uint8 for pairs of E2M1, got ", data.dtype);
+  }
+  const Quantizer quantizer = read_scheme(call.options(), name, data.dtype);
+  require(data.rank() == 2 && data.is_dense() && data.shape[0] % quantizer.padding() == 0 &&
+              data.shape[1] * quantizer.values_per_byte() % quantizer.padding() == 0,
+          name, " must be a contiguous matrix padded to multiples of ", quantizer.padding(), ", got shape ",
+          data.shape);
+  const CopyShapes shapes = copy_shapes(quantizer, data.shape[0], data.shape[1] * quantizer.values_per_byte(), false);
+  return {data, read_scales(call, name + ".scale_inv", DType::kFloat32, shapes.scale_inv),
+          call.options().integer(name + ".rows", 0, data.shape[0], data.shape[0]),
+          read_scales(call, name + ".block_scales", quantizer.block_scale_dtype(), shapes.block_scales), quantizer};
 }
 
 Factor plain_factor(Call& call, const std::string& name, const Tensor& data) {
@@ -68,17 +92,27 @@ void plan_quantize(Call& call) {
   call.gradient(x, finish_forward(call, produce(call.builder(), Source::of(call.matrix(x)), quantization), x.shape));
 }
 
+void plan_dequantize(Call& call) {
+  call.set_dtype({});
+  const Factor x = read_quantized_factor(call, "x");
+  const int64_t columns = call.options().integer("x.columns", 0, x.depth(), x.depth());
+  const Tensor padded = dequantize(call.builder(), x, call.dtype());
+  call.output("y", padded.slice(0, 0, x.rows).slice(1, 0, columns), {x.rows, columns});
+}
+
 // Its gradients are products too, and `linear` plans all three.
 void plan_gemm(Call& call) {
-  const bool fp8 = is_fp8(call.input("a").dtype);
-  if (fp8) call.set_dtype({});
-  const Factor a = fp8 ? read_fp8_factor(call, "a") : plain_factor(call, "a", call.principal("a"));
-  const Factor b = fp8 ? read_fp8_factor(call, "b") : plain_factor(call, "b", call.operand("b"));
-  require(a.data.shape[1] == b.data.shape[1], "b must have a's ", a.data.shape[1], " columns, got shape ", b.data.shape);
+  const bool quantized = holds_codes(call.input("a").dtype);
+  if (quantized) call.set_dtype({});
+  const Factor a = quantized ? read_quantized_factor(call, "a") : plain_factor(call, "a", call.principal("a"));
+  const Factor b = quantized ? read_quantized_factor(call, "b") : plain_factor(call, "b", call.operand("b"));
+  const int64_t padding = quantized ? greater(a.quantizer.padding(), b.quantizer.padding()) : 1;
+  require(round_up(a.depth(), padding) == round_up(b.depth(), padding), "b must have a's ", a.depth(),
+          " columns, got shape ", b.data.shape);
   const GemmSpec spec{.dtype = call.dtype(),
                       .bias = call.optional("bias", {b.rows}),
                       .residual = call.optional("residual", {a.rows, b.rows}),
-                      .fast_accumulation = fp8 && call.options().flag("fast_accumulation")};
+                      .fast_accumulation = quantized && call.options().flag("fast_accumulation")};
   call.output("y", gemm(call.builder(), "gemm", a, b, spec), {a.rows, b.rows});
 }
 
@@ -168,12 +202,15 @@ void plan_update_scales(Call& call) {
   std::array<ScaleRule, kSlots> rules;
   for (size_t slot = 0; slot < rules.size(); ++slot) {
     const std::optional<Quantizer>& quantizer = recipe.quantizers.at(slot);
-    if (!quantizer) fail(OCTAVO_INVALID_ARGUMENT, "options input.format, weight.format and gradient.format are required");
+    if (!quantizer)
+      fail(OCTAVO_INVALID_ARGUMENT, "options input.format, weight.format and gradient.format are required");
+    require(quantizer->scheme == Scheme::kTensor, "a delayed-scaling state needs the scheme tensor for every operand");
     rules.at(slot) = quantizer->rule;
   }
   const Shape shape{1 + call.options().integer("history", 1, int64_t{1} << 24), kSlots};
   std::vector<Tensor> states;
-  while (const Tensor state = call.state(text("state.", states.size()), DType::kFloat32, shape)) states.push_back(state);
+  while (const Tensor state = call.state(text("state.", states.size()), DType::kFloat32, shape))
+    states.push_back(state);
   const Tensor previous = update_scales(call.builder(), states, rules, call.options().flag("most_recent"));
   call.output("previous", previous, previous.shape);
 }

@@ -33,8 +33,8 @@ void load_operand(Tile& tile, const GemmLayout& layout, const void* data, Span r
 void finish(const GemmArgs& args, Tile& sums, Span rows, Span columns) {
   const GemmProblem& problem = args.problem;
   // The product of two tiny scales may be too small for FP32 when the result is not.
-  const double scale =
-      double{args.a_scale != nullptr ? *args.a_scale : 1} * (args.b_scale != nullptr ? *args.b_scale : 1);
+  auto value_of = [](const void* scale) { return scale != nullptr ? *static_cast<const float*>(scale) : 1.0; };
+  const double scale = value_of(args.a_scale) * value_of(args.b_scale);
   float bias[kLargeBlock] = {};
   float residual[kLargeBlock] = {};
   if (problem.has_bias) load(problem.dtype, args.bias, columns.first, columns.count, bias);

@@ -139,9 +139,14 @@ class Amax {
     }
   }
 
+  // Those of the magnitude in FP32.
+  __device__ __forceinline__ uint32_t bits() const {
+    return magnitude_bits(Pack<T>::decode(sizeof(T) == 4 ? bits_ : max(bits_ & 0xFFFFU, bits_ >> 16U)));
+  }
+
   // A whole warp calls this. `seen` is an earlier value of *amax, which spares most warps the atomic.
   __device__ __forceinline__ void fold_into(float* amax, float seen) const {
-    uint32_t bits = magnitude_bits(Pack<T>::decode(sizeof(T) == 4 ? bits_ : max(bits_ & 0xFFFFU, bits_ >> 16U)));
+    uint32_t bits = this->bits();
 #pragma unroll
     for (int distance = 16; distance > 0; distance /= 2) bits = max(bits, __shfl_xor_sync(kFullWarp, bits, distance));
     if (threadIdx.x % 32 == 0 && bits > to_bits(seen)) atomicMax(reinterpret_cast<unsigned*>(amax), bits);

@@ -40,8 +40,25 @@ cudaDataType_t type_of(DType dtype) {
       return CUDA_R_8F_E4M3;
     case DType::kE5M2:
       return CUDA_R_8F_E5M2;
+    case kE2M1Pairs:
+      return CUDA_R_4F_E2M1;
     default:
       return CUDA_R_32F;
+  }
+}
+
+cublasLtMatmulMatrixScale_t scale_mode_of(const GemmLayout& factor) {
+  switch (factor.scheme.value_or(Scheme::kTensor)) {
+    case Scheme::kRow:
+      return CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+    case Scheme::kBlock:
+      return factor.square ? CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F : CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
+    case Scheme::kMx:
+      return CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0;
+    case Scheme::kNv:
+      return CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3;
+    default:
+      return CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
   }
 }
 
@@ -65,7 +82,7 @@ struct CublasGemm {
   }
 
   void point_at(const GemmProblem& problem, const void* a_scale, const void* b_scale, const void* bias) const {
-    if (is_fp8(problem.a.dtype)) {
+    if (problem.a.scheme) {
       set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, b_scale);
       set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, a_scale);
     }
@@ -91,30 +108,44 @@ bool find_algorithm(CublasGemm& gemm) {
   prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMaxWorkspaceBytes);
   // The other schemes add split sums in the output's precision.
   prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
-  for (const auto attribute : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
-                               CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
+  for (const auto attribute :
+       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+        CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
     prefer(attribute, uint32_t{16});
   }
   int found = 0;
-  const cublasStatus_t status = CUBLAS(cublasLtMatmulAlgoGetHeuristic)(gemm.handle, &gemm.operation, &gemm.b, &gemm.a,
-                                                                       &gemm.d, &gemm.d, &preference, 1, &gemm.choice, &found);
+  const cublasStatus_t status = CUBLAS(cublasLtMatmulAlgoGetHeuristic)(
+      gemm.handle, &gemm.operation, &gemm.b, &gemm.a, &gemm.d, &gemm.d, &preference, 1, &gemm.choice, &found);
   if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE) return false;
   check(status, "cublasLtMatmulAlgoGetHeuristic");
   return found > 0;
 }
 
+// False if this cuBLASLt is too old to know the mode.
+bool set_scale_mode(CublasGemm& gemm, cublasLtMatmulDescAttributes_t attribute, const GemmLayout& factor) {
+  const int32_t mode = scale_mode_of(factor);
+  return mode == CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F ||
+         CUBLAS(cublasLtMatmulDescSetAttribute)(&gemm.operation, attribute, &mode, sizeof mode) ==
+             CUBLAS_STATUS_SUCCESS;
+}
+
 std::shared_ptr<const CublasGemm> make_gemm(int device, const GemmProblem& problem) {
-  const bool fp8 = is_fp8(problem.a.dtype);
+  const bool fp8 = !is_float(problem.a.dtype);
   if (fp8 && problem.n * size_of(problem.dtype) % 16 != 0) return nullptr;
   if (fp8 && problem.has_bias && problem.dtype == DType::kFloat32) return nullptr;  // it would read the bias as BF16
   auto gemm = std::make_shared<CublasGemm>();
   gemm->handle = handle_for(device);
-  check(CUBLAS(cublasLtMatmulDescInit_internal)(&gemm->operation, sizeof gemm->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
-        "cublasLtMatmulDescInit");
+  check(
+      CUBLAS(cublasLtMatmulDescInit_internal)(&gemm->operation, sizeof gemm->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
+      "cublasLtMatmulDescInit");
   gemm->set(CUBLASLT_MATMUL_DESC_TRANSA, problem.b.transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
   gemm->set(CUBLASLT_MATMUL_DESC_TRANSB, problem.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   gemm->set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(problem.fast_accumulation));
   if (problem.has_bias) gemm->set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+  if (!set_scale_mode(*gemm, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, problem.b) ||
+      !set_scale_mode(*gemm, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, problem.a)) {
+    return nullptr;
+  }
   // The heuristic looks only at whether these are set, and how they are aligned.
   alignas(32) static constexpr char kPlaceholder[32] = {};
   gemm->point_at(problem, kPlaceholder + 16, kPlaceholder + 16, kPlaceholder + 16);
@@ -128,9 +159,13 @@ std::shared_ptr<const CublasGemm> make_gemm(int device, const GemmProblem& probl
 
 CublasChoice choose_cublas_gemm(const Target& target, const GemmProblem& problem) {
   static auto& cache = *new Cache<CublasGemm>(kCachedProblems);
-  auto layout = [](const GemmLayout& factor) { return text(name_of(factor.dtype), factor.transposed, factor.stride); };
-  const std::string key = text(target.device.device_id, ' ', problem.m, ' ', problem.n, ' ', problem.k, layout(problem.a),
-                               layout(problem.b), name_of(problem.dtype), problem.has_bias, problem.fast_accumulation);
+  auto layout = [](const GemmLayout& factor) {
+    return text(name_of(factor.dtype), factor.transposed, factor.stride, factor.scheme ? '*' : ' ',
+                static_cast<int>(scale_mode_of(factor)));
+  };
+  const std::string key =
+      text(target.device.device_id, ' ', problem.m, ' ', problem.n, ' ', problem.k, layout(problem.a),
+           layout(problem.b), name_of(problem.dtype), problem.has_bias, problem.fast_accumulation);
   const auto gemm = cache.get(key, [&] { return make_gemm(target.device.device_id, problem); });
   return {gemm, gemm ? static_cast<int64_t>(gemm->choice.workspaceSize) : 0};
 }

@@ -28,13 +28,6 @@ __device__ __noinline__ void store_codes(uint8_t* to, uint2 codes, int count) {
 }
 
 template <class T>
-__device__ __forceinline__ void zero_outside(const Place& place, Patch<T>& patch) {
-  if (place.rows == kPatchRows && place.columns == kPack) return;
-#pragma unroll
-  for (int i = 0; i < kPatchRows; ++i) patch[i] = Pack<T>::keep_some(patch[i], i < place.rows ? place.columns : 0);
-}
-
-template <class T>
 __device__ __forceinline__ void stage_sums(const Patch<T>& patch, int pass, Sums& sums) {
 #pragma unroll
   for (int j = 0; j < kPack; ++j) {
@@ -181,8 +174,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Make, T>)
 template <class Make>
 void launch_produce(Cuda cuda, const ProduceArgs& args) {
   const int64_t across = ceil_div(args.columns, kTile), tiles = ceil_div(args.rows, kTile) * across;
-  const bool whole = args.columns % kPack == 0 && args.x_stride % kPack == 0 && args.other_stride % kPack == 0 &&
-                     is_aligned(args.x) && is_aligned(args.other) && is_aligned(args.gamma) && is_aligned(args.bias);
+  const bool whole = has_whole_packs(args);
   const auto& [first, second] = args.sinks;
   const bool summed = first.tile_sums != nullptr;
   const bool staged = summed || first.columnwise != nullptr || second.columnwise != nullptr;

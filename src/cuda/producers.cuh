@@ -39,13 +39,25 @@ struct Place {
   }
 };
 
+template <class T>
+__device__ __forceinline__ void zero_outside(const Place& place, Patch<T>& patch) {
+  if (place.rows == kPatchRows && place.columns == kPack) return;
+#pragma unroll
+  for (int i = 0; i < kPatchRows; ++i) patch[i] = Pack<T>::keep_some(patch[i], i < place.rows ? place.columns : 0);
+}
+
+inline bool has_whole_packs(const SourceArgs& args) {
+  return args.columns % kPack == 0 && args.x_stride % kPack == 0 && args.other_stride % kPack == 0 &&
+         is_aligned(args.x) && is_aligned(args.other) && is_aligned(args.gamma) && is_aligned(args.bias);
+}
+
 // A producer writes kParts patches. The first kMainParts go side by side into the first sink, and any other into the
 // second.
 struct CopyProducer {
   static constexpr int kParts = 1, kMainParts = 1;
 
   template <class T>
-  static __device__ __forceinline__ void compute(const ProduceArgs& args, const Place& place, Patch<T>* out) {
+  static __device__ __forceinline__ void compute(const SourceArgs& args, const Place& place, Patch<T>* out) {
     place.load(args.x, args.x_stride, 0, out[0]);
   }
 };
@@ -54,7 +66,7 @@ struct CombineProducer {
   static constexpr int kParts = 1, kMainParts = 1;
 
   template <class T>
-  static __device__ __forceinline__ void compute(const ProduceArgs& args, const Place& place, Patch<T>* out) {
+  static __device__ __forceinline__ void compute(const SourceArgs& args, const Place& place, Patch<T>* out) {
     Patch<T> x, residual = {};
     place.load(args.x, args.x_stride, 0, x);
     if (args.other != nullptr) place.load(args.other, args.other_stride, 0, residual);
@@ -83,7 +95,7 @@ struct NormProducer {
   static constexpr int kParts = 1, kMainParts = 1;
 
   template <class T>
-  static __device__ __forceinline__ void compute(const ProduceArgs& args, const Place& place, Patch<T>* out) {
+  static __device__ __forceinline__ void compute(const SourceArgs& args, const Place& place, Patch<T>* out) {
     Patch<T> x;
     place.load(args.x, args.x_stride, 0, x);
     const Pack<T> gamma = place.load_vector<T>(args.gamma);
@@ -107,7 +119,7 @@ struct ActivationProducer {
   static constexpr int kParts = kMainParts + (kBackward ? 1 : 0);
 
   template <class T>
-  static __device__ __forceinline__ void compute(const ProduceArgs& args, const Place& place, Patch<T>* out) {
+  static __device__ __forceinline__ void compute(const SourceArgs& args, const Place& place, Patch<T>* out) {
     Patch<T> a, b, dy;
     place.load(args.x, args.x_stride, 0, a);
     if constexpr (kGated) place.load(args.x, args.x_stride, args.columns, b);

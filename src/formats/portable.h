@@ -11,6 +11,13 @@
 #define OCTAVO_PORTABLE inline
 #endif
 
+// Unrolls a loop on the device, where an array stays in registers only if its indices are constants.
+#ifdef __CUDA_ARCH__
+#define OCTAVO_UNROLL _Pragma("unroll")
+#else
+#define OCTAVO_UNROLL
+#endif
+
 namespace octavo {
 
 inline constexpr float kLargestFloat = 3.402823466e+38F;

@@ -14,10 +14,11 @@ struct ScaleRule {
   float amax_epsilon = 0;
   bool power_of_two = false;
 
-  [[nodiscard]] OCTAVO_PORTABLE float scale_for(float amax) const {
+  [[nodiscard]] OCTAVO_PORTABLE float scale_for(float amax, float on_overflow = kLargestFloat) const {
     amax = greater(amax, amax_epsilon);
     if (amax == 0 || !is_finite(amax)) return 1;
-    const float scale = lesser(target / amax, kLargestFloat);
+    const float quotient = target / amax;
+    const float scale = quotient > kLargestFloat ? on_overflow : quotient;
     return power_of_two ? from_bits(to_bits(scale) & 0xFF800000U) : scale;
   }
 };

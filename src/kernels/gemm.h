@@ -1,10 +1,11 @@
-// Matrix multiplication: d = a * b^T * (*a_scale) * (*b_scale) + bias + residual, summed in FP32.
+// Matrix multiplication: d = (a * a_scale) * (b * b_scale)^T + bias + residual, summed in FP32.
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
-#include "formats/dtype.h"
+#include "formats/quantizer.h"
 #include "runtime/device.h"
 
 namespace octavo {
@@ -12,8 +13,10 @@ namespace octavo {
 // One operand, seen as [rows, k].
 struct GemmLayout {
   DType dtype;
-  bool transposed;  // stored as [k, rows]
-  int64_t stride;
+  bool transposed;               // stored as [k, rows]
+  int64_t stride;                // in values
+  std::optional<Scheme> scheme;  // of its scales, if it has any; the CPU takes kTensor alone
+  bool square;
 };
 
 // d and the residual are dense [m, n] and the bias is [n], all of `dtype`.
@@ -35,12 +38,16 @@ struct CublasChoice {
 // Takes the heuristic's first answer and times nothing, so that every run of a model gives the same bits.
 CublasChoice choose_cublas_gemm(const Target& target, const GemmProblem& problem);
 
+// Why cuBLASLt must not be given block-scaled factors like these, or nothing. The first call for each kind runs a small
+// product on the device and compares it with the emulation.
+std::string check_block_gemm(const Target& target, const GemmLayout& a, const GemmLayout& b);
+
 struct GemmArgs {
   GemmProblem problem;
   const void* a;
   const void* b;
-  const float* a_scale;  // with FP8 operands only
-  const float* b_scale;
+  const void* a_scale;  // the block scales, or else the outer ones
+  const void* b_scale;
   const void* bias;
   const void* residual;
   void* d;

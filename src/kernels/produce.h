@@ -5,16 +5,14 @@
 #pragma once
 
 #include "formats/activation.h"
+#include "formats/quantizer.h"
 #include "formats/random.h"
-#include "formats/scale.h"
 #include "runtime/device.h"
 
 namespace octavo {
 
 // Rows of a tile. Column sums are taken per tile, and a later kernel adds them up.
 inline constexpr int64_t kTileRows = 128;
-// Both axes of a quantized matrix are padded with zeros to this, which is what FP8 GEMMs need.
-inline constexpr int64_t kQuantizedPadding = 16;
 
 enum class Producer : uint8_t {
   kCopy,                // x
@@ -52,11 +50,10 @@ struct Sink {
   [[nodiscard]] OCTAVO_PORTABLE bool casts() const { return rowwise != nullptr || columnwise != nullptr; }
 };
 
-struct ProduceArgs {
+// What a producer computes from.
+struct SourceArgs {
   Producer producer;
   DType dtype;
-  // The measuring pass writes only the first sink's amax, and nothing if that sink's scale is known.
-  bool measure;
   // A gated activation reads [rows, 2 * columns], and its gradient writes that.
   int64_t rows, columns;
   const void* x;
@@ -69,6 +66,11 @@ struct ProduceArgs {
   float gamma_offset;
   Activation activation;
   Dropout dropout;
+};
+
+struct ProduceArgs : SourceArgs {
+  // The measuring pass writes only the first sink's amax, and nothing if that sink's scale is known.
+  bool measure;
   Sink sinks[2];
 };
 

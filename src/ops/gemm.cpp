@@ -2,38 +2,44 @@
 
 #include "kernels/gemm.h"
 #include "ops/copy.h"
-#include "ops/produce.h"
+#include "ops/dequantize.h"
 #include "runtime/error.h"
 
 namespace octavo {
 namespace {
 
 constexpr int kFirstFp8Capability = 89;
+constexpr int kBlockCapability = 90;
+constexpr int kFirstMicroscalingCapability = 100;
 
-GemmLayout layout_of(const Tensor& data) {
-  if (data.is_dense()) return {data.dtype, false, data.shape[1]};
-  return {data.dtype, true, data.strides[1]};
+const GemmSpec kBare{.dtype = DType::kFloat32};
+constexpr const char* kWideRefusal =
+    "cuBLASLt cannot write this shape, dtype or bias, or apply these scales, in one call";
+
+GemmLayout layout_of(const Factor& factor) {
+  const Tensor& data = factor.data;
+  if (!data.is_dense()) return {data.dtype, true, data.strides[1]};
+  if (!factor.scale_inv && !factor.block_scales) return {data.dtype, false, factor.depth()};
+  return {data.dtype, false, factor.depth(), factor.quantizer.scheme, factor.quantizer.square};
 }
 
 // Returns an absent tensor if cuBLASLt has no kernel for it.
 Tensor try_gemm(Builder& builder, const std::string& name, const Factor& a, const Factor& b, const GemmSpec& spec,
                 const std::string& refusal = "") {
-  const bool fp8 = is_fp8(a.data.dtype);
   Kernel<GemmArgs> kernel;
   GemmArgs& args = *kernel;
   args.problem = {.m = a.rows,
                   .n = b.rows,
-                  .k = a.data.shape[1],
-                  .a = layout_of(a.data),
-                  .b = layout_of(b.data),
+                  .k = lesser(a.depth(), b.depth()),  // they differ only in padding
+                  .a = layout_of(a),
+                  .b = layout_of(b),
                   .dtype = spec.dtype,
                   .has_bias = static_cast<bool>(spec.bias),
                   .has_residual = static_cast<bool>(spec.residual),
-                  .fast_accumulation = fp8 && spec.fast_accumulation};
+                  .fast_accumulation = a.is_quantized() && !a.block_scales && spec.fast_accumulation};
   const Target& target = builder.target();
   if constexpr (kWithCuda) {
     if (target.is_cuda()) {
-      if (fp8 && target.capability < kFirstFp8Capability) return {};
       const CublasChoice choice = choose_cublas_gemm(target, args.problem);
       if (!choice.gemm) return {};
       args.cublas = choice.gemm;
@@ -43,8 +49,8 @@ Tensor try_gemm(Builder& builder, const std::string& name, const Factor& a, cons
   Tensor d = builder.temporary(spec.dtype, {a.rows, b.rows});
   kernel.read(args.a, a.data);
   kernel.read(args.b, b.data);
-  kernel.read(args.a_scale, a.scale_inv);
-  kernel.read(args.b_scale, b.scale_inv);
+  kernel.read(args.a_scale, a.block_scales ? a.block_scales : a.scale_inv);
+  kernel.read(args.b_scale, b.block_scales ? b.block_scales : b.scale_inv);
   kernel.read(args.bias, spec.bias);
   kernel.read(args.residual, spec.residual);
   kernel.write(args.d, d);
@@ -52,46 +58,118 @@ Tensor try_gemm(Builder& builder, const std::string& name, const Factor& a, cons
   return d;
 }
 
-// The bare product in FP32, for what cuBLASLt cannot do in one call.
-Tensor wide_product(Builder& builder, const std::string& name, const Factor& a, const Factor& b) {
-  const GemmSpec wide{.dtype = DType::kFloat32};
-  const Factor padded{b.data, b.scale_inv, b.data.shape[0]};
-  if (const Tensor d = try_gemm(builder, name, a, padded, wide, "cuBLASLt cannot write this width, dtype or bias")) {
-    return d.slice(1, 0, b.rows);
+Factor without_outer_scale(Factor factor) {
+  factor.scale_inv = {};
+  return factor;
+}
+
+// For what cuBLASLt cannot do in one call: the product of the padded factors in FP32, and then the rest.
+Tensor try_wide_gemm(Builder& builder, const std::string& name, const Factor& a, const Factor& b, const GemmSpec& spec,
+                     const std::string& refusal) {
+  auto padded = [](const Factor& factor) {
+    Factor whole = without_outer_scale(factor);
+    whole.rows = factor.data.shape[0];
+    return whole;
+  };
+  const Tensor d = try_gemm(builder, name, padded(a), padded(b), kBare, refusal);
+  if (!d) return d;
+  return rescale(builder, d.slice(0, 0, a.rows).slice(1, 0, b.rows), a.scale_inv, b.scale_inv, spec.bias, spec.residual,
+                 spec.dtype);
+}
+
+// Of plain data, which may have outer scales.
+Tensor plain_gemm(Builder& builder, const std::string& name, const Factor& a, const Factor& b, const GemmSpec& spec,
+                  const std::string& refusal) {
+  if (!a.scale_inv && !b.scale_inv) {
+    if (Tensor d = try_gemm(builder, name, a, b, spec, refusal)) return d;
   }
+  if (Tensor d = try_wide_gemm(builder, name, a, b, spec, refusal.empty() ? kWideRefusal : refusal)) return d;
   auto widen = [&](const Factor& factor) {
-    return Factor{duplicate(builder, factor.data, DType::kFloat32, factor.scale_inv), {}, factor.rows};
+    return Factor{duplicate(builder, factor.data, DType::kFloat32), factor.scale_inv, factor.rows};
   };
   const Factor wide_a = widen(a);
-  const std::string refusal = text("cuBLASLt has no ", a.data.dtype, " x ", b.data.dtype, " kernel for this GPU and shape");
-  if (Tensor d = try_gemm(builder, name, wide_a, widen(b), wide, refusal)) return d;
+  const std::string widened =
+      text(refusal, refusal.empty() ? "" : "; ", "cuBLASLt has no ", a.data.dtype, " kernel for this shape");
+  if (Tensor d = try_wide_gemm(builder, name, wide_a, widen(b), spec, widened)) return d;
   fail(OCTAVO_UNSUPPORTED, "cuBLASLt has no kernel for a product of ", a.data.shape, " and ", b.data.shape);
+}
+
+// Why the device cannot multiply these codes as they are, or nothing if it may.
+std::string refuse_native(const Target& target, const Factor& a, const Factor& b) {
+  const Scheme scheme = a.quantizer.scheme;
+  if (!target.is_cuda()) {
+    return scheme == Scheme::kTensor && b.quantizer.scheme == scheme ? "" : "the CPU's GEMM takes one scale per factor";
+  }
+  if (target.capability < kFirstFp8Capability) return "FP8 needs compute capability 8.9";
+  if (!a.block_scales && !b.block_scales) return "";
+  if (b.quantizer.scheme != scheme) return "tensor cores cannot mix two schemes";
+  if (scheme == Scheme::kBlock) {
+    if (target.capability != kBlockCapability) return "blocks of 128 need compute capability 9.0";
+    if (a.quantizer.square && b.quantizer.square) return "cuBLASLt cannot take squares on both sides";
+  } else if (target.capability < kFirstMicroscalingCapability) {
+    return text(scheme == Scheme::kMx ? "MXFP8" : "NVFP4", " needs compute capability 10.0");
+  }
+  if constexpr (kWithCuda) return check_block_gemm(target, layout_of(a), layout_of(b));
+  return "";
+}
+
+Tensor try_native_gemm(Builder& builder, const std::string& name, const Factor& a, const Factor& b,
+                       const GemmSpec& spec) {
+  const Scheme scheme = a.quantizer.scheme;
+  // Block scales are laid out for the padded rows, and cuBLASLt has no place for a second level.
+  const bool fits = !a.block_scales || (a.rows == a.data.shape[0] && b.rows == b.data.shape[0] && !a.scale_inv);
+  if (fits && b.quantizer.scheme == scheme) {
+    if (Tensor d = try_gemm(builder, name, a, b, spec)) return d;
+  }
+  // NVFP4 has no faster way that could have been refused.
+  return try_wide_gemm(builder, name, a, b, spec, scheme == Scheme::kNv ? "" : kWideRefusal);
+}
+
+// BF16 holds a code times its block's scale exactly, unless that scale is any FP32 number. Outer scales come after the
+// sum, so the tensor cores multiply the very numbers that native ones would.
+Tensor emulated_gemm(Builder& builder, const std::string& name, const Factor& a, const Factor& b, const GemmSpec& spec,
+                     const std::string& reason) {
+  auto is_short = [](const Quantizer& quantizer) {
+    return quantizer.scheme != Scheme::kBlock || quantizer.rule.power_of_two;
+  };
+  const DType dtype = is_short(a.quantizer) && is_short(b.quantizer) ? DType::kBFloat16 : DType::kFloat32;
+  auto decode = [&](const Factor& factor) {
+    const Builder::Scope scope(builder, name);
+    return Factor{dequantize(builder, without_outer_scale(factor), dtype), factor.scale_inv, factor.rows};
+  };
+  const Factor plain_a = decode(a);
+  return plain_gemm(builder, name, plain_a, decode(b), spec, text("emulated in ", dtype, ": ", reason));
+}
+
+Factor quantized_factor(const Operand& operand, const Tensor& codes, const Scales& scales, int64_t rows) {
+  return {codes, operand.scale_inv ? operand.scale_inv : scales.scale_inv, rows, scales.blocks, *operand.quantizer};
 }
 
 }  // namespace
 
 Factor over_columns(const Operand& operand) {
-  return {operand.quantizer ? operand.rowwise : operand.plain, operand.scale_inv, operand.rows};
+  if (!operand.quantizer) return {operand.plain, {}, operand.rows};
+  return quantized_factor(operand, operand.rowwise, operand.rowwise_scales, operand.rows);
 }
 
 Factor over_rows(const Operand& operand) {
-  return {operand.quantizer ? operand.columnwise : operand.plain.swap_axes(0, 1), operand.scale_inv, operand.columns};
+  if (!operand.quantizer) return {operand.plain.swap_axes(0, 1), {}, operand.columns};
+  return quantized_factor(operand, operand.columnwise, operand.columnwise_scales, operand.columns);
 }
 
 Tensor gemm(Builder& builder, const std::string& name, const Factor& a, const Factor& b, const GemmSpec& spec) {
-  Tensor product;
-  if (a.rows == 0 || b.rows == 0 || a.data.shape[1] == 0) {
-    product = builder.temporary(spec.dtype, {a.rows, b.rows});
-    clear(builder, product);
-  } else if (Tensor d = try_gemm(builder, name, a, b, spec)) {
-    return d;
-  } else {
-    product = dense(builder, wide_product(builder, name, a, b), DType::kFloat32);
+  if (a.rows == 0 || b.rows == 0 || a.depth() == 0) {
+    const Tensor zeros = builder.temporary(DType::kFloat32, {a.rows, b.rows});
+    clear(builder, zeros);
+    return rescale(builder, zeros, {}, {}, spec.bias, spec.residual, spec.dtype);
   }
-  // In the product's dtype, so that the result is rounded once.
-  const Tensor bias = dense(builder, spec.bias, product.dtype);
-  const Tensor residual = dense(builder, spec.residual, product.dtype);
-  return dense(builder, produce(builder, Source::combination(product, bias, {}, residual)).plain, spec.dtype);
+  if (!a.is_quantized()) return plain_gemm(builder, name, a, b, spec, "");
+  std::string reason = refuse_native(builder.target(), a, b);
+  if (reason.empty()) {
+    if (Tensor d = try_native_gemm(builder, name, a, b, spec)) return d;
+    reason = "cuBLASLt has no kernel for these formats on this GPU";
+  }
+  return emulated_gemm(builder, name, a, b, spec, reason);
 }
 
 }  // namespace octavo

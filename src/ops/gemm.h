@@ -8,13 +8,6 @@
 
 namespace octavo {
 
-// One side of a product: [rows, k], dense along one of the two axes.
-struct Factor {
-  Tensor data;       // FP8 data is dense and padded with zeros on both axes
-  Tensor scale_inv;  // for FP8 data
-  int64_t rows;      // without padding
-};
-
 // The operand as a factor whose summed axis is its columns, or its rows.
 Factor over_columns(const Operand& operand);
 Factor over_rows(const Operand& operand);
@@ -25,7 +18,8 @@ struct GemmSpec {
   bool fast_accumulation = false;
 };
 
-// a * b^T + bias + residual. Both factors are FP8, or both have one plain dtype.
+// a * b^T + bias + residual. Both factors are quantized, or both have one plain dtype. What the device cannot multiply
+// as it is gets decoded first, and the step's refusal says so.
 Tensor gemm(Builder& builder, const std::string& name, const Factor& a, const Factor& b, const GemmSpec& spec);
 
 }  // namespace octavo

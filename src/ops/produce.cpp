@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "ops/block_scaled.h"
 #include "ops/copy.h"
 
 namespace octavo {
@@ -9,37 +10,13 @@ namespace {
 
 using Produce = Kernel<ProduceArgs>;
 
-const char* name_of(Producer producer) {
-  constexpr std::array kNames{"quantize", "combine", "normalize", "activation", "activation_backward"};
-  return kNames.at(static_cast<size_t>(producer));
-}
-
-void bind_source(Produce& kernel, const Source& source) {
-  ProduceArgs& args = *kernel;
-  args.producer = source.producer;
-  args.dtype = source.x.dtype;
-  args.rows = source.x.shape[0];
-  args.columns = source.x.shape[1] / (source.activation.gated ? 2 : 1);
-  args.x_stride = source.x.strides[0];
-  args.other_stride = source.other ? source.other.strides[0] : 0;
-  args.gamma_offset = source.gamma_offset;
-  args.activation = source.activation;
-  kernel.read(args.x, source.x);
-  kernel.read(args.other, source.other);
-  kernel.read(args.gamma, source.gamma);
-  kernel.read(args.bias, source.bias);
-  kernel.read(args.mean, source.mean);
-  kernel.read(args.rstd, source.rstd);
-  source.dropout.bind(kernel);
-}
-
 // The source is computed twice rather than stored in between, which never moves more bytes.
 Tensor measure(Builder& builder, const Source& source, const Quantization& quantization) {
   if (!quantization.quantizer || quantization.repeated) return {};
   if (source.measured) return source.measured;
   Tensor amax = builder.zeros(DType::kFloat32, {1});
   Produce kernel;
-  bind_source(kernel, source);
+  source.bind(kernel);
   kernel->measure = true;
   kernel.read(kernel->sinks[0].source.known, quantization.scale);
   kernel.write(kernel->sinks[0].amax, amax);
@@ -85,6 +62,11 @@ Operand bind_sink(Builder& builder, Produce& kernel, Sink& sink, int64_t columns
 
 }  // namespace
 
+const char* name_of(Producer producer) {
+  constexpr std::array kNames{"quantize", "combine", "normalize", "activation", "activation_backward"};
+  return kNames.at(static_cast<size_t>(producer));
+}
+
 Source Source::of(const Tensor& x) { return {.x = x, .plain = x}; }
 
 Source Source::combination(const Tensor& x, const Tensor& bias, const DropoutSite& dropout, const Tensor& residual) {
@@ -97,9 +79,15 @@ Source Source::activated(const Tensor& x, const Activation& activation) {
 }
 
 Operand produce(Builder& builder, const Source& source, const Quantization& quantization) {
+  if (quantization.has_many_scales()) {
+    Operand result = produce(builder, source);
+    const bool fused = fuses_with_blocks(builder.target(), source, quantization);
+    quantize_blocks(builder, fused ? source : Source::of(result.plain), {&result, 1}, {&quantization, 1});
+    return result;
+  }
   const Tensor measured = measure(builder, source, quantization);
   Produce kernel;
-  bind_source(kernel, source);
+  source.bind(kernel);
   Operand result = bind_sink(builder, kernel, kernel->sinks[0], kernel->columns, quantization, source.plain, measured);
   kernel.record(builder, name_of(source.producer));
   return result;
@@ -109,9 +97,19 @@ std::pair<Operand, Operand> activation_backward(Builder& builder, const Tensor& 
                                                 const Activation& activation, const Quantization& gradient,
                                                 const Quantization& value) {
   const Source source{.producer = Producer::kActivationGradient, .x = x, .other = dy, .activation = activation};
+  if (gradient.has_many_scales() || value.has_many_scales()) {
+    const auto [dx, y] = activation_backward(builder, dy, x, activation);
+    if (!fuses_with_blocks(builder.target(), source, gradient) || !fuses_with_blocks(builder.target(), source, value)) {
+      const Operand quantized_dx = gradient.quantizer ? produce(builder, Source::of(dx.plain), gradient) : dx;
+      return {quantized_dx, produce(builder, Source::of(y.plain), value)};
+    }
+    std::array results{dx, y};
+    quantize_blocks(builder, source, results, std::array{gradient, value});
+    return {results[0], results[1]};
+  }
   const Tensor measured = measure(builder, source, gradient);
   Produce kernel;
-  bind_source(kernel, source);
+  source.bind(kernel);
   std::pair results{bind_sink(builder, kernel, kernel->sinks[0], x.shape[1], gradient, {}, measured),
                     bind_sink(builder, kernel, kernel->sinks[1], kernel->columns, value, {}, {})};
   kernel.record(builder, name_of(source.producer));

@@ -23,7 +23,30 @@ struct Source {
   // residual + dropout(x + bias); all but x may be absent.
   static Source combination(const Tensor& x, const Tensor& bias, const DropoutSite& dropout, const Tensor& residual);
   static Source activated(const Tensor& x, const Activation& activation);
+
+  template <class Args>
+  void bind(Kernel<Args>& kernel) const {
+    SourceArgs& args = *kernel;
+    args.producer = producer;
+    args.dtype = x.dtype;
+    args.rows = x.shape[0];
+    args.columns = x.shape[1] / (activation.gated ? 2 : 1);
+    args.x_stride = x.strides[0];
+    args.other_stride = other ? other.strides[0] : 0;
+    args.gamma_offset = gamma_offset;
+    args.activation = activation;
+    kernel.read(args.x, x);
+    kernel.read(args.other, other);
+    kernel.read(args.gamma, gamma);
+    kernel.read(args.bias, bias);
+    kernel.read(args.mean, mean);
+    kernel.read(args.rstd, rstd);
+    dropout.bind(kernel);
+  }
 };
+
+// The name of its step.
+const char* name_of(Producer producer);
 
 Operand produce(Builder& builder, const Source& source, const Quantization& quantization = {});
 

@@ -3,22 +3,33 @@
 
 #include <optional>
 
-#include "formats/scale.h"
+#include "formats/quantizer.h"
 #include "plan/tensor.h"
 
 namespace octavo {
 
-struct Quantizer {
-  DType format;
-  ScaleRule rule;
+// Where the random bits of stochastic rounding come from.
+struct RoundingSite {
+  Tensor seed;  // int64 [2]
+  uint32_t site = 0;
 };
 
 // A quantizer together with the state of one tensor. The default leaves a matrix unquantized.
 struct Quantization {
   std::optional<Quantizer> quantizer;
+  // These three are for Scheme::kTensor. The other schemes have no state, and measure every time.
   Tensor scale;           // a scale to use instead of measuring, unless it holds 0
   Tensor amax;            // where to record the amax
   bool repeated = false;  // `scale` is that of an earlier cast, so it cannot be 0
+  RoundingSite rounding;
+
+  [[nodiscard]] bool has_many_scales() const { return quantizer && quantizer->scheme != Scheme::kTensor; }
+};
+
+// What decodes one copy. Each is present if the scheme has it.
+struct Scales {
+  Tensor scale_inv;  // FP32: one, or one for each padded row
+  Tensor blocks;     // in the order of ScaleLayout
 };
 
 // A matrix in every form that its producer can write. Forms that nothing reads are never computed.
@@ -29,10 +40,23 @@ struct Operand {
   // These are present only with a quantizer.
   std::optional<Quantizer> quantizer;
   Tensor rowwise, columnwise;
-  Tensor scale, scale_inv;
+  Tensor scale, scale_inv;                   // of Scheme::kTensor, for both copies
+  Scales rowwise_scales, columnwise_scales;  // of the other schemes
 
   // Casts the same values to the same bytes again. The backward pass does that rather than keep them.
   [[nodiscard]] Quantization again() const { return {quantizer, scale, {}, true}; }
+};
+
+// One side of a product: [rows, k], dense along one of the two axes.
+struct Factor {
+  Tensor data;       // quantized data is dense and padded with zeros on both axes
+  Tensor scale_inv;  // as in Scales
+  int64_t rows;      // without padding
+  Tensor block_scales;
+  Quantizer quantizer;  // of quantized data
+
+  [[nodiscard]] bool is_quantized() const { return !is_float(data.dtype); }
+  [[nodiscard]] int64_t depth() const { return data.shape[1] * quantizer.values_per_byte(); }
 };
 
 }  // namespace octavo

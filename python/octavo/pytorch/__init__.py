@@ -11,28 +11,68 @@ from octavo.pytorch._mlp import LayerNormMLP
 from octavo.pytorch._multihead import MultiheadAttention
 from octavo.pytorch._norm import LayerNorm, RMSNorm
 from octavo.pytorch._offload import get_cpu_offload_context, mark_not_offload
+from octavo.pytorch._quantized_tensor import QuantizedTensor
+from octavo.pytorch._quantizers import (
+    DType,
+    Float8BlockQuantizer,
+    Float8CurrentScalingQuantizer,
+    Float8Quantizer,
+    Float8RowQuantizer,
+    MXFP8Quantizer,
+    NVFP4Quantizer,
+    Quantizer,
+)
 from octavo.pytorch._rng import CudaRNGStatesTracker
 from octavo.pytorch._rope import RotaryPositionEmbedding, apply_rotary_pos_emb
+from octavo.pytorch._support import (
+    check_fp8_block_scaling_support,
+    check_fp8_support,
+    check_mxfp8_support,
+    check_nvfp4_support,
+    get_default_recipe,
+    is_fp8_available,
+    is_fp8_block_scaling_available,
+    is_mxfp8_available,
+    is_nvfp4_available,
+)
 from octavo.pytorch._transformer import TransformerLayer
 
 __all__ = [
     "CudaRNGStatesTracker",
+    "DType",
     "DotProductAttention",
+    "Float8BlockQuantizer",
+    "Float8CurrentScalingQuantizer",
+    "Float8Quantizer",
+    "Float8RowQuantizer",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",
     "Linear",
     "LinearCrossEntropy",
+    "MXFP8Quantizer",
     "MultiheadAttention",
+    "NVFP4Quantizer",
+    "QuantizedTensor",
+    "Quantizer",
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",
     "apply_rotary_pos_emb",
     "autocast",
+    "check_fp8_block_scaling_support",
+    "check_fp8_support",
+    "check_mxfp8_support",
+    "check_nvfp4_support",
     "checkpoint",
     "explain",
     "fp8_autocast",
     "get_cpu_offload_context",
+    "get_default_recipe",
+    "is_fp8_available",
+    "is_fp8_block_scaling_available",
+    "is_mxfp8_available",
+    "is_nvfp4_available",
     "make_graphed_callables",
     "mark_not_offload",
     "parallel_cross_entropy",

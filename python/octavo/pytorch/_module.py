@@ -165,6 +165,7 @@ def run_branch(request: Request, module: Module, bias: Tensor | None, return_nor
     """Gives `out`, or `(out, [bias], [normed])` if there is a bias to return or the norm's output is wanted."""
     if return_normed:
         request.options.append("return_normed=1")
+    request.name = module.name
     out, *rest = request.run(module._visits)
     if bias is not None:
         rest.insert(0, bias.to(out.dtype))

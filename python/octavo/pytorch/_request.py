@@ -10,6 +10,7 @@ from torch import Tensor
 from octavo.pytorch import _autocast, _compiled, _native
 from octavo.pytorch._delayed import Delayed, add_scaling
 from octavo.pytorch._function import Accumulation, Function
+from octavo.pytorch._quantized_tensor import QuantizedTensor
 from octavo.pytorch._recompute import Visits, inside_function
 from octavo.pytorch._scaling import ScalingState
 from octavo.recipe import _Settings
@@ -27,6 +28,11 @@ def forked(tracker: RngTracker, name: str | None = None) -> contextlib.AbstractC
     return context
 
 
+def draw_seed(device: torch.device) -> Tensor:
+    """Drawn on the device, so that checkpoints and CUDA graphs treat it like any other random op."""
+    return torch.randint(2**60, (2,), device=device) * 4
+
+
 class Request:
     """The inputs and options of one op. Its first input sets the device."""
 
@@ -35,9 +41,10 @@ class Request:
             raise TypeError(f"{op}: the input must be a tensor, got {type(first).__name__}")
         self.op = op
         self.device = first.device
-        self.inputs = {name: first}
+        self.inputs = {name: first.dequantize() if isinstance(first, QuantizedTensor) else first}
         self.options: list[str] = []
         self.is_first_microbatch = is_first_microbatch
+        self.name: str | None = None  # the module's, by which a custom recipe may choose
         self._states: dict[str, ScalingState] = {}
         self._accumulating: dict[str, Tensor] = {}
 
@@ -66,10 +73,12 @@ class Request:
         if rate == 0:
             return
         self.options.append(f"{option}={float(rate)}")
+        self._add_seed(tracker)
+
+    def _add_seed(self, tracker: RngTracker = None) -> None:
         if "seed" not in self.inputs:
-            # Drawn on the device, so that checkpoints and CUDA graphs treat it like any other random op.
             with forked(tracker):
-                self.inputs["seed"] = torch.randint(2**60, (2,), device=self.device) * 4
+                self.inputs["seed"] = draw_seed(self.device)
 
     def run(self, visits: Visits | None = None) -> Sequence[Tensor]:
         """The outputs. A module with linear layers passes its `visits`, and is quantized as `autocast` says."""
@@ -81,12 +90,21 @@ class Request:
             return _run_outside_graph(self, visits)
         scope = _autocast.local.scope
         settings = scope.settings if scope is not None and visits is not None else None
-        self._add_recipe(settings)
+        settings = self._add_recipe(settings, torch.is_grad_enabled())
         return _compiled.run(self.op, self.options, self.inputs, settings, visits, self._states)
 
-    def _add_recipe(self, settings: _Settings | None) -> None:
-        if settings is not None:
-            self.options.append(settings.options)
+    def _add_recipe(self, settings: _Settings | None, training: bool) -> _Settings | None:
+        """Gives the settings as they are for this call's layers."""
+        if settings is None:
+            return None
+        if settings.by_layer is not None:
+            settings = settings.by_layer.settle(self.name, [name.removesuffix("scaling") for name in self._states])
+        self.options.append(settings.options)
+        if settings.stochastic and training:
+            self._add_seed()
+        elif settings.stochastic and "seed" not in self.inputs:  # only gradients use it, so leave the generator alone
+            self.inputs["seed"] = torch.zeros(2, dtype=torch.int64, device=self.device)
+        return settings
 
     def _run_eagerly(self, visits: Visits | None) -> Sequence[Tensor]:
         delayed = None if visits is None else self._quantize(visits)
@@ -127,7 +145,7 @@ class Request:
             settings = visit.settings
         reentrant = not torch.is_grad_enabled() and inside_function() and (scope is None or scope.grad_enabled)
         training = (reentrant or torch.is_grad_enabled()) and _native.watch.observer is None
-        self._add_recipe(settings)
+        settings = self._add_recipe(settings, training)
         delayed = None
         if settings and settings.history:
             delayed = add_scaling(self.inputs, self._states, settings, self.device, training, visit)

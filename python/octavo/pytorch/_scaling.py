@@ -104,7 +104,7 @@ class Updates:
             if state.tensor is not None and settings.history and state._fits(settings.history, state.tensor.device):
                 groups.setdefault((settings, state.tensor.device), []).append(state)
         self._pending.clear()
-        for ((options, history), _), states in groups.items():
+        for ((options, history, *_), _), states in groups.items():
             assert history is not None
             tensors: dict[str, Any] = {f"state.{row}": state.tensor for row, state in enumerate(states)}
             options += f" history={history.length} most_recent={history.most_recent:d}"

@@ -196,4 +196,5 @@ class TransformerLayer(Module):
             request.options.append("parallel=1")
         if self.apply_residual_connection_post_layernorm:
             request.options.append("normed_residual=1")
+        request.name = self.name
         return request.run(self._visits)[0]

@@ -1,0 +1,222 @@
+"""Quantizers: each turns a tensor into a `QuantizedTensor` as one recipe would, or tells a `CustomRecipe` to."""
+
+import copy
+from dataclasses import KW_ONLY, dataclass
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo import _checks
+from octavo.pytorch import _native
+from octavo.pytorch._quantized_tensor import QuantizedTensor
+from octavo.pytorch._request import draw_seed
+from octavo.recipe import _options, _Quantizer
+
+
+class DType(IntEnum):
+    """The formats of quantized values, as Transformer Engine names them. PyTorch's two FP8 dtypes serve as well."""
+
+    kFloat8E4M3 = 7
+    kFloat8E5M2 = 8
+    kFloat4E2M1 = 10
+
+
+_FP8: dict[object, str] = {
+    DType.kFloat8E4M3: "e4m3",
+    DType.kFloat8E5M2: "e5m2",
+    torch.float8_e4m3fn: "e4m3",
+    torch.float8_e5m2: "e5m2",
+}
+_Options = dict[str, str | float]
+
+
+class _Quantize(torch.autograd.Function):
+    """The gradient passes straight through."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, quantizer: "Quantizer") -> Tensor:
+        return QuantizedTensor(tensor.shape, tensor.dtype, copy.copy(quantizer), quantizer._cast(tensor))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+class Quantizer(_Quantizer):
+    """The base of all quantizers. `rowwise` and `columnwise` say which copies to make.
+
+    A tensor is taken as a matrix whose columns are its last axis.
+    """
+
+    rowwise: bool
+    columnwise: bool
+
+    def __post_init__(self) -> None:
+        self._translate()
+
+    def quantize(self, tensor: Tensor) -> QuantizedTensor:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{type(self).__name__}: the input must be a tensor, got {type(tensor).__name__}")
+        result: QuantizedTensor = _Quantize.apply(tensor, self)
+        return result
+
+    def __call__(self, tensor: Tensor) -> QuantizedTensor:
+        return self.quantize(tensor)
+
+    def set_usage(self, *, rowwise: bool | None = None, columnwise: bool | None = None) -> None:
+        self.rowwise = self.rowwise if rowwise is None else rowwise
+        self.columnwise = self.columnwise if columnwise is None else columnwise
+
+    def _format(self, dtype: object) -> str:
+        _checks.require(dtype in _FP8, self, "fp8_dtype", "DType.kFloat8E4M3 or DType.kFloat8E5M2", dtype)
+        return _FP8[dtype]
+
+    def _state(self, device: torch.device) -> dict[str, Tensor]:
+        """The inputs that a cast needs besides the values."""
+        return {}
+
+    def _cast(self, tensor: Tensor) -> dict[str, Tensor]:
+        """The parts of a `QuantizedTensor`."""
+        _checks.require(self.rowwise or self.columnwise, self, "rowwise or columnwise", "True", False)
+        values = tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor.resolve_neg()
+        inputs = {"x": values.detach(), **self._state(tensor.device)}
+        usage = f"rowwise={bool(self.rowwise):d} columnwise={bool(self.columnwise):d}"
+        plan = _native.plan("quantize", " ".join([*_options("", **self._translate()), usage]), inputs)
+        names = [port.name.replace(".", "_") for port in plan.ports[_native.FORWARD] if port.role == _native.OUTPUT]
+        parts = dict(zip(names, plan.forward(list(inputs.values()))[0], strict=True))
+        if (shared := parts.pop("scale_inv", None)) is not None:
+            parts |= {f"{name}_scale_inv": shared.clone() for name in parts}
+        return parts
+
+
+@dataclass(eq=False)
+class Float8Quantizer(Quantizer):
+    """Multiplies by `scale`, or measures one if that is 0, and raises `amax`. Each is one float32 number."""
+
+    scale: Tensor
+    amax: Tensor
+    fp8_dtype: DType | torch.dtype = DType.kFloat8E4M3
+    _: KW_ONLY
+    rowwise: bool = True
+    columnwise: bool = True
+
+    def _translate(self) -> _Options:
+        for name, state in ("scale", self.scale), ("amax", self.amax):
+            _checks.require(isinstance(state, Tensor) and state.numel() == 1, self, name, "a tensor of one", state)
+        return {"format": self._format(self.fp8_dtype)}
+
+    def _has_state(self) -> bool:
+        return True
+
+    def _state(self, device: torch.device) -> dict[str, Tensor]:
+        return {"scale": self.scale.detach().view(1), "amax": self.amax.detach().view(1)}
+
+
+@dataclass
+class Float8CurrentScalingQuantizer(Quantizer):
+    """One scale, from the values being cast. It keeps nothing on a device, so `device` plays no part."""
+
+    fp8_dtype: DType | torch.dtype = DType.kFloat8E4M3
+    device: torch.device | str | int | None = None
+    _: KW_ONLY
+    rowwise: bool = True
+    columnwise: bool = True
+    force_pow_2_scales: bool = False
+    amax_epsilon: float = 0.0
+
+    def _translate(self) -> _Options:
+        return {"format": self._format(self.fp8_dtype), **_rule(self.force_pow_2_scales, self.amax_epsilon)}
+
+
+@dataclass
+class Float8RowQuantizer(Quantizer):
+    """One scale for each row of each copy."""
+
+    fp8_dtype: DType | torch.dtype = DType.kFloat8E4M3
+    _: KW_ONLY
+    rowwise: bool = True
+    columnwise: bool = True
+    force_pow_2_scales: bool = False
+    amax_epsilon: float = 0.0
+
+    def _translate(self) -> _Options:
+        rule = _rule(self.force_pow_2_scales, self.amax_epsilon)
+        return {"format": self._format(self.fp8_dtype), "scheme": "row", **rule}
+
+
+@dataclass
+class Float8BlockQuantizer(Quantizer):
+    """One scale for each 128 x 128 values, or with `block_scaling_dim=1` for each 128."""
+
+    fp8_dtype: DType | torch.dtype = DType.kFloat8E4M3
+    _: KW_ONLY
+    rowwise: bool = True
+    columnwise: bool = True
+    force_pow_2_scales: bool = True
+    amax_epsilon: float = 0.0
+    block_scaling_dim: int = 2
+
+    def _translate(self) -> _Options:
+        _checks.require(self.block_scaling_dim in (1, 2), self, "block_scaling_dim", "1 or 2", self.block_scaling_dim)
+        rule = _rule(self.force_pow_2_scales, self.amax_epsilon)
+        return {
+            "format": self._format(self.fp8_dtype),
+            "scheme": "block",
+            "square": self.block_scaling_dim == 2,
+            **rule,
+        }
+
+
+@dataclass
+class MXFP8Quantizer(Quantizer):
+    """One power-of-two scale for each 32 values, or for each 32 x 32."""
+
+    fp8_dtype: DType | torch.dtype = DType.kFloat8E4M3
+    _: KW_ONLY
+    rowwise: bool = True
+    columnwise: bool = True
+    with_2d_quantization: bool = False
+
+    def _translate(self) -> _Options:
+        return {"format": self._format(self.fp8_dtype), "scheme": "mx", "square": bool(self.with_2d_quantization)}
+
+
+@dataclass
+class NVFP4Quantizer(Quantizer):
+    """Four-bit values, with an E4M3 scale for each 16 or 16 x 16 and an FP32 scale above those.
+
+    `with_rht` applies the Hadamard transform to the column-wise copy, whose amax is then taken after it.
+    """
+
+    fp4_dtype: DType = DType.kFloat4E2M1
+    rowwise: bool = True
+    columnwise: bool = True
+    _: KW_ONLY
+    with_rht: bool = False
+    with_post_rht_amax: bool = True
+    with_2d_quantization: bool = False
+    stochastic_rounding: bool = False
+    row_scaled: bool = False
+
+    def _translate(self) -> _Options:
+        _checks.require(self.fp4_dtype == DType.kFloat4E2M1, self, "fp4_dtype", "DType.kFloat4E2M1", self.fp4_dtype)
+        _checks.require(self.with_post_rht_amax or not self.with_rht, self, "with_post_rht_amax", "True", False)
+        both = self.row_scaled and self.with_2d_quantization
+        _checks.require(not both, self, "row_scaled", "False under with_2d_quantization", self.row_scaled)
+        return {
+            "format": "e2m1",
+            "scheme": "nv",
+            "square": bool(self.with_2d_quantization),
+            "hadamard": bool(self.with_rht),
+            "stochastic": bool(self.stochastic_rounding),
+            "row_scaled": bool(self.row_scaled),
+        }
+
+    def _state(self, device: torch.device) -> dict[str, Tensor]:
+        return {"seed": draw_seed(device)} if self.stochastic_rounding else {}
+
+
+def _rule(power_of_two: bool, amax_epsilon: float) -> _Options:
+    return {"power_of_two": bool(power_of_two), "amax_epsilon": float(amax_epsilon)}

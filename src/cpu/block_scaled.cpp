@@ -1,0 +1,105 @@
+// A task loads one tile in FP32, quantizes its rows, transposes it and does the same again.
+#include "kernels/block_scaled.h"
+
+#include <array>
+#include <memory>
+
+#include "cpu/rows.h"
+#include "cpu/simd.h"
+#include "runtime/error.h"
+#include "runtime/threads.h"
+
+namespace octavo {
+namespace cpu {
+namespace {
+
+constexpr int64_t kTile = kTileRows;
+
+struct Square {
+  float values[kTile][kTile];
+  uint32_t amaxes[kTile][kTile / kNvBlock];  // of each block, as bits
+
+  void transpose() {
+    for (int64_t r = 0; r < kTile; ++r) {
+      for (int64_t c = 0; c < r; ++c) std::swap(values[r][c], values[c][r]);
+    }
+  }
+
+  void measure(const Quantizer& quantizer) {
+    const int64_t block = quantizer.block();
+    const int64_t height = quantizer.square ? block : 1;
+    for (int64_t first = 0; first < kTile; first += height) {
+      for (int64_t b = 0; b < kTile / block; ++b) {
+        uint32_t bits = 0;
+        for (int64_t r = first; r < first + height; ++r) bits = largest_magnitude(&values[r][b * block], block, bits);
+        for (int64_t r = first; r < first + height; ++r) amaxes[r][b] = bits;
+      }
+    }
+  }
+};
+
+// The square starts at (row, column) of the copy.
+void quantize_rows(const BlockArgs& args, int direction, Square& square, int64_t row, int64_t column) {
+  const BlockSink& sink = args.sinks[0];
+  const BlockCopy& copy = sink.copies[direction];
+  const ScaleLayout& layout = copy.layout;
+  if (args.measure ? copy.amax == nullptr : copy.codes == nullptr) return;
+  if (copy.hadamard) {
+    for (auto& values : square.values) {
+      for (int64_t c = 0; c < kTile; c += kNvBlock) hadamard_transform(values + c);
+    }
+  }
+  square.measure(sink.quantizer);
+  const int64_t block = sink.quantizer.block();
+  for (int64_t r = 0; r < kTile; ++r) {
+    for (int64_t c = 0; c < kTile; c += block) {
+      const uint32_t bits = square.amaxes[r][c / block];
+      const float* values = &square.values[r][c];
+      const bool inside = row + r < layout.rows && column + c < layout.columns;
+      if (args.measure) {
+        if (inside) fold_amax(copy.amax + (copy.scales_rows ? row + r : 0), bits);
+      } else if (sink.quantizer.scheme == Scheme::kNv) {
+        vectorized([&](auto /*vectors*/) {
+          store_nv_block(args, sink, direction, row + r, column + c, values, from_bits(bits));
+        });
+      } else {
+        const float scale = fp8_scale(sink, copy, row + r, column + c, from_bits(bits));
+        if (!inside) continue;
+        cast(sink.quantizer.format, values, lesser(block, layout.columns - column - c), scale,
+             copy.codes + (row + r) * layout.columns + column + c);
+      }
+    }
+  }
+}
+
+void quantize_tile(const BlockArgs& args, int64_t row, int64_t column) {
+  const BlockSink& sink = args.sinks[0];
+  const int64_t rows = lesser(kTile, args.rows - row);
+  const int64_t columns = lesser(kTile, args.columns - column);
+  const auto square = std::make_unique<Square>();
+  for (int64_t r = 0; r < rows; ++r) {
+    load(args.dtype, args.x, (row + r) * args.x_stride + column, columns, square->values[r]);
+  }
+  if (sink.tile_sums != nullptr) {
+    std::array<float, kTile> sums{};
+    for (const float* values : square->values)
+      for_each(kTile, [=, to = sums.data()](int64_t i) { to[i] += values[i]; });
+    store(DType::kFloat32, sink.tile_sums, row / kTile * sink.columns + column, columns, sums.data());
+  }
+  quantize_rows(args, 0, *square, row, column);
+  if (sink.copies[1].codes == nullptr && sink.copies[1].amax == nullptr) return;
+  square->transpose();
+  quantize_rows(args, 1, *square, column, row);
+}
+
+}  // namespace
+}  // namespace cpu
+
+void run(Cpu /*cpu*/, const BlockArgs& args) {
+  if (args.producer != Producer::kCopy) fail(OCTAVO_FAILED, "the CPU fuses no producer with block scaling");
+  const int64_t across = ceil_div(args.columns, cpu::kTile);
+  parallel_for(ceil_div(args.rows, cpu::kTile) * across,
+               [&](int64_t task) { cpu::quantize_tile(args, task / across * cpu::kTile, task % across * cpu::kTile); });
+}
+
+}  // namespace octavo

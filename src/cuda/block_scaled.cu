@@ -1,0 +1,290 @@
+// Quantizes 128 x 128 tiles by rows and by columns, with a scale for each row, block or square.
+//
+// The producer's patches, rounded to the compute dtype, are staged in shared memory. For each copy a thread then
+// gathers four runs: the same 16 places in four neighbouring rows of that copy. Eight lanes span a row and a warp 16
+// rows, so a block's amax takes at most three shuffles, and a row's codes leave as one 128-byte line.
+#include "cuda/cast.cuh"
+#include "cuda/producers.cuh"
+#include "kernels/block_scaled.h"
+
+namespace octavo {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kTile = kTileRows;
+constexpr int kPassRows = kThreads / (kTile / kPack) * kPatchRows;
+constexpr int kRun = 16;
+constexpr int kLanes = kTile / kRun;  // that span a row
+constexpr int kRuns = 4;              // of one thread
+
+template <class T>
+struct Run {
+  Pack<T> halves[2];
+};
+
+template <class T>
+struct Stage {
+  Pack<T> packs[kTile][kTile / kPack];
+
+  // The swizzle spreads eight lanes over the banks, whether they are two packs or 16 rows apart.
+  __device__ __forceinline__ Pack<T>& at(unsigned row, unsigned pack) {
+    return packs[row][pack ^ (pack / 8) ^ (row / kRun)];
+  }
+
+  __device__ __forceinline__ void gather_rows(Run<T> (&runs)[kRuns]) {
+    const unsigned row = threadIdx.x / kLanes * kRuns, pack = threadIdx.x % kLanes * 2;
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        runs[i].halves[half] = Pack<T>::load(reinterpret_cast<const T*>(&at(row + i, pack + half)));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void gather_columns(Run<T> (&runs)[kRuns]) {
+    const unsigned column = threadIdx.x / kLanes * kRuns, row = threadIdx.x % kLanes * kRun;
+    const T* first = reinterpret_cast<const T*>(&at(row, column / kPack)) + column % kPack;
+    if constexpr (sizeof(T) == 4) {
+#pragma unroll
+      for (int r = 0; r < kRun; ++r) {
+        const uint4 quad = *reinterpret_cast<const uint4*>(first + r * kTile);
+        const uint32_t words[kRuns] = {quad.x, quad.y, quad.z, quad.w};
+#pragma unroll
+        for (int i = 0; i < kRuns; ++i) runs[i].halves[r / kPack].words[r % kPack] = words[i];
+      }
+    } else {
+#pragma unroll
+      for (int r = 0; r < kRun; r += 2) {
+        const uint2 even = *reinterpret_cast<const uint2*>(first + r * kTile);
+        const uint2 odd = *reinterpret_cast<const uint2*>(first + (r + 1) * kTile);
+#pragma unroll
+        for (int i = 0; i < kRuns; ++i) {
+          runs[i].halves[r / kPack].words[r % kPack / 2] =
+              __byte_perm(i < 2 ? even.x : even.y, i < 2 ? odd.x : odd.y, i % 2 == 0 ? 0x5410 : 0x7632);
+        }
+      }
+    }
+  }
+};
+
+// The maximum over the lanes whose numbers differ only in the bits from `first` to below `end`.
+__device__ __forceinline__ uint32_t lanes_max(uint32_t bits, int first, int end) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    if (distance >= first && distance < end) bits = max(bits, __shfl_xor_sync(kFullWarp, bits, distance));
+  }
+  return bits;
+}
+
+template <class T>
+__device__ __forceinline__ void unpack(const Run<T>& run, bool hadamard, float (&values)[kRun]) {
+#pragma unroll
+  for (int j = 0; j < kRun; ++j) values[j] = run.halves[j / kPack][j % kPack];
+  if (hadamard) hadamard_transform(values);
+}
+
+// NVFP4's long steps are calls, to keep the kernels small.
+template <class T>
+__device__ __noinline__ uint32_t transformed_amax(Run<T> run) {
+  float values[kRun];
+  unpack(run, true, values);
+  uint32_t bits = 0;
+#pragma unroll
+  for (const float value : values) bits = max(bits, magnitude_bits(value));
+  return bits;
+}
+
+template <class T>
+__device__ __noinline__ void store_nv_run(const BlockArgs& args, int direction, int64_t row, int64_t column, Run<T> run,
+                                          float amax) {
+  float values[kRun];
+  unpack(run, args.sinks[0].copies[direction].hadamard, values);
+  store_nv_block(args, args.sinks[0], direction, row, column, values, amax);
+}
+
+template <class T>
+__device__ __forceinline__ uint32_t run_amax(const Run<T>& run) {
+  Amax<T> amax;
+  amax.add(run.halves[0]);
+  amax.add(run.halves[1]);
+  return amax.bits();
+}
+
+// Gives every run the amax of its square. The whole thread block calls this.
+__device__ __forceinline__ void share_over_square(int block, uint32_t (&amaxes)[kRuns]) {
+  __shared__ uint32_t by_warp[kThreads / 32][kLanes];
+  uint32_t bits = lanes_max(max(max(amaxes[0], amaxes[1]), max(amaxes[2], amaxes[3])), kLanes, 32);
+  const unsigned warp = threadIdx.x / 32, warps = block / kRun;
+  __syncthreads();
+  if (threadIdx.x % 32 < kLanes) by_warp[warp][threadIdx.x % kLanes] = bits;
+  __syncthreads();
+  for (unsigned other = 1; other < warps; ++other) bits = max(bits, by_warp[warp ^ other][threadIdx.x % kLanes]);
+#pragma unroll
+  for (uint32_t& amax : amaxes) amax = bits;
+}
+
+// `row` is the first of the thread's rows in the copy.
+__device__ __forceinline__ void fold_amaxes(const BlockCopy& copy, int64_t row, const uint32_t (&amaxes)[kRuns]) {
+  auto* to = reinterpret_cast<unsigned*>(copy.amax);
+  if (copy.scales_rows) {
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      const uint32_t bits = lanes_max(amaxes[i], 1, kLanes);
+      if (threadIdx.x % kLanes == 0 && row + i < copy.layout.rows) atomicMax(to + row + i, bits);
+    }
+    return;
+  }
+  const uint32_t bits = lanes_max(max(max(amaxes[0], amaxes[1]), max(amaxes[2], amaxes[3])), 1, 32);
+  if (threadIdx.x % 32 == 0 && bits > *static_cast<volatile unsigned*>(to)) atomicMax(to, bits);
+}
+
+// The runs are columns of the matrix, from `column` on.
+template <class T>
+__device__ __forceinline__ void store_sums(const BlockSink& sink, int64_t tile_row, int64_t column,
+                                           const Run<T> (&runs)[kRuns]) {
+#pragma unroll
+  for (int i = 0; i < kRuns; ++i) {
+    float sum = 0;
+#pragma unroll
+    for (int j = 0; j < kPack; ++j) sum += runs[i].halves[0][j] + runs[i].halves[1][j];
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2) sum += __shfl_xor_sync(kFullWarp, sum, distance);
+    if (threadIdx.x % kLanes == 0 && column + i < sink.columns)
+      sink.tile_sums[tile_row * sink.columns + column + i] = sum;
+  }
+}
+
+template <DType kFormat, class T>
+__device__ __forceinline__ uint4 cast_run(const Run<T>& run, float scale) {
+  const uint2 low = cast_pack<kFormat>(run.halves[0], scale), high = cast_pack<kFormat>(run.halves[1], scale);
+  return {low.x, low.y, high.x, high.y};
+}
+
+// One copy of one staged tile, which starts at (tile_row, tile_column) of the sink's matrix.
+template <bool kNv, class T>
+__device__ __forceinline__ void quantize_copy(const BlockArgs& args, const BlockSink& sink, int direction,
+                                              int64_t tile_row, int64_t tile_column, Stage<T>& stage) {
+  const BlockCopy& copy = sink.copies[direction];
+  const bool wanted = args.measure ? copy.amax != nullptr : copy.codes != nullptr;
+  const bool summed = direction == 1 && sink.tile_sums != nullptr;
+  if (!wanted && !summed) return;
+  const int64_t row = (direction == 0 ? tile_row : tile_column) + threadIdx.x / kLanes * kRuns;
+  const int64_t column = (direction == 0 ? tile_column : tile_row) + threadIdx.x % kLanes * kRun;
+  Run<T> runs[kRuns];
+  if (direction == 0) {
+    stage.gather_rows(runs);
+  } else {
+    stage.gather_columns(runs);
+  }
+  if (summed) store_sums(sink, tile_row / kTile, row, runs);
+  if (!wanted) return;
+
+  uint32_t amaxes[kRuns];
+#pragma unroll
+  for (int i = 0; i < kRuns; ++i) {
+    amaxes[i] = run_amax(runs[i]);
+    if constexpr (kNv) {
+      if (copy.hadamard) amaxes[i] = transformed_amax(runs[i]);
+    }
+  }
+  if (args.measure) return fold_amaxes(copy, row, amaxes);
+  const int block = sink.quantizer.block();
+#pragma unroll
+  for (uint32_t& amax : amaxes) amax = lanes_max(amax, 1, block / kRun);
+  if (sink.quantizer.square) share_over_square(block, amaxes);
+
+#pragma unroll
+  for (int i = 0; i < kRuns; ++i) {
+    if constexpr (kNv) {
+      store_nv_run(args, direction, row + i, column, runs[i], from_bits(amaxes[i]));
+    } else {
+      const float scale = fp8_scale(sink, copy, row + i, column, from_bits(amaxes[i]));
+      const uint4 codes = sink.quantizer.format == DType::kE4M3 ? cast_run<DType::kE4M3>(runs[i], scale)
+                                                                : cast_run<DType::kE5M2>(runs[i], scale);
+      if (row + i < copy.layout.rows && column < copy.layout.columns) {
+        *reinterpret_cast<uint4*>(copy.codes + (row + i) * copy.layout.columns + column) = codes;
+      }
+    }
+  }
+}
+
+template <class Make, class T, bool kNv>
+constexpr int kResidentBlocks = sizeof(T) == 4 || Make::kParts > 1 || kNv ? 2 : 3;
+
+template <class Make, class T, bool kNv>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<Make, T, kNv>)
+    block_scaled_kernel(const __grid_constant__ BlockArgs args, unsigned across, bool whole) {
+  extern __shared__ uint4 shared[];
+  auto* stages = reinterpret_cast<Stage<T>*>(shared);
+  // The passes run in opposite directions, so each starts on what its predecessor left in the L2 cache.
+  const unsigned tile = args.measure ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
+  const int64_t row = int64_t{tile / across} * kTile, column = int64_t{tile % across} * kTile;
+#pragma unroll 1
+  for (int pass = 0; pass < kTile / kPassRows; ++pass) {
+    const unsigned first = pass * kPassRows + threadIdx.x / 16 * kPatchRows, pack = threadIdx.x % 16;
+    Place place{row + first, column + pack * kPack};
+    place.rows = min(pack_count(place.row, args.rows), kPatchRows);
+    place.columns = pack_count(place.column, args.columns);
+    place.whole = whole;
+    Patch<T> parts[Make::kParts];
+    Make::template compute<T>(args, place, parts);
+#pragma unroll
+    for (int part = 0; part < Make::kParts; ++part) {
+      zero_outside(place, parts[part]);
+#pragma unroll
+      for (int i = 0; i < kPatchRows; ++i)
+        parts[part][i].store(reinterpret_cast<T*>(&stages[part].at(first + i, pack)));
+    }
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int step = 0; step < 2 * Make::kParts; ++step) {
+    const int part = step / 2;
+    const bool main = part < Make::kMainParts;
+    quantize_copy<kNv>(args, args.sinks[main ? 0 : 1], step % 2, row, column + (main ? part * args.columns : 0),
+                       stages[part]);
+  }
+}
+
+template <class Make, class T, bool kNv = false>
+void launch_tiles(Cuda cuda, const BlockArgs& args) {
+  const int64_t across = ceil_div(args.columns, kTile);
+  const Launch shape{blocks_for(ceil_div(args.rows, kTile) * across), kThreads, Make::kParts * sizeof(Stage<T>)};
+  launch(cuda, "block_scaled", block_scaled_kernel<Make, T, kNv>, shape, args, blocks_for(across),
+         has_whole_packs(args));
+}
+
+template <class Make>
+void launch_fused(Cuda cuda, const BlockArgs& args) {
+  if (args.dtype == DType::kFloat16) return launch_tiles<Make, __half>(cuda, args);
+  launch_tiles<Make, __nv_bfloat16>(cuda, args);
+}
+
+template <bool kBackward>
+void launch_activation(Cuda cuda, const BlockArgs& args) {
+  if (args.activation.gated) return launch_fused<ActivationProducer<true, kBackward>>(cuda, args);
+  launch_fused<ActivationProducer<false, kBackward>>(cuda, args);
+}
+
+}  // namespace
+
+void run(Cuda cuda, const BlockArgs& args) {
+  switch (args.producer) {
+    case Producer::kCopy:
+      return with_float_type(args.dtype, [&]<class T>() {
+        if (args.sinks[0].quantizer.scheme == Scheme::kNv) return launch_tiles<CopyProducer, T, true>(cuda, args);
+        launch_tiles<CopyProducer, T>(cuda, args);
+      });
+    case Producer::kNorm:
+      return launch_fused<NormProducer>(cuda, args);
+    case Producer::kActivation:
+      return launch_activation<false>(cuda, args);
+    case Producer::kActivationGradient:
+      return launch_activation<true>(cuda, args);
+    case Producer::kCombine:
+      fail(OCTAVO_FAILED, "block scaling is not fused with combine");
+  }
+}
+
+}  // namespace octavo
