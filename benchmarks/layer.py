@@ -87,7 +87,8 @@ def prepare(names: list[str], problem: Problem, allow_compile: bool) -> tuple[di
             continue
         reference = reference or results
         errors = measure.relative_errors(results, reference)
-        bound = measure.FP8_BOUND if contender.quantized else measure.BF16_BOUND
+        quantized_bound = measure.FP4_BOUND if contender.recipe == "NVFP4BlockScaling" else measure.FP8_BOUND
+        bound = quantized_bound if contender.quantized else measure.BF16_BOUND
         if beyond := [f"{tensor} by {error:.3f}" for tensor, error in errors.items() if not error <= bound]:
             rows[name] = {"status": "disagrees", "reason": f"{', '.join(beyond)}; the bound is {bound}"}
         else:

@@ -20,6 +20,7 @@ HOST_TIMED_STEPS = 3
 # to E5M2 0.053, and up to sixteen casts, four of them to E5M2, lie behind a gradient: 0.14 as a root of squares.
 BF16_BOUND = 0.03
 FP8_BOUND = 0.25
+FP4_BOUND = 0.7  # one cast to E2M1 adds about 0.1, and 0.14 with stochastic rounding
 
 
 def warm_results(layer: Layer) -> dict[str, torch.Tensor]:

@@ -116,6 +116,8 @@ class Trainer:
     def _step(self, step: int) -> torch.Tensor:
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate(self.settings, step)
+        # Stochastic rounding draws from the generator, and a resumed run must draw the same.
+        torch.manual_seed(self.settings.seed * self.settings.steps + step)
         loss = self.model.loss(self.corpus.train.index_select(0, self.order[step]))
         torch.autograd.backward(loss)
         torch.nn.utils.clip_grad_norm_(self.parameters, 1.0)
