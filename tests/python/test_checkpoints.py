@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint
 from safetensors.torch import load, load_file, save
 
 import octavo.pytorch as te
@@ -192,3 +193,17 @@ def test_reset_parameters_materializes_a_meta_layer():
     assert not module.fc1_bias.any()
     (results,) = train(module, range(1))
     assert all(results[name].isfinite().all() and results[name].any() for name, _ in module.named_parameters())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_sharded_checkpoint_fills_a_layer_that_never_ran(device, tmp_path):
+    trained, fresh = (build(te.LayerNormMLP, 16, 24, dtype=FP32, device=device) for _ in range(2))
+    x, dy = random((5, 16), FP32, device), random((5, 16), FP32, device)
+    for gain in (1, 30, 2):
+        step(trained, gain * x, dy, "delayed")
+    torch.distributed.checkpoint.save(trained.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    te.allocate_scaling_state(fresh, RECIPE)
+    state = fresh.state_dict()
+    torch.distributed.checkpoint.load(state, checkpoint_id=tmp_path, no_dist=True)
+    fresh.load_state_dict(state)
+    assert_same(step(fresh, x, dy, "delayed"), step(trained, x, dy, "delayed"))

@@ -8,6 +8,7 @@ from octavo.pytorch._explain import explain, strict
 from octavo.pytorch._graph import make_graphed_callables
 from octavo.pytorch._linear import LayerNormLinear, Linear
 from octavo.pytorch._mlp import LayerNormMLP
+from octavo.pytorch._module import allocate_scaling_state
 from octavo.pytorch._multihead import MultiheadAttention
 from octavo.pytorch._norm import LayerNorm, RMSNorm
 from octavo.pytorch._offload import get_cpu_offload_context, mark_not_offload
@@ -58,6 +59,7 @@ __all__ = [
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",
+    "allocate_scaling_state",
     "apply_rotary_pos_emb",
     "autocast",
     "check_fp8_block_scaling_support",

@@ -11,6 +11,7 @@ from octavo.pytorch import _extra_state
 from octavo.pytorch._recompute import Visits
 from octavo.pytorch._request import Request, RngTracker, forked
 from octavo.pytorch._scaling import ScalingState
+from octavo.recipe import Recipe
 
 Device = torch.device | str | int | None
 InitMethod = Callable[[Tensor], object] | None
@@ -118,6 +119,19 @@ class Module(nn.Module):
             replaced = any(prefix + name in state_dict for name in self._parameters)
             state_dict[prefix + _EXTRA_STATE] = None if replaced else self.get_extra_state()
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+def allocate_scaling_state(model: nn.Module, recipe: Recipe) -> None:
+    """Gives every Octavo layer in `model` the state that `recipe` needs, as its first training step would.
+
+    A loader that fills a state dict in place, such as `torch.distributed.checkpoint`, needs those entries to exist.
+    """
+    history = recipe._settings().history
+    for module in model.modules():
+        if history and isinstance(module, Module):
+            for state in module._scaling:
+                device = next(module.parameters()).device
+                state.for_training(history, torch.device("cpu") if device.type == "meta" else device)
 
 
 class NormedModule(Module):
