@@ -56,12 +56,20 @@ class QParams:
     fp4_2d_quantization: bool = False
 
 
+@dataclass(frozen=True, eq=False)
+class _Custom:
+    """A recipe with functions of its own, which the front end must call."""
+
+    recipe: "DelayedScaling"
+
+
 class _History(NamedTuple):
     """What delayed scaling needs beyond the options of a layer."""
 
     length: int
     most_recent: bool
     targets: tuple[float, float]  # what an amax is scaled to, forward and backward
+    custom: _Custom | None = None
 
 
 class _Settings(NamedTuple):
@@ -222,12 +230,10 @@ class DelayedScaling(Recipe):
     def _settings(self) -> _Settings:
         _checks.require(self.backward_override is None, self, "backward_override", "None", self.backward_override)
         _checks.require(-24 <= self.margin <= 24, self, "margin", "from -24 to 24", self.margin)
-        _checks.not_yet(
-            self,
-            amax_compute_algo=callable(self.amax_compute_algo),
-            scaling_factor_compute_algo=self.scaling_factor_compute_algo,
-        )
-        algorithm = _checks.one_of(self, "amax_compute_algo", str(self.amax_compute_algo), ("max", "most_recent"))
+        algorithm, scaler = self.amax_compute_algo, self.scaling_factor_compute_algo
+        if not callable(algorithm):
+            _checks.one_of(self, "amax_compute_algo", algorithm, ("max", "most_recent"))
+        _checks.require(scaler is None or callable(scaler), self, "scaling_factor_compute_algo", "a function", scaler)
         options = self._fp8_options(_FAST, _SPLIT, _SPLIT)
         if self.margin:
             options += [f"{name}.margin={float(self.margin)}" for name in _OPERANDS]
@@ -236,6 +242,7 @@ class DelayedScaling(Recipe):
             length=_checks.size(self, "amax_history_len", self.amax_history_len),
             most_recent=algorithm == "most_recent",
             targets=(maxima.max_fwd / 2**self.margin, maxima.max_bwd / 2**self.margin),
+            custom=_Custom(self) if callable(algorithm) or scaler is not None else None,
         )
         return _Settings(" ".join(options), history)
 

@@ -31,12 +31,17 @@ Tensor Call::floats(const std::string& name) {
   fail(OCTAVO_INVALID_DTYPE, name, " must have dtype float32, float16 or bfloat16, got ", tensor.dtype);
 }
 
-Tensor Call::state(const std::string& name, DType dtype, const Shape& shape) {
-  if (!has(name)) return {};
+Tensor Call::exact(const std::string& name, DType dtype, const Shape& shape) {
   Tensor tensor = input(name);
   if (tensor.dtype != dtype) fail(OCTAVO_INVALID_DTYPE, name, " must have dtype ", dtype, ", got ", tensor.dtype);
   require(tensor.shape == shape, name, " must have shape ", shape, ", got ", tensor.shape);
   require(tensor.is_dense(), name, " must be contiguous, got strides ", tensor.strides);
+  return tensor;
+}
+
+Tensor Call::state(const std::string& name, DType dtype, const Shape& shape) {
+  if (!has(name)) return {};
+  Tensor tensor = exact(name, dtype, shape);
   builder_.allow_any_address(tensor);
   return tensor;
 }

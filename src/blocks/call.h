@@ -35,7 +35,9 @@ class Call {
   Tensor input(const std::string& name);
   // An input as it came, in float32, float16 or bfloat16.
   Tensor floats(const std::string& name);
-  // A small input that has exactly this dtype and shape, and is dense but maybe not aligned. Absent if not given.
+  // A dense input that has exactly this dtype and shape.
+  Tensor exact(const std::string& name, DType dtype, const Shape& shape);
+  // Likewise, but it may start at any element, and is absent if not given.
   Tensor state(const std::string& name, DType dtype, const Shape& shape);
 
   // The first input that an op computes on. It fixes the compute dtype, unless the option `dtype` does.

@@ -7,6 +7,7 @@
 
 #include "blocks/call.h"
 #include "blocks/recipe.h"
+#include "blocks/weight.h"
 #include "ops/produce.h"
 
 namespace octavo {
@@ -30,17 +31,15 @@ class Linear {
   void parameter_gradients(const Operand& dy, const Operand& x);
 
  private:
-  Operand load_weight(const Quantization& quantization);
-
   Call& call_;
   Builder& builder_;
   std::string name_;
   Recipe recipe_;
-  std::vector<Tensor> weights_, biases_;
+  Weight weight_;
+  std::vector<Tensor> biases_;
   Tensor scaling_;
   RoundingSite rounding_;
   int64_t out_features_ = 0;
-  Operand weight_;
   DropoutSite dropout_;
 };
 

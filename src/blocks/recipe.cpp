@@ -3,11 +3,21 @@
 #include <cmath>
 
 #include "formats/microscaling.h"
+#include "ops/block_scaled.h"
 #include "ops/copy.h"
 #include "ops/dequantize.h"
 #include "ops/gemm.h"
 
 namespace octavo {
+namespace {
+
+Tensor read_scales(Call& call, const std::string& name, DType dtype, const std::optional<Shape>& shape) {
+  if (!shape) return {};
+  require(call.has(name), "input ", name, " is required");
+  return call.exact(name, dtype, *shape);
+}
+
+}  // namespace
 
 Quantizer read_scheme(Options& options, const std::string& operand, DType format) {
   Quantizer quantizer{format};
@@ -45,6 +55,22 @@ std::optional<Quantizer> read_quantizer(Options& options, const std::string& ope
   return quantizer;
 }
 
+Factor read_quantized_factor(Call& call, const std::string& name) {
+  const Tensor data = call.input(name);
+  if (!holds_codes(data.dtype)) {
+    fail(OCTAVO_INVALID_DTYPE, name, " must be quantized, as FP8 or as uint8 for pairs of E2M1, got ", data.dtype);
+  }
+  const Quantizer quantizer = read_scheme(call.options(), name, data.dtype);
+  require(data.rank() == 2 && data.is_dense() && data.shape[0] % quantizer.padding() == 0 &&
+              data.shape[1] * quantizer.values_per_byte() % quantizer.padding() == 0,
+          name, " must be a contiguous matrix padded to multiples of ", quantizer.padding(), ", got shape ",
+          data.shape);
+  const CopyShapes shapes = copy_shapes(quantizer, data.shape[0], data.shape[1] * quantizer.values_per_byte(), false);
+  return {data, read_scales(call, name + ".scale_inv", DType::kFloat32, shapes.scale_inv),
+          call.options().integer(name + ".rows", 0, data.shape[0], data.shape[0]),
+          read_scales(call, name + ".block_scales", quantizer.block_scale_dtype(), shapes.block_scales), quantizer};
+}
+
 Recipe::Recipe(Options& options, const std::string& layer) {
   auto read = [&](const char* operand) {
     const std::string own = within(layer, operand);
@@ -60,6 +86,7 @@ Recipe::Recipe(Options& options, const std::string& layer) {
   fast_dgrad = options.flag("dgrad.fast_accumulation");
   fast_wgrad = options.flag("wgrad.fast_accumulation");
   record_amax = options.flag("record_amax", true);
+  calibrates = options.flag("calibrate");
   backward = options.choice<Backward>(
       "backward", {{"high_precision", Backward::kHighPrecision}, {"dequantized", Backward::kDequantized}}, backward);
   const auto& [input, weight, gradient] = quantizers;
@@ -71,15 +98,16 @@ Recipe::Recipe(Options& options, const std::string& layer) {
 }
 
 Quantization Recipe::quantization(Slot slot, const Tensor& scaling, const RoundingSite& rounding) const {
-  if (slot == Slot::kGradient && backward != Backward::kQuantized) return {};
+  if (slot == Slot::kGradient && (backward != Backward::kQuantized || calibrates)) return {};
   Quantization result{quantizers.at(static_cast<size_t>(slot))};
   if (slot == Slot::kGradient) result.rounding = rounding;
+  require(scaling || !calibrates, "option calibrate needs a delayed-scaling state for each linear layer");
   if (!scaling) return result;
   require(!result.has_many_scales(), "a delayed-scaling state needs the scheme tensor for every operand");
   const Tensor column = scaling.slice(1, static_cast<int64_t>(slot), 1);
   result.scale = column.slice(0, 0, 1);
   if (record_amax) result.amax = column.slice(0, 1, 1);
-  return result;
+  return calibrates ? Quantization{.amax = result.amax} : result;
 }
 
 Factor Recipe::backward_factor(Builder& builder, const Operand& operand, DType dtype) const {

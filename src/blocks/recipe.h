@@ -14,6 +14,10 @@ Quantizer read_scheme(Options& options, const std::string& operand, DType format
 // Those, and `<operand>.format`, `.margin`, `.amax_epsilon`, `.hadamard` and `.stochastic`. Empty without a format.
 std::optional<Quantizer> read_quantizer(Options& options, const std::string& operand);
 
+inline bool holds_codes(DType dtype) { return is_fp8(dtype) || dtype == kE2M1Pairs; }
+// One copy as `quantize` gives it: the input `name`, its scales, and the options of read_scheme().
+Factor read_quantized_factor(Call& call, const std::string& name);
+
 // What the backward pass multiplies. With the last two its gradients are not quantized.
 enum class Backward : uint8_t { kQuantized, kHighPrecision, kDequantized };
 
@@ -33,6 +37,7 @@ struct Recipe {
   std::array<std::optional<Quantizer>, kSlots> quantizers;  // all three or none
   bool fast_fprop = false, fast_dgrad = false, fast_wgrad = false;
   bool record_amax = true;
+  bool calibrates = false;  // records the amaxes of inputs and weights, and quantizes nothing
   Backward backward = Backward::kQuantized;
 };
 

@@ -2,7 +2,6 @@
 #include "blocks/attention.h"
 #include "blocks/catalog.h"
 #include "blocks/mlp.h"
-#include "ops/block_scaled.h"
 #include "ops/copy.h"
 #include "ops/dequantize.h"
 #include "ops/gemm.h"
@@ -50,31 +49,6 @@ Tensor heads_of(Call& call, const std::string& name, const Tensor& tensor) {
           " must have four axes (sequence and batch, heads, size), the last two not empty, got shape ", tensor.shape);
   const bool usable = tensor.dtype == call.dtype() && tensor.strides[3] == 1;
   return usable ? tensor : duplicate(call.builder(), tensor, call.dtype());
-}
-
-bool holds_codes(DType dtype) { return is_fp8(dtype) || dtype == kE2M1Pairs; }
-
-Tensor read_scales(Call& call, const std::string& name, DType dtype, const std::optional<Shape>& shape) {
-  if (!shape) return {};
-  require(call.has(name), "input ", name, " is required");
-  return duplicate(call.builder(), call.state(name, dtype, *shape), dtype);  // cuBLASLt wants them aligned
-}
-
-// One copy as `quantize` gives it.
-Factor read_quantized_factor(Call& call, const std::string& name) {
-  const Tensor data = call.input(name);
-  if (!holds_codes(data.dtype)) {
-    fail(OCTAVO_INVALID_DTYPE, name, " must be quantized, as FP8 or as uint8 for pairs of E2M1, got ", data.dtype);
-  }
-  const Quantizer quantizer = read_scheme(call.options(), name, data.dtype);
-  require(data.rank() == 2 && data.is_dense() && data.shape[0] % quantizer.padding() == 0 &&
-              data.shape[1] * quantizer.values_per_byte() % quantizer.padding() == 0,
-          name, " must be a contiguous matrix padded to multiples of ", quantizer.padding(), ", got shape ",
-          data.shape);
-  const CopyShapes shapes = copy_shapes(quantizer, data.shape[0], data.shape[1] * quantizer.values_per_byte(), false);
-  return {data, read_scales(call, name + ".scale_inv", DType::kFloat32, shapes.scale_inv),
-          call.options().integer(name + ".rows", 0, data.shape[0], data.shape[0]),
-          read_scales(call, name + ".block_scales", quantizer.block_scale_dtype(), shapes.block_scales), quantizer};
 }
 
 Factor plain_factor(Call& call, const std::string& name, const Tensor& data) {

@@ -12,9 +12,10 @@ using Produce = Kernel<ProduceArgs>;
 
 // The source is computed twice rather than stored in between, which never moves more bytes.
 Tensor measure(Builder& builder, const Source& source, const Quantization& quantization) {
-  if (!quantization.quantizer || quantization.repeated) return {};
-  if (source.measured) return source.measured;
-  Tensor amax = builder.zeros(DType::kFloat32, {1});
+  const bool only_records = !quantization.quantizer && quantization.amax;
+  if (!only_records && (!quantization.quantizer || quantization.repeated)) return {};
+  if (!only_records && source.measured) return source.measured;
+  Tensor amax = only_records ? quantization.amax : builder.zeros(DType::kFloat32, {1});
   Produce kernel;
   source.bind(kernel);
   kernel->measure = true;

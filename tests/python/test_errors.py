@@ -73,11 +73,6 @@ def test_a_hook_on_a_fused_part_is_not_skipped_silently():
         module(torch.ones(5, 2, 16))
 
 
-def test_calibration_is_unsupported():
-    with pytest.raises(NotImplementedError, match="calibrating"), te.autocast(enabled=False, calibrating=True):
-        pass
-
-
 @each(
     "name,argument,value",
     [

@@ -37,6 +37,7 @@ from octavo.pytorch._support import (
     is_nvfp4_available,
 )
 from octavo.pytorch._transformer import TransformerLayer
+from octavo.pytorch._weights import fp8_model_init, quantized_model_init
 
 __all__ = [
     "CudaRNGStatesTracker",
@@ -69,6 +70,7 @@ __all__ = [
     "checkpoint",
     "explain",
     "fp8_autocast",
+    "fp8_model_init",
     "get_cpu_offload_context",
     "get_default_recipe",
     "is_fp8_available",
@@ -78,5 +80,6 @@ __all__ = [
     "make_graphed_callables",
     "mark_not_offload",
     "parallel_cross_entropy",
+    "quantized_model_init",
     "strict",
 ]

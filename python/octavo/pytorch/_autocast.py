@@ -19,6 +19,13 @@ class Scope:
     updates: Updates  # shared with the enclosing scopes
     grad_enabled: bool  # when the outermost was entered
     backward_task: int  # the backward pass it was entered in, or -1
+    calibrating: bool = False
+
+    @property
+    def needs_python(self) -> bool:
+        """Whether a compiled graph could not describe it."""
+        history = None if self.settings is None else self.settings.history
+        return self.calibrating or (history is not None and history.custom is not None)
 
 
 class _Local(threading.local):
@@ -42,16 +49,21 @@ def autocast(
 
     Only the forward pass goes inside: the backward pass uses the recipe that it saw. Contexts nest, and an inner
     `enabled=False` switches quantization off. Delayed scales are updated when the outermost one ends.
+    With `calibrating` they learn from these calls even under `no_grad`, and even if quantization is off.
     """
     if recipe is not None and not isinstance(recipe, Recipe):
         raise TypeError(f"autocast: recipe must be an instance of a class in octavo.recipe, got {recipe!r}")
     shared = amax_reduction_group is not None and torch.distributed.get_world_size(amax_reduction_group) > 1
-    _checks.not_yet("autocast", calibrating=calibrating, amax_reduction_group=shared)
-    settings = (Float8CurrentScaling() if recipe is None else recipe)._settings() if enabled else None
+    _checks.not_yet("autocast", amax_reduction_group=shared)
+    settings = (Float8CurrentScaling() if recipe is None else recipe)._settings() if enabled or calibrating else None
+    if settings is not None and not enabled:
+        settings = settings._replace(options=settings.options + " calibrate=1") if settings.history else None
     outer = local.scope
     updates, grad_enabled = (outer.updates, outer.grad_enabled) if outer else (Updates(), torch.is_grad_enabled())
     traced = torch.compiler.is_compiling()
-    local.scope = Scope(settings, updates, grad_enabled, -1 if traced else torch._C._current_graph_task_id())
+    local.scope = Scope(
+        settings, updates, grad_enabled, -1 if traced else torch._C._current_graph_task_id(), bool(calibrating)
+    )
     try:
         yield
     finally:

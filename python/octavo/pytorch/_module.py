@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from octavo import _checks
-from octavo.pytorch import _extra_state
+from octavo.pytorch import _extra_state, _weights
+from octavo.pytorch._quantized_tensor import QuantizedTensor
 from octavo.pytorch._recompute import Visits
 from octavo.pytorch._request import Request, RngTracker, forked
 from octavo.pytorch._scaling import ScalingState
@@ -42,6 +43,7 @@ class Module(nn.Module):
         self.name = name
         self._scaling = [ScalingState() for _ in range(gemms)]
         self._visits = Visits()
+        self._storage = _weights.local.storage if gemms else None
 
     def _new_parameter(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None, device: Device) -> None:
         floats = (None, torch.float32, torch.float16, torch.bfloat16)
@@ -68,11 +70,21 @@ class Module(nn.Module):
                 setattr(self, name, nn.Parameter(real, parameter.requires_grad))
         with torch.no_grad():
             self._initialize()
+            if self._storage is not None:
+                self._quantize_weights(self._storage)
         for state in self._scaling:
             state.assign(None, (0, 0))
 
     def _initialize(self) -> None:
         pass
+
+    def _quantize_weights(self, storage: _weights.Storage) -> None:
+        weights = {name: weight for name, weight in self.named_parameters(recurse=False) if weight.dim() == 2}
+        whole = len(weights) == len(self._scaling)
+        _checks.require(whole, self, "quantized weights", "whole, as with fuse_qkv_params=True", list(weights))
+        for name, weight in weights.items():
+            if not isinstance(weight, QuantizedTensor):
+                setattr(self, name, storage.quantize(weight, self.name, name.removesuffix("weight").replace("_", ".")))
 
     def _finish_construction(self, device: Device) -> None:
         self.reset_parameters(defer_init=resolve_device(device).type == "meta")
@@ -104,6 +116,9 @@ class Module(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, parameter in self._parameters.items():
+            if isinstance(parameter, QuantizedTensor) and not keep_vars:
+                destination[prefix + name] = parameter.detach().dequantize()
         # Without scales the keys are those of PyTorch's own layers, which can then load them strictly.
         if destination[prefix + _EXTRA_STATE].numel() == 0:
             del destination[prefix + _EXTRA_STATE]

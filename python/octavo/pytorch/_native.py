@@ -175,3 +175,18 @@ def plan_for_layouts(
 def run(op: str, options: str, inputs: dict[str, Tensor]) -> list[Tensor]:
     """The outputs of a forward pass, outside autograd."""
     return plan(op, options, inputs).forward(list(inputs.values()))[0]
+
+
+def quantize(options: str, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The copies that the op `quantize` makes and the scales of each, such as `rowwise` and `rowwise_scale_inv`."""
+    planned = plan("quantize", options, inputs)
+    names = [port.name.replace(".", "_") for port in planned.ports[FORWARD] if port.role == OUTPUT]
+    parts = dict(zip(names, planned.forward(list(inputs.values()))[0], strict=True))
+    if (shared := parts.pop("scale_inv", None)) is not None:
+        parts |= {f"{name}_scale_inv": shared.clone() for name in parts}
+    return parts
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """Drawn on the device, so that checkpoints and CUDA graphs treat it like any other random op."""
+    return torch.randint(2**60, (2,), device=device) * 4

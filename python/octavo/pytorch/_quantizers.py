@@ -11,7 +11,6 @@ from torch import Tensor
 from octavo import _checks
 from octavo.pytorch import _native
 from octavo.pytorch._quantized_tensor import QuantizedTensor
-from octavo.pytorch._request import draw_seed
 from octavo.recipe import _options, _Quantizer
 
 
@@ -83,12 +82,7 @@ class Quantizer(_Quantizer):
         values = tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor.resolve_neg()
         inputs = {"x": values.detach(), **self._state(tensor.device)}
         usage = f"rowwise={bool(self.rowwise):d} columnwise={bool(self.columnwise):d}"
-        plan = _native.plan("quantize", " ".join([*_options("", **self._translate()), usage]), inputs)
-        names = [port.name.replace(".", "_") for port in plan.ports[_native.FORWARD] if port.role == _native.OUTPUT]
-        parts = dict(zip(names, plan.forward(list(inputs.values()))[0], strict=True))
-        if (shared := parts.pop("scale_inv", None)) is not None:
-            parts |= {f"{name}_scale_inv": shared.clone() for name in parts}
-        return parts
+        return _native.quantize(" ".join([*_options("", **self._translate()), usage]), inputs)
 
 
 @dataclass(eq=False)
@@ -215,7 +209,7 @@ class NVFP4Quantizer(Quantizer):
         }
 
     def _state(self, device: torch.device) -> dict[str, Tensor]:
-        return {"seed": draw_seed(device)} if self.stochastic_rounding else {}
+        return {"seed": _native.draw_seed(device)} if self.stochastic_rounding else {}
 
 
 def _rule(power_of_two: bool, amax_epsilon: float) -> _Options:

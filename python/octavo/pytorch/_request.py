@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.pytorch import _autocast, _compiled, _native
+from octavo.pytorch import _autocast, _compiled, _native, _weights
 from octavo.pytorch._delayed import Delayed, add_scaling
 from octavo.pytorch._function import Accumulation, Function
 from octavo.pytorch._quantized_tensor import QuantizedTensor
@@ -28,11 +28,6 @@ def forked(tracker: RngTracker, name: str | None = None) -> contextlib.AbstractC
     return context
 
 
-def draw_seed(device: torch.device) -> Tensor:
-    """Drawn on the device, so that checkpoints and CUDA graphs treat it like any other random op."""
-    return torch.randint(2**60, (2,), device=device) * 4
-
-
 class Request:
     """The inputs and options of one op. Its first input sets the device."""
 
@@ -47,6 +42,7 @@ class Request:
         self.name: str | None = None  # the module's, by which a custom recipe may choose
         self._states: dict[str, ScalingState] = {}
         self._accumulating: dict[str, Tensor] = {}
+        self._plain_weights: dict[str, Sequence[Tensor]] = {}
 
     def add_parts(self, name: str, parts: Sequence[Tensor]) -> None:
         """Adds a tensor that is given as consecutive row ranges."""
@@ -63,11 +59,30 @@ class Request:
         state: ScalingState,
         accumulates: bool = False,
     ) -> None:
-        self.add_parts(prefix + "weight", weights)
+        if len(weights) == 1 and isinstance(weights[0], QuantizedTensor):
+            self.inputs[prefix + "weight"], copies = _weights.stored_copies(weights[0])
+            self._add_copies(prefix, copies)
+        else:
+            self.add_parts(prefix + "weight", weights)
+            self._plain_weights[prefix] = weights
         self.add_parts(prefix + "bias", biases)
         self._states[prefix + "scaling"] = state
         if accumulates:
             self._accumulating[prefix] = weights[0]
+
+    def _add_copies(self, prefix: str, copies: _weights.Copies) -> None:
+        self.inputs.update({f"{prefix}weight.{name}": tensor for name, tensor in copies.inputs.items()})
+        self.options += [f"{prefix}weight.{option}" for option in copies.options]
+
+    def _reuse_weights(self, settings: _Settings, training: bool) -> None:
+        """Quantizes each weight in the first microbatch only. A CUDA graph must not point at copies that go away."""
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return
+        for prefix, weights in self._plain_weights.items():
+            state, head = self._states[prefix + "scaling"], self.inputs.get(prefix + "scaling")
+            cached = None if self.is_first_microbatch else state.cached_weight
+            state.cached_weight = _weights.cached_copies(cached, weights, settings, prefix, head, training)
+            self._add_copies(prefix, state.cached_weight.copies)
 
     def add_dropout(self, option: str, rate: float, tracker: RngTracker = None) -> None:
         if rate == 0:
@@ -78,7 +93,7 @@ class Request:
     def _add_seed(self, tracker: RngTracker = None) -> None:
         if "seed" not in self.inputs:
             with forked(tracker):
-                self.inputs["seed"] = draw_seed(self.device)
+                self.inputs["seed"] = _native.draw_seed(self.device)
 
     def run(self, visits: Visits | None = None) -> Sequence[Tensor]:
         """The outputs. A module with linear layers passes its `visits`, and is quantized as `autocast` says."""
@@ -86,9 +101,9 @@ class Request:
             self.options.append(_DTYPE_OPTIONS[torch.get_autocast_dtype(self.device.type)])
         if not torch.compiler.is_compiling():
             return self._run_eagerly(visits)
-        if self._accumulating:  # a graph cannot hand a gradient to an attribute
-            return _run_outside_graph(self, visits)
         scope = _autocast.local.scope
+        if self._accumulating or (scope is not None and scope.needs_python):
+            return _run_outside_graph(self, visits)
         settings = scope.settings if scope is not None and visits is not None else None
         settings = self._add_recipe(settings, torch.is_grad_enabled())
         return _compiled.run(self.op, self.options, self.inputs, settings, visits, self._states)
@@ -144,13 +159,16 @@ class Request:
         if visit and not (scope and scope.backward_task == task):
             settings = visit.settings
         reentrant = not torch.is_grad_enabled() and inside_function() and (scope is None or scope.grad_enabled)
-        training = (reentrant or torch.is_grad_enabled()) and _native.watch.observer is None
+        calibrating = bool(scope and scope.calibrating)
+        training = (reentrant or calibrating or torch.is_grad_enabled()) and _native.watch.observer is None
         settings = self._add_recipe(settings, training)
         delayed = None
         if settings and settings.history:
             delayed = add_scaling(self.inputs, self._states, settings, self.device, training, visit)
             if not training:
                 self.options.append("record_amax=0")
+        if settings and self.is_first_microbatch is not None and not calibrating:
+            self._reuse_weights(settings, training)
         if training and task == -1:
             visits.add(settings, [state.generation for state in self._states.values()] if delayed else [], reentrant)
         return delayed

@@ -38,6 +38,7 @@ class ScalingState:
         self.head = None if tensor is None else tensor[:2]  # what a layer reads and writes
         self.targets = targets
         self.generation = Generation()
+        self.cached_weight: Any = None  # see is_first_microbatch
 
     def load(self, tensor: Tensor | None, targets: tuple[float, float]) -> None:
         """Takes new values, in place where possible, since a CUDA graph may point at the old."""
@@ -87,6 +88,34 @@ class ScalingState:
         scales = self.head[0] if generation.table is None else generation.table[generation.row]
         return scales.repeat(2, 1)
 
+    @torch.no_grad()
+    def update_with(self, history: _History) -> None:
+        """What the update kernel does, with the recipe's own functions. They see the forward slots, then the other."""
+        assert self.tensor is not None and history.custom is not None
+        recipe = history.custom.recipe
+        self.generation.table = self.tensor[:1].clone()
+        self.generation = Generation()
+        for columns, largest, target in zip(
+            (slice(2), slice(2, 3)), recipe.fp8_format.value, history.targets, strict=True
+        ):
+            scale, amaxes = self.tensor[0, columns], self.tensor[1:, columns]
+            ran = amaxes[0].isfinite() & (amaxes[0] > 0)
+            if callable(recipe.amax_compute_algo):
+                amax = recipe.amax_compute_algo(amaxes.clone())
+            else:
+                amax = amaxes[0] if history.most_recent else amaxes.amax(0)
+            if recipe.scaling_factor_compute_algo is None:
+                new = (torch.full_like(amax, target) / amax).clamp(max=torch.finfo(torch.float32).max)
+                ran_well = ran & (amax > 0)
+            else:
+                new, ran_well = (
+                    recipe.scaling_factor_compute_algo(amax, scale.where(scale > 0, 1), largest, recipe),
+                    ran,
+                )
+            scale.copy_(new.where(ran_well & new.isfinite() & (new > 0), scale))
+            amaxes.copy_(amaxes.roll(-1, 0).where(ran, amaxes))
+            amaxes[0] = 0
+
 
 class Updates:
     """The states that have gathered amaxes since they were last updated."""
@@ -106,6 +135,10 @@ class Updates:
         self._pending.clear()
         for ((options, history, *_), _), states in groups.items():
             assert history is not None
+            if history.custom is not None:
+                for state in states:
+                    state.update_with(history)
+                continue
             tensors: dict[str, Any] = {f"state.{row}": state.tensor for row, state in enumerate(states)}
             options += f" history={history.length} most_recent={history.most_recent:d}"
             (table,) = _native.run("update_scales", options, tensors)

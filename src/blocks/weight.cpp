@@ -1,0 +1,79 @@
+#include "blocks/weight.h"
+
+#include "ops/copy.h"
+#include "ops/dequantize.h"
+#include "ops/gemm.h"
+#include "ops/produce.h"
+
+namespace octavo {
+namespace {
+
+bool decodes_alike(const Quantizer& a, const Quantizer& b) {
+  return a.format == b.format && a.scheme == b.scheme && a.square == b.square && a.row_scaled == b.row_scaled &&
+         a.rule.power_of_two == b.rule.power_of_two;
+}
+
+}  // namespace
+
+int64_t count_rows(const std::vector<Tensor>& parts) {
+  int64_t rows = 0;
+  for (const Tensor& part : parts) rows += part.shape[0];
+  return rows;
+}
+
+DType widest_dtype(const std::vector<Tensor>& parts) {
+  for (const Tensor& part : parts) {
+    if (part.dtype != parts[0].dtype) return DType::kFloat32;
+  }
+  return parts[0].dtype;
+}
+
+Weight::Weight(Call& call, const std::string& name, int64_t columns)
+    : call_(call), columns_(columns), parts_(call.parts(name, {columns})) {
+  require(!parts_.empty(), "input ", name, " is required");
+  rowwise_ = read_copy(within(name, "rowwise"), rows(), columns);
+  if (!rowwise_) return;
+  columnwise_ = read_copy(within(name, "columnwise"), columns, rows());
+  quantized_only_ = call.options().flag(within(name, "quantized_only"));
+}
+
+std::optional<Factor> Weight::read_copy(const std::string& name, int64_t rows, int64_t columns) const {
+  if (!call_.has(name)) return {};
+  Factor copy = read_quantized_factor(call_, name);
+  const int64_t padding = copy.quantizer.padding();
+  const Shape shape{round_up(rows, padding), round_up(columns, padding) / copy.quantizer.values_per_byte()};
+  require(copy.data.shape == shape, name, " must have shape ", shape, ", got ", copy.data.shape);
+  copy.rows = rows;
+  return copy;
+}
+
+Operand Weight::load(const Quantization& quantization) {
+  Builder& builder = call_.builder();
+  const Builder::Scope scope(builder, "weight");
+  if (!quantized_only_ || !rowwise_) {
+    const DType dtype = quantization.quantizer ? widest_dtype(parts_) : call_.dtype();
+    return produce(builder, Source::of(concatenate(builder, parts_, dtype)), quantization);
+  }
+  const DType dtype = quantization.quantizer ? DType::kFloat32 : call_.dtype();
+  const Tensor values = dequantize(builder, *rowwise_, dtype).slice(0, 0, rows()).slice(1, 0, columns_);
+  return produce(builder, Source::of(dense(builder, values, dtype)), quantization);
+}
+
+Factor Weight::forward(const Quantization& quantization) {
+  if (rowwise_ && quantization.quantizer && decodes_alike(rowwise_->quantizer, *quantization.quantizer)) {
+    takes_copies_ = true;
+    return *rowwise_;
+  }
+  loaded_ = load(quantization);
+  return over_columns(loaded_);
+}
+
+// Only a plain weight that had to be converted is kept. Any other is cast again.
+Factor Weight::backward(const Recipe& recipe) {
+  if (takes_copies_ && columnwise_ && recipe.backward == Backward::kQuantized) return *columnwise_;
+  const Quantization again = takes_copies_ ? recipe.quantization(Slot::kWeight, {}) : loaded_.again();
+  const Operand weight = again.quantizer || quantized_only_ ? load(again) : loaded_;
+  return recipe.backward_factor(call_.builder(), weight, call_.dtype());
+}
+
+}  // namespace octavo

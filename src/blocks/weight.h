@@ -1,0 +1,40 @@
+// A linear layer's weight as a factor of its GEMMs.
+//
+// The input <name> holds its values. With <name>.rowwise, and optionally <name>.columnwise, as `quantize` gives them,
+// it comes quantized already. If those are all there is, the option <name>.quantized_only says that <name> is never to
+// be read: it then only gives the shape and dtype of the gradient.
+#pragma once
+
+#include "blocks/recipe.h"
+
+namespace octavo {
+
+// The rows of all parts together.
+int64_t count_rows(const std::vector<Tensor>& parts);
+// A parameter's own dtype, so that FP32 master weights are neither read nor written through a rounded copy.
+DType widest_dtype(const std::vector<Tensor>& parts);
+
+class Weight {
+ public:
+  Weight(Call& call, const std::string& name, int64_t columns);
+
+  [[nodiscard]] const std::vector<Tensor>& parts() const { return parts_; }
+  [[nodiscard]] int64_t rows() const { return count_rows(parts_); }
+
+  Factor forward(const Quantization& quantization);
+  Factor backward(const Recipe& recipe);
+
+ private:
+  [[nodiscard]] std::optional<Factor> read_copy(const std::string& name, int64_t rows, int64_t columns) const;
+  Operand load(const Quantization& quantization);
+
+  Call& call_;
+  int64_t columns_;
+  std::vector<Tensor> parts_;
+  std::optional<Factor> rowwise_, columnwise_;
+  bool quantized_only_ = false;
+  bool takes_copies_ = false;  // they are of the kind that the recipe asks for
+  Operand loaded_;
+};
+
+}  // namespace octavo
