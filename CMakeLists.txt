@@ -5,11 +5,13 @@ file(STRINGS pyproject.toml version_line REGEX "^version = ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(octavo VERSION ${version} LANGUAGES CXX)
 
-option(OCTAVO_CUDA "Build the CUDA back end" ON)
+string(COMPARE NOTEQUAL ${CMAKE_SYSTEM_NAME} Darwin has_toolkit)
+option(OCTAVO_CUDA "Build the CUDA back end" ${has_toolkit})
 option(OCTAVO_PYTHON "Build the Python extension" ON)
 option(OCTAVO_TESTS "Build the C++ tests" OFF)
 option(OCTAVO_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
-set(OCTAVO_CUDA_ARCHITECTURES "90a" CACHE STRING "The GPU architectures to compile for, such as 89;90a")
+# The kernels change at 8.0 (tensor-core shapes), 8.9 (the FP8 cast) and 9.0. Later GPUs compile the PTX of 8.9.
+set(OCTAVO_CUDA_ARCHITECTURES "75-real,80-real,89,90a" CACHE STRING "The GPU architectures to compile for")
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "The build type" FORCE)
@@ -35,7 +37,8 @@ target_link_libraries(octavo_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 if(OCTAVO_CUDA)
   target_include_directories(octavo_objects SYSTEM PRIVATE
     ${OCTAVO_CUDNN_FRONTEND_INCLUDE_DIR} ${OCTAVO_CUDNN_INCLUDE_DIR})
-  target_link_libraries(octavo_objects PUBLIC CUDA::cudart_static)
+  target_include_directories(octavo_objects SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_link_libraries(octavo_objects PUBLIC ${cuda_runtime} rt)
 endif()
 
 # Planning runs once per shape, so it is compiled for a quick build. Kernels and the run loop get every optimization.
@@ -49,14 +52,13 @@ set_property(SOURCE src/runtime/compatibility.cpp PROPERTY COMPILE_DEFINITIONS O
 
 add_library(octavo SHARED)
 target_link_libraries(octavo PRIVATE octavo_objects)
-target_include_directories(octavo INTERFACE include)
-target_include_directories(octavo SYSTEM INTERFACE ${OCTAVO_DLPACK_INCLUDE_DIR})
+target_include_directories(octavo INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_include_directories(octavo SYSTEM INTERFACE $<BUILD_INTERFACE:${OCTAVO_DLPACK_INCLUDE_DIR}>)
 set_target_properties(octavo PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 octavo_export_only(octavo "octavo_*")
 target_link_options(octavo PRIVATE $<$<AND:$<PLATFORM_ID:Linux>,$<NOT:$<BOOL:${OCTAVO_SANITIZE}>>>:LINKER:-z,defs>)
 if(NOT SKBUILD)
-  install(TARGETS octavo)
-  install(DIRECTORY include/octavo TYPE INCLUDE)
+  include(cmake/install.cmake)
 endif()
 
 if(OCTAVO_PYTHON)
