@@ -6,16 +6,22 @@
 #   make format              apply clang-format and ruff
 #   make sanitize            run the C++ suite under ASan and UBSan
 #
-# CUDA=ON or CUDA=OFF says whether to build the CUDA back end. By default it is built if there is an nvcc.
+# CUDA=OFF leaves out the CUDA back end, as is the default on macOS. ARCHITECTURES lists the GPUs to compile for: by
+# default those of this machine, or else 90a.
 
 PYTHON ?= python3
-CUDA ?= $(if $(shell command -v nvcc || command -v /usr/local/cuda/bin/nvcc),ON,OFF)
+CUDA ?= $(if $(filter Darwin,$(shell uname)),OFF,ON)
+LOCAL_GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | \
+  grep -E '^[0-9]+\.[0-9]$$' | tr -d . | sed 's/^90$$/90a/' | sort -u | paste -sd, -)
+ARCHITECTURES ?= $(or $(LOCAL_GPUS),90a)
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 VENV := $(CURDIR)/.venv
 BIN := $(VENV)/bin
 BUILD := build/main
 export PATH := $(BIN):$(PATH)
+# Threads that spin while they wait slow down a busy machine.
+export OMP_WAIT_POLICY ?= passive
 
 ifneq ($(shell command -v uv),)
   CREATE := uv venv --quiet --allow-existing --python $(PYTHON)
@@ -26,8 +32,8 @@ else
 endif
 
 SOURCES := $(shell find include src -type f)
-NATIVE := $(filter %.c %.cpp %.h %.cu %.cuh,$(SOURCES) $(wildcard tests/cpp/*))
-INSTALLED := .venv/installed-cuda-$(CUDA)
+NATIVE := $(filter %.c %.cpp %.h %.hpp %.cu %.cuh,$(SOURCES) $(wildcard tests/cpp/* examples/c/* examples/cpp/*))
+INSTALLED := .venv/installed-cuda-$(CUDA)-$(ARCHITECTURES)
 
 .PHONY: demo test test-cpp test-python lint format sanitize install configure-tests googletest clean
 .NOTPARALLEL:
@@ -72,11 +78,19 @@ clean:
 install: $(INSTALLED)
 
 # The package and the C++ tests share one build folder, so the core is compiled once.
-$(INSTALLED): .venv/requires-build CMakeLists.txt $(wildcard cmake/*) $(SOURCES) $(shell find python -name '*.py')
-	@$(if $(filter OFF,$(CUDA)),echo "Building for the CPU only. The CUDA back end needs the CUDA toolkit's nvcc.")
+$(INSTALLED): .venv/requires-build $(if $(filter OFF,$(CUDA)),,.venv/toolkit-ready) CMakeLists.txt \
+  $(wildcard cmake/*.*) $(SOURCES) $(shell find python -name '*.py')
 	rm -f .venv/installed-*
-	$(INSTALL) --no-build-isolation --no-deps --force-reinstall --editable . \
+	PYTHONPATH="$(VENV)/toolkit" $(INSTALL) --no-build-isolation --no-deps --force-reinstall --editable . \
+	  --config-settings cmake.define.OCTAVO_CUDA_ARCHITECTURES=$(ARCHITECTURES) \
 	  --config-settings build-dir=$(BUILD) --config-settings cmake.define.OCTAVO_CUDA=$(CUDA)
+	touch $@
+
+# The parts of CUDA that the machine lacks, apart from the wheels that PyTorch pins.
+.venv/toolkit-ready: cmake/octavo_build.py .venv/requires-build
+	"$(BIN)/python" $< > $@.txt
+	rm -rf .venv/toolkit
+	[ ! -s $@.txt ] || $(INSTALL) --no-deps --target .venv/toolkit --requirement $@.txt
 	touch $@
 
 configure-tests: googletest install
@@ -85,8 +99,8 @@ configure-tests: googletest install
 # Where this cannot install it, CMake says which package to install.
 googletest:
 	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && \
-	  ! echo '#include <gtest/gtest.h>' | $(CXX) -E -x c++ - >/dev/null 2>&1; then \
-	  apt-get update && apt-get install --yes --no-install-recommends libgtest-dev; \
+	  ! { command -v pkg-config && echo '#include <gtest/gtest.h>' | $(CXX) -E -x c++ -; } >/dev/null 2>&1; then \
+	  apt-get update && apt-get install --yes --no-install-recommends libgtest-dev pkg-config; \
 	fi
 
 .venv/created:

@@ -1,6 +1,7 @@
 # Installs the C library, with files for find_package and pkg-config that stay right when the prefix is moved.
 
 include(CMakePackageConfigHelpers)
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME library)
 
 # octavo.h includes DLPack's header, which few systems have in a recent version.
 set(third_party ${CMAKE_INSTALL_INCLUDEDIR}/octavo/third_party)

@@ -28,3 +28,10 @@ if(LINUX)
     octavo_test_binary(octavo_python PyInit__core)
   endif()
 endif()
+
+if(NOT OCTAVO_SANITIZE)
+  add_test(NAME installed COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR}
+           -DGENERATOR=${CMAKE_GENERATOR} -DMAKE=${CMAKE_MAKE_PROGRAM} -DCC=${CMAKE_C_COMPILER}
+           -DCXX=${CMAKE_CXX_COMPILER} -DLIBDIR=${CMAKE_INSTALL_LIBDIR}
+           -P ${CMAKE_CURRENT_SOURCE_DIR}/check_install.cmake)
+endif()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from octavo import _core
+from octavo import _core, limit_capability
 from octavo.pytorch import _native
 
 pytest.register_assert_rewrite("checks")
@@ -15,7 +15,13 @@ settings.register_profile(
 settings.load_profile("octavo")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--capability", type=int, help="plan for the GPU as for an older one, such as 75 or 80")
+
+
 def pytest_configure(config):
+    if capability := config.getoption("capability"):
+        limit_capability(capability)
     config.addinivalue_line("markers", "kernels: small tests of single ops, which compute-sanitizer can run")
     # The tensors are small, and on a busy machine threads that wait for each other cost more than they save.
     torch.set_num_threads(1)

@@ -1,0 +1,94 @@
+"""The doctor's self-test: a linear layer in each recipe, and attention, forward and backward on each device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo import recipe
+from octavo.pytorch import _native
+
+_REINSTALL = (
+    "Run `pip install --force-reinstall --no-deps .` in Octavo's source folder, and report it if that fails too."
+)
+
+
+class _Case(NamedTuple):
+    name: str
+    op: str
+    options: str
+    shapes: dict[str, tuple[int, ...]]
+    exact: Callable[..., Tensor]
+    bound: float  # of the relative error against exact arithmetic
+    gpu_bound: float = 0.02  # against the CPU, which quantizes alike but sums in another order
+    quantized: bool = False
+
+
+def _attention(*heads: Tensor) -> Tensor:
+    q, k, v = (tensor.transpose(1, 2) for tensor in heads)
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+
+
+def _cases() -> list[_Case]:
+    linear = _Case("BF16", "linear", "", {"x": (256, 256), "weight": (256, 256)}, torch.nn.functional.linear, 0.01)
+    cases = [linear]
+    for name in recipe.__all__:
+        kind = getattr(recipe, name)
+        if isinstance(kind, type) and issubclass(kind, recipe.Recipe) and kind is not recipe.Recipe:
+            case = linear._replace(name=name, options=kind()._settings().options, bound=0.1, quantized=True)
+            cases.append(case._replace(bound=0.3, gpu_bound=0.3) if kind.nvfp4() else case)
+    heads: dict[str, tuple[int, ...]] = dict.fromkeys("qkv", (2, 128, 2, 64))
+    return [*cases, _Case("attention", "attention", "layout=bshd window_right=0", heads, _attention, 0.02)]
+
+
+def _run(case: _Case, inputs: dict[str, Tensor], dy: Tensor, device: str) -> tuple[list[Tensor], str]:
+    """The output and the gradients, and why a faster implementation was refused."""
+    inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
+    tensors = list(inputs.values())
+    plan = _native.plan(case.op, case.options, inputs, (True,) * len(inputs))
+    outputs, saved = plan.forward(tensors)
+    kept = [tensors[number] for number in plan.kept_inputs] + [outputs[number] for number in plan.kept_outputs]
+    gradients = plan.backward(kept, [dy.to(device)], saved)
+    refusals = (refusal for pass_ in (_native.FORWARD, _native.BACKWARD) for _, _, refusal in plan.steps(pass_))
+    return [tensor.cpu().float() for tensor in (*outputs, *gradients)], next(filter(None, refusals), "")
+
+
+def _test(case: _Case, gpus: Sequence[str]) -> list[dict[str, Any]]:
+    generator = torch.Generator().manual_seed(0)
+    inputs = {name: torch.randn(shape, generator=generator).bfloat16() for name, shape in case.shapes.items()}
+    leaves = [tensor.float().requires_grad_() for tensor in inputs.values()]
+    y = case.exact(*leaves)
+    dy = torch.randn(y.shape, generator=generator).bfloat16()
+    expected, bound = [y.detach(), *torch.autograd.grad(y, leaves, dy.float())], case.bound
+
+    results = []
+    for device in ("cpu", *gpus):
+        result: dict[str, Any] = {"device": device, "name": case.name}
+        result |= dict.fromkeys(("path", "reason", "error", "problem"))
+        results.append(result)
+        try:
+            actual, refusal = _run(case, inputs, dy, device)
+        except RuntimeError as error:
+            result["problem"] = str(error)
+            continue
+        if device == "cpu" and case.quantized:
+            refusal = "a CPU has no arithmetic in this format"
+        slower = "emulated" if case.quantized else "fallback"
+        result |= {"path": slower if refusal else "native", "reason": refusal or None}
+        errors = [(got - want).norm() / want.norm() for got, want in zip(actual, expected, strict=True)]
+        worst = torch.stack(errors).max().item()
+        if not worst <= bound:
+            result["problem"] = (
+                f"{case.name} on {device} has a relative error of {worst:.2g}, over {bound}. {_REINSTALL}"
+            )
+            continue
+        result["error"] = worst
+        if device == "cpu":
+            expected, bound = actual, case.gpu_bound
+    return results
+
+
+def self_test(gpus: Sequence[str]) -> list[dict[str, Any]]:
+    results = [result for case in _cases() for result in _test(case, gpus)]
+    return sorted(results, key=lambda result: result["device"])
