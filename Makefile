@@ -2,6 +2,7 @@
 #
 #   make demo [ARGS="..."]   train a small language model in FP8 and in BF16
 #   make test [ARGS="..."]   run the C++ suite, then the Python suite with these arguments
+#   make test-wheel          build a wheel offline, install it apart from the checkout and run its doctor
 #   make lint                run clang-format, clang-tidy, ruff and mypy
 #   make format              apply clang-format and ruff
 #   make sanitize            run the C++ suite under ASan and UBSan
@@ -31,11 +32,15 @@ else
   INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check
 endif
 
+BUILD_OFFLINE := PYTHONPATH="$(VENV)/toolkit" $(INSTALL) --no-index --no-build-isolation --no-deps \
+  --config-settings build-dir=$(BUILD) --config-settings cmake.define.OCTAVO_CUDA=$(CUDA) \
+  --config-settings cmake.define.OCTAVO_CUDA_ARCHITECTURES=$(ARCHITECTURES)
+
 SOURCES := $(shell find include src -type f)
 NATIVE := $(filter %.c %.cpp %.h %.hpp %.cu %.cuh,$(SOURCES) $(wildcard tests/cpp/* examples/c/* examples/cpp/*))
 INSTALLED := .venv/installed-cuda-$(CUDA)-$(ARCHITECTURES)
 
-.PHONY: demo test test-cpp test-python lint format sanitize install configure-tests googletest clean
+.PHONY: demo test test-cpp test-python test-wheel lint format sanitize install configure-tests googletest clean
 .NOTPARALLEL:
 .PRECIOUS: .venv/requires-%
 
@@ -52,6 +57,12 @@ test-cpp: .venv/requires-test configure-tests
 
 test-python: .venv/requires-test install
 	"$(BIN)/python" -m pytest $(ARGS)
+
+# -S keeps the editable install out of sight.
+test-wheel: .venv/requires-test install
+	rm -rf build/wheel
+	$(BUILD_OFFLINE) --force-reinstall --target build/wheel .
+	PYTHONPATH="build/wheel:$$(echo "$(VENV)"/lib/python*/site-packages)" "$(BIN)/python" -S -m octavo doctor
 
 lint: .venv/requires-lint .venv/requires-test configure-tests
 	"$(BIN)/ruff" check
@@ -81,9 +92,7 @@ install: $(INSTALLED)
 $(INSTALLED): .venv/requires-build $(if $(filter OFF,$(CUDA)),,.venv/toolkit-ready) CMakeLists.txt \
   $(wildcard cmake/*.*) $(SOURCES) $(shell find python -name '*.py')
 	rm -f .venv/installed-*
-	PYTHONPATH="$(VENV)/toolkit" $(INSTALL) --no-build-isolation --no-deps --force-reinstall --editable . \
-	  --config-settings cmake.define.OCTAVO_CUDA_ARCHITECTURES=$(ARCHITECTURES) \
-	  --config-settings build-dir=$(BUILD) --config-settings cmake.define.OCTAVO_CUDA=$(CUDA)
+	$(BUILD_OFFLINE) --force-reinstall --editable .
 	touch $@
 
 # The parts of CUDA that the machine lacks, apart from the wheels that PyTorch pins.

@@ -127,7 +127,8 @@ def render(report: Report) -> str:
         lines = []
         for copy in library["copies"]:
             verdict = "used" if copy["used"] else f"not used: {copy['refusal'] or 'another copy comes first'}"
-            lines.append(f"{copy['path']} ({copy['version'] or 'unknown version'}, {copy['origin']}): {verdict}")
+            path = os.path.realpath(copy["path"])
+            lines.append(f"{path} ({copy['version'] or 'unknown version'}, {copy['origin']}): {verdict}")
         rows += [("" if index else library["name"], line) for index, line in enumerate(lines or ["not found"])]
     lines = [f"{name:<10}{text}" for name, text in rows]
 

@@ -79,9 +79,12 @@ class Views {
         if (exchange->dltensor_from_py_object_no_sync(tensor, &tensors_[index]) != 0) throw Raised{};
         continue;
       }
-      capsules_.emplace_back(checked(PyObject_CallFunctionObjArgs(exporter, tensor, nullptr)));
-      void* managed = checked(PyCapsule_GetPointer(capsules_.back().get(), "dltensor"));
-      tensors_[index] = static_cast<DLManagedTensor*>(managed)->dl_tensor;
+      PyObject* capsule = checked(PyObject_CallFunctionObjArgs(exporter, tensor, nullptr));
+      capsules_.emplace_back(capsule);
+      int code = -1;
+      if (PyTuple_Check(capsule) && PyArg_ParseTuple(capsule, "Oi", &capsule, &code) == 0) throw Raised{};
+      tensors_[index] = static_cast<DLManagedTensor*>(checked(PyCapsule_GetPointer(capsule, "dltensor")))->dl_tensor;
+      if (code >= 0) tensors_[index].dtype.code = code;
     }
     // A framework calls pinned memory a device of its own.
     for (DLTensor& tensor : tensors_) {

@@ -50,6 +50,17 @@ def test_the_limit_is_fixed_once_a_gpu_is_used():
         octavo.limit_capability(76)
 
 
+def test_the_route_of_older_pytorch_gives_the_same_bytes(monkeypatch, device):
+    def quantize():
+        outputs = _native.run("quantize", "format=e5m2", {"x": x})
+        return [output.view(torch.uint8).tolist() for output in outputs]
+
+    x = torch.randn(20, 1, 33, device=device, requires_grad=True).transpose(0, 1)
+    expected = quantize()
+    monkeypatch.setattr(_native, "_EXPORTER", _native._to_dlpack)
+    assert quantize() == expected
+
+
 def doctor(monkeypatch, capsys, *arguments):
     monkeypatch.setattr(sys, "argv", ["octavo", "doctor", *arguments])
     return main(), capsys.readouterr().out
@@ -120,8 +131,8 @@ def cudnn(folder, minor, cuda=13):
 
 def describe(site, before="", **environment):
     """The description, with `site` first among the folders that may hold NVIDIA's wheels."""
-    code = f"import ctypes, sys; sys.path.insert(0, {str(site)!r}); {before}\nimport octavo; print(octavo._core.describe())"
-    return python(code, **environment)
+    start = f"import ctypes, sys; sys.path.insert(0, {str(site)!r}); {before}"
+    return python(f"{start}\nimport octavo; print(octavo._core.describe())", **environment)
 
 
 def copies(report, name):

@@ -27,9 +27,19 @@ _DTYPES = {
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()} | {torch.float64: (2, 64)}
 _CACHED_PLANS = 1024
+_NARROW_CODES = {dtype: code for (code, _), dtype in _DTYPES.items() if dtype.is_floating_point and dtype.itemsize == 1}
+
+
+def _to_dlpack(tensor: Tensor) -> object:
+    """The route before PyTorch 2.10. Version 2.8 exports no FP8, so that goes as bytes with its type code."""
+    code = _NARROW_CODES.get(tensor.dtype)
+    if code is None:
+        return torch._C._to_dlpack(tensor)
+    return torch._C._to_dlpack(tensor.view(torch.uint8)), code
+
 
 _exchange = getattr(Tensor, "__dlpack_c_exchange_api__", None)
-_EXPORTER = _exchange if type(_exchange).__name__ == "PyCapsule" else torch._C._to_dlpack
+_EXPORTER = _exchange if type(_exchange).__name__ == "PyCapsule" else _to_dlpack
 
 allocate = torch.empty
 
