@@ -1,6 +1,7 @@
 """The C API. `exporter` is a framework's DLPack exchange table, or a function that turns a tensor into a capsule.
 
 For a dtype that the framework cannot export, the function gives a capsule of bytes and the DLPack type code.
+For planning it may be None; each tensor is then (device type, device id, type code, bits, shape, strides).
 """
 
 from typing import Any
