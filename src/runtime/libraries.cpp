@@ -48,11 +48,12 @@ std::optional<Version> ask_version(Library library, void* handle) {
 }
 
 // A library opens its parts by name, which may lead to another release's. Once they are loaded, the name leads to them.
-// Returns why one cannot be loaded, or "".
+// Returns why the first cannot be loaded, or "". Whether it can do without a later one is for the library to say.
 std::string load_parts(Library library, const std::string& path) {
-  for (const std::string& part : find_parts(library, path)) {
+  const std::vector<std::string> parts = find_parts(library, path);
+  for (const std::string& part : parts) {
     if (dlopen(part.substr(part.rfind('/') + 1).c_str(), kMode | RTLD_NOLOAD) != nullptr) continue;
-    if (dlopen(part.c_str(), kMode) == nullptr) return loader_error();
+    if (dlopen(part.c_str(), kMode) == nullptr && part == parts.front()) return loader_error();
   }
   return "";
 }
@@ -111,9 +112,10 @@ class Loader {
 
   // Returns null, and gives the copy its refusal, if it cannot be used.
   static void* open(Library library, Copy& copy) {
+    if (library == Library::kCudnn) copy.refusal = refuse_mixed_cudnn(copy.path);
+    if (!copy.refusal.empty()) return nullptr;
     void* handle = dlopen(copy.path.c_str(), kMode);
     copy.refusal = handle != nullptr ? load_parts(library, copy.path) : loader_error();
-    if (copy.refusal.empty() && library == Library::kCudnn) copy.refusal = refuse_mixed_cudnn(copy.path);
     if (copy.refusal.empty()) {
       copy.version = ask_version(library, handle);
       copy.refusal = copy.version ? refuse_version(library, *copy.version) : "it does not tell its version";

@@ -164,6 +164,21 @@ class TestLoading:
         assert f"{loaded} (9.1, already loaded in this process): it is 9.1, and Octavo needs 9.10" in problem
         assert "`pip install" in problem
 
+    def test_a_copy_is_never_mixed_with_another_releases_part(self, tmp_path):
+        for name, minor in [("a", 77), ("b", 88)]:
+            last = cudnn(tmp_path / "nvidia" / name / "lib", minor)
+            (tmp_path / "nvidia" / name / "include").mkdir()
+            header = tmp_path / "nvidia" / name / "include/cudnn_version.h"
+            header.write_text(f"#define CUDNN_MAJOR 9\n#define CUDNN_MINOR {minor}\n")
+        report = describe(tmp_path, f"ctypes.CDLL({last.replace('libcudnn.', 'libcudnn_graph.')!r})")
+        assert used(report, "cuDNN") == (last, "9.88")
+        assert "the process holds a part of cuDNN 9.88" in copies(report, "cuDNN")[0]["refusal"]
+
+    def test_an_engine_that_does_not_load_is_left_to_cudnn(self, tmp_path):
+        wheel = cudnn(tmp_path / "nvidia/cudnn/lib", 77)
+        (tmp_path / "nvidia/cudnn/lib/libcudnn_engines_optional.so.9").touch()
+        assert used(describe(tmp_path), "cuDNN") == (wheel, "9.77")
+
     def test_nvrtc_is_that_of_cudnns_cuda_release(self, tmp_path):
         cudnn(tmp_path / "nvidia/cudnn/lib", 77, cuda=12)
         source = "int nvrtcVersion(int* major, int* minor) { *major = MAJOR; *minor = 55; return 0; }"
