@@ -54,6 +54,7 @@ Json object(std::initializer_list<std::pair<const char*, Json>> members) {
 Json describe_library(Library library) {
   const auto [copies, chosen, problem] = survey(library);
   std::vector<Json> described;
+  described.reserve(copies.size());
   for (const Copy& copy : copies) {
     described.push_back(object({{"path", string(copy.path)},
                                 {"version", string(copy.version)},
