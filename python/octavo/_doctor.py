@@ -136,8 +136,8 @@ def render(report: Report) -> str:
         lines += ["", "Self-test (relative error; the CPU against PyTorch in FP32, a GPU against the CPU)"]
     for result in report["self_test"]:
         outcome = "FAILED" if result["problem"] else f"ok, {result['error']:.1e}"
-        reason = f": {result['reason']}" if result["reason"] else ""
-        lines.append(f"  {result['device']:<8}{result['name']:<24}{outcome:<13}{result['path'] or ''}{reason}")
+        path = "; ".join(filter(None, [result["path"] == "native" and "native", result["reason"]]))
+        lines.append(f"  {result['device']:<8}{result['name']:<24}{outcome:<13}{path}")
     lines += ["", *(f"Note: {note}" for note in report["notes"])]
     lines += [f"Problem: {problem}" for problem in report["problems"]] or ["No problems."]
     return "\n".join(lines)

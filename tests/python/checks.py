@@ -1,9 +1,13 @@
 """Builds inputs, runs Octavo beside a reference, and compares the two."""
 
+import functools
+import json
+
 import pytest
 import torch
 
 import octavo.pytorch as te
+from octavo import _core
 from octavo.pytorch._request import Request
 from octavo.recipe import DelayedScaling, Float8CurrentScaling
 from reference_arithmetic import UNIT, Arithmetic, current_scales
@@ -19,6 +23,14 @@ LLAMA = {
     "attn_input_format": "bshd",
     "fuse_qkv_params": True,
 }
+
+
+@functools.cache
+def planned_capability():
+    """The first GPU's compute capability under the option --capability, or (0, 0) without a GPU."""
+    if not torch.cuda.is_available():
+        return 0, 0
+    return divmod(json.loads(_core.describe())["devices"][0]["planned_capability"], 10)
 
 
 def label(value):

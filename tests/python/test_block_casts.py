@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import reference_blocks as blocks
-from checks import BF16, FP16, FP32, assert_same, each, each_dtype, random, run_op
+from checks import BF16, FP16, FP32, assert_same, each, each_dtype, planned_capability, random, run_op
 from octavo.pytorch import _native
 from reference_arithmetic import UNIT
 
@@ -245,7 +245,7 @@ def test_a_gemm_is_native_where_the_hardware_allows_and_says_so_elsewhere(device
     x = uneven((rows, 384), BF16, device)
     plan = _native.plan(*gemm_request(pair, x, x[:160], BF16))
     (refusal,) = [refusal for name, _, refusal in plan.steps(_native.FORWARD) if name == "gemm"]
-    capability = torch.cuda.get_device_capability() if device == "cuda" else (0, 0)
+    capability = planned_capability() if device == "cuda" else (0, 0)
     first, second = (quantizer["scheme"] for quantizer in PAIRS[pair])
     native = {"row": capability >= (8, 9), "block": capability == (9, 0)}.get(first, capability >= (10, 0))
     assert refusal.startswith("emulated in") != (native and first == second), refusal

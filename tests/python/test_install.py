@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import octavo
-from octavo import _core, _doctor
+from checks import planned_capability
+from octavo import _core, _doctor, recipe
 from octavo.__main__ import main
 from octavo.pytorch import _native
 
@@ -72,9 +73,9 @@ def test_the_doctor_tests_every_recipe_on_every_device(monkeypatch, capsys, devi
     assert status == bool(report["problems"])
     assert report["version"] == octavo.__version__
     results = {result["name"]: result for result in report["self_test"] if result["device"].startswith(device)}
-    assert {"BF16", "DelayedScaling", "Float8CurrentScaling", "attention"} <= set(results)
+    assert set(results) == {"BF16", "attention", *(name for name in recipe.__all__ if name.endswith("Scaling"))}
     assert [result["problem"] for result in results.values() if result["problem"]] == []
-    native = device == "cuda" and report["devices"][-1]["planned_capability"] >= 89
+    native = device == "cuda" and planned_capability() >= (8, 9)
     assert results["Float8CurrentScaling"]["path"] == ("native" if native else "emulated")
 
 

@@ -9,7 +9,21 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import octavo.pytorch as te
-from checks import BF16, FP16, FP32, LLAMA, NO_DROPOUT, assert_same, build, each, quantized, random, run_op, step
+from checks import (
+    BF16,
+    FP16,
+    FP32,
+    LLAMA,
+    NO_DROPOUT,
+    assert_same,
+    build,
+    each,
+    planned_capability,
+    quantized,
+    random,
+    run_op,
+    step,
+)
 from octavo.pytorch import _native
 from octavo.recipe import (
     CustomRecipe,
@@ -348,7 +362,7 @@ def test_recipes_are_values_whose_fields_can_be_assigned():
 
 
 def test_queries():
-    capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
+    capability = planned_capability()
     for name, native in [
         ("fp8", capability >= (8, 9)),
         ("fp8_block_scaling", capability == (9, 0)),

@@ -12,6 +12,7 @@ from octavo.pytorch import _native
 _REINSTALL = (
     "Run `pip install --force-reinstall --no-deps .` in Octavo's source folder, and report it if that fails too."
 )
+_GPU_BOUND = 0.02  # against the CPU, which quantizes alike but sums in another order
 
 
 class _Case(NamedTuple):
@@ -21,8 +22,8 @@ class _Case(NamedTuple):
     shapes: dict[str, tuple[int, ...]]
     exact: Callable[..., Tensor]
     bound: float  # of the relative error against exact arithmetic
-    gpu_bound: float = 0.02  # against the CPU, which quantizes alike but sums in another order
     quantized: bool = False
+    seeded: bool = False
 
 
 def _attention(*heads: Tensor) -> Tensor:
@@ -33,11 +34,11 @@ def _attention(*heads: Tensor) -> Tensor:
 def _cases() -> list[_Case]:
     linear = _Case("BF16", "linear", "", {"x": (256, 256), "weight": (256, 256)}, torch.nn.functional.linear, 0.01)
     cases = [linear]
-    for name in recipe.__all__:
-        kind = getattr(recipe, name)
-        if isinstance(kind, type) and issubclass(kind, recipe.Recipe) and kind is not recipe.Recipe:
-            case = linear._replace(name=name, options=kind()._settings().options, bound=0.1, quantized=True)
-            cases.append(case._replace(bound=0.3, gpu_bound=0.3) if kind.nvfp4() else case)
+    for kind in (getattr(recipe, name) for name in recipe.__all__):
+        if issubclass(kind, recipe.Recipe) and kind not in (recipe.Recipe, recipe.CustomRecipe):
+            settings = kind()._settings()
+            case = linear._replace(name=kind.__name__, options=settings.options, seeded=settings.stochastic)
+            cases.append(case._replace(bound=0.3 if kind.nvfp4() else 0.1, quantized=True))
     heads: dict[str, tuple[int, ...]] = dict.fromkeys("qkv", (2, 128, 2, 64))
     return [*cases, _Case("attention", "attention", "layout=bshd window_right=0", heads, _attention, 0.02)]
 
@@ -45,12 +46,15 @@ def _cases() -> list[_Case]:
 def _run(case: _Case, inputs: dict[str, Tensor], dy: Tensor, device: str) -> tuple[list[Tensor], str]:
     """The output and the gradients, and why a faster implementation was refused."""
     inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
+    if case.seeded:
+        inputs["seed"] = torch.zeros(2, dtype=torch.int64, device=device)
     tensors = list(inputs.values())
-    plan = _native.plan(case.op, case.options, inputs, (True,) * len(inputs))
+    plan = _native.plan(case.op, case.options, inputs, tuple(name != "seed" for name in inputs))
     outputs, saved = plan.forward(tensors)
     kept = [tensors[number] for number in plan.kept_inputs] + [outputs[number] for number in plan.kept_outputs]
     gradients = plan.backward(kept, [dy.to(device)], saved)
-    refusals = (refusal for pass_ in (_native.FORWARD, _native.BACKWARD) for _, _, refusal in plan.steps(pass_))
+    refusals = [refusal for pass_ in (_native.FORWARD, _native.BACKWARD) for _, _, refusal in plan.steps(pass_)]
+    refusals.sort(key=lambda refusal: not refusal.startswith("emulated"))
     return [tensor.cpu().float() for tensor in (*outputs, *gradients)], next(filter(None, refusals), "")
 
 
@@ -73,9 +77,8 @@ def _test(case: _Case, gpus: Sequence[str]) -> list[dict[str, Any]]:
             result["problem"] = str(error)
             continue
         if device == "cpu" and case.quantized:
-            refusal = "a CPU has no arithmetic in this format"
-        slower = "emulated" if case.quantized else "fallback"
-        result |= {"path": slower if refusal else "native", "reason": refusal or None}
+            refusal = "emulated: a CPU has no arithmetic in this format"
+        result |= {"path": "emulated" if refusal.startswith("emulated") else "native", "reason": refusal or None}
         errors = [(got - want).norm() / want.norm() for got, want in zip(actual, expected, strict=True)]
         worst = torch.stack(errors).max().item()
         if not worst <= bound:
@@ -85,7 +88,7 @@ def _test(case: _Case, gpus: Sequence[str]) -> list[dict[str, Any]]:
             continue
         result["error"] = worst
         if device == "cpu":
-            expected, bound = actual, case.gpu_bound
+            expected, bound = actual, _GPU_BOUND
     return results
 
 
