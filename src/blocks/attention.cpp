@@ -1,5 +1,6 @@
 #include "blocks/attention.h"
 
+#include "ops/copy.h"
 #include "ops/rope.h"
 
 namespace octavo {
@@ -7,12 +8,7 @@ namespace {
 
 constexpr int64_t kMaxHeads = 1 << 20;
 
-Shape checked_sequences(const Shape& shape) {
-  require(shape.size() == 3, "x must have three axes (sequence and batch, then features), got shape ", shape);
-  return shape;
-}
-
-// [batch, sequence, groups, heads per group, size] as [batch, sequence, heads, size], where strides allow it.
+// [lines, positions, groups, heads per group, size] as [lines, positions, heads, size], where strides allow it.
 Tensor merge_groups(Tensor heads) {
   const int64_t stride = heads.strides[heads.shape[3] == 1 ? 2 : 3];
   heads.shape = {heads.shape[0], heads.shape[1], heads.shape[2] * heads.shape[3], heads.shape[4]};
@@ -24,98 +20,167 @@ Heads merge_groups(const Heads& heads) { return {merge_groups(heads.q), merge_gr
 
 }  // namespace
 
-AttentionSpec read_attention(Call& call) {
-  Options& options = call.options();
-  AttentionSpec spec{.left = options.integer("window_left", -1, kMaxElements, -1),
-                     .right = options.integer("window_right", -1, kMaxElements, -1),
-                     .bottom_right = options.flag("bottom_right"),
-                     .dropout = call.dropout("attention_dropout"),
-                     .deterministic = options.flag("deterministic"),
-                     .differentiable = call.differentiable()};
-  if (options.has("softmax_scale")) {
-    spec.scale = static_cast<float>(options.real("softmax_scale", -kLargestFloat, kLargestFloat));
+HeadNorm::HeadNorm(Call& call, const std::string& block, const std::string& name) : builder_(call.builder()) {
+  if (const std::string key = within(block, "qk_l2_eps"); call.options().has(key)) {
+    l2_eps_ = call.options().real(key, 0, kLargestFloat);
+  } else if (call.has(within(block, "q_norm.gamma")) || call.has(within(block, "k_norm.gamma"))) {
+    norm_.emplace(call, within(block, name));
   }
-  return spec;
 }
 
-TokenOrder::TokenOrder(Options& options)
-    : sequence_first(options.choice<bool>("layout", {{"sbhd", true}, {"bshd", false}})) {}
+// x / sqrt(sum(x^2) + eps) is RMSNorm with eps / size, divided by sqrt(size).
+Tensor HeadNorm::forward(const Tensor& x) {
+  if (norm_) return norm_->forward(x).plain;
+  const Tensor zeros = builder_.temporary(x.dtype, {x.columns()});
+  clear(builder_, zeros);
+  const auto eps = static_cast<float>(l2_eps_.value_or(0) / static_cast<double>(x.columns()));
+  const Normalized normalized =
+      norm(builder_, x, zeros, {}, {.centered = false, .eps = eps, .zero_centered_gamma = true}, {});
+  l2_source_ = normalized.source;
+  return normalized.result.plain;
+}
 
-SelfAttention::SelfAttention(Call& call, const Shape& shape)
+Tensor HeadNorm::backward(const Tensor& dy) {
+  return norm_ ? norm_->backward(dy) : norm_backward(builder_, l2_source_, dy, {}).dx;
+}
+
+MultiheadAttention::MultiheadAttention(Call& call, std::string name, const Shape& shape, Kind kind)
     : call_(call),
       builder_(call.builder()),
-      shape_(checked_sequences(shape)),
+      name_(std::move(name)),
       order_(call.options()),
-      heads_(call.options().integer("heads", 1, kMaxHeads)),
-      groups_(call.options().integer("groups", 1, heads_, heads_)),
-      head_size_(call.options().integer("head_size", 1, kMaxHeads)),
-      interleaved_(call.options().flag("interleaved")),
-      rope_interleaved_(call.options().flag("rope_interleaved")),
-      qkv_(call, "qkv", shape[2]),
-      proj_(call, "proj", heads_ * head_size_) {
+      memory_(kind == Kind::kCross ? call.operand("encoder_output") : Tensor{}),
+      query_tokens_(order_.token_axes("x", shape)),
+      key_tokens_(memory_ ? order_.token_axes("encoder_output", memory_.shape) : query_tokens_),
+      heads_(call.options().integer(within(name_, "heads"), 1, kMaxHeads)),
+      groups_(call.options().integer(within(name_, "groups"), 1, heads_, heads_)),
+      head_size_(call.options().integer(within(name_, "head_size"), 1, kMaxHeads)),
+      interleaved_(call.options().flag(within(name_, "interleaved"))),
+      rope_interleaved_(call.options().flag(within(name_, "rope_interleaved"))),
+      first_(call, within(name_, memory_ ? "query" : "qkv"), shape.back()),
+      proj_(call, within(name_, "proj"), heads_ * head_size_),
+      q_norm_(call, name_, "q_norm"),
+      k_norm_(call, name_, "k_norm") {
   require(heads_ % groups_ == 0, "option groups must divide the ", heads_, " heads, got ", groups_);
-  qkv_.linear().expect_out_features((heads_ + 2 * groups_) * head_size_);
-  proj_.expect_out_features(shape[2]);
-  if (call.has("query_angles")) {
-    const int64_t sequence = shape[order_.sequence_first ? 0 : 1];
-    query_angles_ = checked_angles(builder_, call.floats("query_angles"), sequence, head_size_);
-    key_angles_ = checked_angles(builder_, call.floats("key_angles"), sequence, head_size_);
+  first_.linear().expect_out_features((heads_ + (memory_ ? 0 : 2 * groups_)) * head_size_);
+  proj_.expect_out_features(shape.back());
+  const Sequences query_lines = order_.full_lines(query_tokens_), key_lines = order_.full_lines(key_tokens_);
+  if (memory_) {
+    require(key_lines.batch == query_lines.batch, "encoder_output must have x's batch size, ", query_lines.batch,
+            ", got shape ", memory_.shape);
+    key_value_.emplace(call, within(name_, "key_value"), memory_.columns());
+    key_value_->linear().expect_out_features(2 * groups_ * head_size_);
   }
-  // Attention reads the packed matrix in place unless it must be turned or its query heads are unevenly spaced.
-  repacks_ = query_angles_ || (interleaved_ && groups_ > 1 && groups_ < heads_);
+  const Builder::Scope scope(builder_, name_);
+  spec_ = read_attention(call, name_, query_lines, key_lines, heads_);
+  if (q_norm_.is_l2()) spec_.product_scale = static_cast<float>(1 / static_cast<double>(head_size_));
+  read_angles();
+  turns_last_ = q_norm_ && call.options().flag(within(name_, "qk_norm_before_rope")) && query_angles_;
+  // Attention reads the projections in place unless they must be changed or their query heads are unevenly spaced.
+  repacks_ = query_angles_ || q_norm_ || (!memory_ && interleaved_ && groups_ > 1 && groups_ < heads_);
 }
 
-Tensor SelfAttention::by_position(const Tensor& matrix) const {
-  return order_.batch_first(matrix.split_axis(0, shape_[0], shape_[1]));
+void MultiheadAttention::read_angles() {
+  const std::string of_queries = within(name_, "query_angles"), of_keys = within(name_, "key_angles");
+  if (!call_.has(of_queries)) return;
+  query_angles_ = checked_angles(builder_, call_.floats(of_queries), spec_.queries, head_size_);
+  if (!call_.has(of_keys) && !memory_ && spec_.has_same_lengths()) {
+    key_angles_ = query_angles_;
+  } else {
+    key_angles_ =
+        checked_angles(builder_, call_.floats(call_.has(of_keys) ? of_keys : of_queries), spec_.keys, head_size_);
+  }
 }
 
-Tensor SelfAttention::by_head(const Tensor& matrix) const { return by_position(matrix).split_axis(2, heads_, head_size_); }
-
-Heads SelfAttention::unpack(const Tensor& packed) const {
+Heads MultiheadAttention::unpack(const Projected& projected) const {
   const int64_t per_group = heads_ / groups_;
-  const Tensor heads = by_position(packed).split_axis(2, heads_ + 2 * groups_, head_size_);
-  if (interleaved_) {
-    const Tensor groups = heads.split_axis(2, groups_, per_group + 2);
-    return {groups.slice(3, 0, per_group), groups.slice(3, per_group, 1), groups.slice(3, per_group + 1, 1)};
-  }
-  return {heads.slice(2, 0, heads_).split_axis(2, groups_, per_group),
-          heads.slice(2, heads_, groups_).split_axis(2, groups_, 1),
-          heads.slice(2, heads_ + groups_, groups_).split_axis(2, groups_, 1)};
-}
-
-Heads SelfAttention::separate_heads() {
-  auto make = [&](int64_t per_group) {
-    return order_.batch_first(builder_.temporary(call_.dtype(), {shape_[0], shape_[1], groups_, per_group, head_size_}));
+  const int64_t queries = memory_ ? 0 : per_group;  // of each group, in the matrix of keys and values
+  const Tensor all = order_.by_position(projected.kv, key_tokens_).split_axis(2, groups_ * (queries + 2), head_size_);
+  // `count` heads of each group, after `before` others.
+  auto part = [&](int64_t before, int64_t count) {
+    if (interleaved_) return all.split_axis(2, groups_, queries + 2).slice(3, before, count);
+    return all.slice(2, groups_ * before, groups_ * count).split_axis(2, groups_, count);
   };
-  return {make(heads_ / groups_), make(1), make(1)};
+  return {memory_ ? as_heads(projected.q, false) : part(0, per_group), part(queries, 1), part(queries + 1, 1)};
 }
 
-void SelfAttention::repack(const Heads& packed, const Heads& separate, octavo_pass pass) {
-  const Heads& from = pass == OCTAVO_FORWARD ? packed : separate;
-  const Heads& to = pass == OCTAVO_FORWARD ? separate : packed;
-  rope(builder_, {{from.q, to.q, query_angles_}, {from.k, to.k, key_angles_}, {from.v, to.v, {}}}, rope_interleaved_, pass);
+Tensor MultiheadAttention::as_heads(const Tensor& dense, bool of_keys) const {
+  const Shape& tokens = of_keys ? key_tokens_ : query_tokens_;
+  return order_.by_position(
+      dense.reshape({count_elements(tokens), groups_, of_keys ? 1 : heads_ / groups_, head_size_}), tokens);
 }
 
-Tensor SelfAttention::forward(const Tensor& x, const Residual& residual) {
-  const Tensor packed = qkv_.forward(x);
-  d_packed_ = builder_.temporary(packed.dtype, packed.shape);
-  const Heads heads = repacks_ ? separate_heads() : unpack(packed);
-  d_heads_ = repacks_ ? separate_heads() : unpack(d_packed_);
-  if (repacks_) repack(unpack(packed), heads, OCTAVO_FORWARD);
+Tensor MultiheadAttention::as_rows(const Tensor& heads) const {
+  return (order_.sequence_first() ? heads.swap_axes(0, 1) : heads).reshape({heads.rows(), head_size_});
+}
 
-  context_ = builder_.temporary(packed.dtype, {x.rows(), heads_ * head_size_});
-  attention_.emplace(builder_, read_attention(call_), merge_groups(heads), by_head(context_), merge_groups(d_heads_));
-  attention_->forward();
+Tensor MultiheadAttention::new_heads(bool of_keys) {
+  const int64_t tokens = count_elements(of_keys ? key_tokens_ : query_tokens_);
+  return as_heads(builder_.temporary(call_.dtype(), {tokens, of_keys ? groups_ : heads_, head_size_}), of_keys);
+}
+
+void MultiheadAttention::move(const Heads& from, const Heads& to, bool turn, octavo_pass pass) {
+  std::vector<Rotation> rotations{{from.q, to.q, turn ? query_angles_ : Tensor{}}};
+  if (memory_) rope(builder_, std::exchange(rotations, {}), rope_interleaved_, pass);
+  rotations.push_back({from.k, to.k, turn ? key_angles_ : Tensor{}});
+  if (from.v.buffer != to.v.buffer) rotations.push_back({from.v, to.v, {}});
+  rope(builder_, rotations, rope_interleaved_, pass);
+}
+
+Heads MultiheadAttention::turned(const Heads& heads, octavo_pass pass) {
+  Heads result{new_heads(false), new_heads(true), heads.v};
+  move(heads, result, true, pass);
+  return result;
+}
+
+Heads MultiheadAttention::normalize(const Heads& heads) {
+  const Heads normed{as_heads(q_norm_.forward(as_rows(heads.q)), false),
+                     as_heads(k_norm_.forward(as_rows(heads.k)), true), heads.v};
+  return turns_last_ ? turned(normed, OCTAVO_FORWARD) : normed;
+}
+
+Heads MultiheadAttention::normalize_backward(Heads gradients) {
+  if (turns_last_) gradients = turned(gradients, OCTAVO_BACKWARD);
+  return {as_heads(q_norm_.backward(as_rows(gradients.q)), false),
+          as_heads(k_norm_.backward(as_rows(gradients.k)), true), gradients.v};
+}
+
+Tensor MultiheadAttention::forward(const Tensor& x, const Residual& residual) {
+  Projected projected{first_.forward(x)};
+  projected.kv = key_value_ ? key_value_->forward(call_.matrix(memory_)) : projected.q;
+  d_projected_.q = builder_.temporary(call_.dtype(), projected.q.shape);
+  d_projected_.kv = key_value_ ? builder_.temporary(call_.dtype(), projected.kv.shape) : d_projected_.q;
+
+  auto separate = [&] { return Heads{new_heads(false), new_heads(true), new_heads(true)}; };
+  Heads heads = repacks_ ? separate() : unpack(projected);
+  d_heads_ = repacks_ ? separate() : unpack(d_projected_);
+  if (repacks_) move(unpack(projected), heads, !turns_last_, OCTAVO_FORWARD);
+  if (q_norm_) heads = normalize(heads);
+
+  context_ = builder_.temporary(call_.dtype(), {x.rows(), heads_ * head_size_});
+  attention_.emplace(builder_, spec_, merge_groups(heads), merge_groups(as_heads(context_, false)),
+                     merge_groups(d_heads_));
+  {
+    const Builder::Scope scope(builder_, name_);
+    attention_->forward();
+  }
   quantized_context_ = produce(builder_, Source::of(context_), proj_.quantization(Slot::kInput));
-  return proj_.forward(quantized_context_, residual.of(qkv_), residual.dropout);
+  return proj_.forward(quantized_context_, residual.of(first_), residual.dropout);
 }
 
-Tensor SelfAttention::backward(const Tensor& dy, const Bypass& bypass) {
+Tensor MultiheadAttention::backward(const Tensor& dy, const Bypass& bypass) {
+  if (!attention_) fail(OCTAVO_FAILED, "attention's backward pass was recorded before its forward pass");
   const Operand d_output = proj_.output_gradient(dy);
   proj_.parameter_gradients(d_output, produce(builder_, Source::of(context_), quantized_context_.again()));
-  attention_->backward(by_head(proj_.input_gradient(d_output)));
-  if (repacks_) repack(unpack(d_packed_), d_heads_, OCTAVO_BACKWARD);
-  return qkv_.backward(qkv_.linear().output_gradient(d_packed_), bypass);
+  const Tensor d_context = merge_groups(as_heads(proj_.input_gradient(d_output), false));
+  {
+    const Builder::Scope scope(builder_, name_);
+    give_gradients(call_, name_, attention_->backward(d_context));
+  }
+  if (repacks_)
+    move(q_norm_ ? normalize_backward(d_heads_) : d_heads_, unpack(d_projected_), !turns_last_, OCTAVO_BACKWARD);
+  if (key_value_) call_.gradient(memory_, key_value_->backward(key_value_->linear().output_gradient(d_projected_.kv)));
+  return first_.backward(first_.linear().output_gradient(d_projected_.q), bypass);
 }
 
 }  // namespace octavo

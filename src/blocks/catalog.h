@@ -18,9 +18,11 @@ void plan_gemm(Call& call);
 void plan_norm(Call& call);
 void plan_activation(Call& call);
 void plan_combine(Call& call);
+void plan_update_scales(Call& call);
+
+// attention_ops.cpp
 void plan_rope(Call& call);
 void plan_attention(Call& call);
-void plan_update_scales(Call& call);
 
 // layers.cpp
 void plan_linear(Call& call);

@@ -1,11 +1,9 @@
 // The single ops as the C API offers them.
-#include "blocks/attention.h"
 #include "blocks/catalog.h"
 #include "blocks/mlp.h"
 #include "ops/copy.h"
 #include "ops/dequantize.h"
 #include "ops/gemm.h"
-#include "ops/rope.h"
 #include "ops/scaling.h"
 
 namespace octavo {
@@ -41,14 +39,6 @@ Tensor finish_forward(Call& call, const Operand& y, Shape shape) {
   }
   call.builder().begin_backward();
   return call.output_gradient("y", shape);
-}
-
-// Heads in the compute dtype with a dense last axis. Other strides are taken as they are.
-Tensor heads_of(Call& call, const std::string& name, const Tensor& tensor) {
-  require(tensor.rank() == 4 && tensor.shape[2] > 0 && tensor.shape[3] > 0, name,
-          " must have four axes (sequence and batch, heads, size), the last two not empty, got shape ", tensor.shape);
-  const bool usable = tensor.dtype == call.dtype() && tensor.strides[3] == 1;
-  return usable ? tensor : duplicate(call.builder(), tensor, call.dtype());
 }
 
 Factor plain_factor(Call& call, const std::string& name, const Tensor& data) {
@@ -120,55 +110,6 @@ void plan_combine(Call& call) {
   call.gradient(x, dx.plain);
   if (bias) call.gradient(call.input("bias"), sum_rows(builder, dx.tile_sums, call.input("bias").dtype));
   if (residual) call.gradient(call.input("residual"), dy);
-}
-
-void plan_rope(Call& call) {
-  Builder& builder = call.builder();
-  const Tensor input = call.principal("x");
-  const Tensor x = heads_of(call, "x", input);
-  const TokenOrder order(call.options());
-  const bool interleaved = call.options().flag("rope_interleaved");
-  const Tensor angles = checked_angles(builder, call.floats("angles"), order.batch_first(x).shape[1], x.columns());
-  auto turn = [&](const Tensor& from, octavo_pass pass) {
-    Tensor to = builder.temporary(x.dtype, x.shape);
-    auto grouped = [&](const Tensor& heads) { return order.batch_first(heads).split_axis(2, 1, x.shape[2]); };
-    rope(builder, {{grouped(from), grouped(to), angles}}, interleaved, pass);
-    return to;
-  };
-  call.output("y", turn(x, OCTAVO_FORWARD), x.shape);
-  builder.begin_backward();
-  call.gradient(input, turn(call.output_gradient("y", x.shape).reshape(x.shape), OCTAVO_BACKWARD));
-}
-
-void plan_attention(Call& call) {
-  Builder& builder = call.builder();
-  const Heads given{call.principal("q"), call.operand("k"), call.operand("v")};
-  const Heads heads{heads_of(call, "q", given.q), heads_of(call, "k", given.k), heads_of(call, "v", given.v)};
-  const TokenOrder order(call.options());
-  auto batch_first = [&](const Heads& all) {
-    return Heads{order.batch_first(all.q), order.batch_first(all.k), order.batch_first(all.v)};
-  };
-  const Shape& q = given.q.shape;
-  const Shape& k = given.k.shape;
-  const Shape& v = given.v.shape;
-  const size_t batch_axis = order.sequence_first ? 1 : 0;
-  require(k[batch_axis] == q[batch_axis] && q[2] % k[2] == 0 && k[3] == q[3],
-          "k must have q's batch size and head size, and a number of heads that divides q's; got q ", q, " and k ", k);
-  require(v == Shape{k[0], k[1], k[2], v[3]}, "v must have k's shape but for the last axis; got k ", k, " and v ", v);
-
-  const Tensor output = builder.temporary(call.dtype(), {q[0], q[1], q[2], v[3]});
-  const Heads gradients{builder.temporary(call.dtype(), q), builder.temporary(call.dtype(), k),
-                        builder.temporary(call.dtype(), v)};
-  Attention attention(builder, read_attention(call), batch_first(heads), order.batch_first(output),
-                      batch_first(gradients));
-  attention.forward();
-  const Shape merged{q[0], q[1], q[2] * v[3]};
-  call.output("y", output, merged);
-  builder.begin_backward();
-  attention.backward(order.batch_first(call.output_gradient("y", merged).reshape(output.shape)));
-  call.gradient(given.q, gradients.q);
-  call.gradient(given.k, gradients.k);
-  call.gradient(given.v, gradients.v);
 }
 
 void plan_update_scales(Call& call) {

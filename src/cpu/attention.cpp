@@ -23,14 +23,14 @@ namespace {
 constexpr int64_t kTile = 64;
 using PerQuery = std::array<float, kTile>;
 
-// Up to kTile consecutive positions of one head.
+// Up to kTile consecutive positions of one head, numbered within their sequence.
 struct Positions {
-  Positions(int64_t batch, int64_t head, int64_t first, int64_t length)
-      : batch(batch), head(head), first(first), count(lesser(kTile, length - first)) {}
+  Positions(int64_t batch, Span span, int64_t head, int64_t first)
+      : batch(batch), start(span.start), head(head), first(first), count(lesser(kTile, span.length - first)) {}
 
-  [[nodiscard]] int64_t in(const HeadStrides& strides) const { return strides.at(batch, first, head); }
+  [[nodiscard]] int64_t in(const HeadStrides& strides) const { return strides.at(batch, start + first, head); }
 
-  int64_t batch, head, first, count;
+  int64_t batch, start, head, first, count;
 };
 
 void load_head(Tile& tile, DType dtype, const void* data, const HeadStrides& strides, Positions at, int64_t size) {
@@ -41,40 +41,57 @@ void store_head(const Tile& tile, DType dtype, void* data, const HeadStrides& st
   tile.store(dtype, data, at.in(strides), strides.position);
 }
 
+PerQuery load_rows(const AttentionProblem& problem, const float* data, Positions queries) {
+  PerQuery values{};
+  for (int64_t i = 0; i < queries.count; ++i) values[i] = data[queries.in(problem.rows) + i * problem.rows.position];
+  return values;
+}
+
 template <class Body>
-void for_each_visible_tile(const AttentionProblem& problem, Positions queries, const Body& body) {
-  const int64_t begin = greater<int64_t>(problem.band.first_key(queries.first), 0);
-  const int64_t end = lesser(problem.band.last_key(queries.first + queries.count - 1) + 1, problem.keys);
+void for_each_visible_tile(const AttentionProblem& problem, const Sequence& sequence, Positions queries,
+                           const Body& body) {
+  const int64_t begin = greater<int64_t>(sequence.band.first_key(queries.first), 0);
+  const int64_t end =
+      lesser<int64_t>(sequence.band.last_key(queries.first + queries.count - 1) + 1, sequence.keys.length);
   if (begin >= end) return;
   for (int64_t key = begin / kTile * kTile; key < end; key += kTile) {
-    body(Positions(queries.batch, problem.group_of(queries.head), key, problem.keys));
+    body(Positions(sequence.index, sequence.keys, problem.group_of(queries.head), key));
   }
 }
 
-// k * q^T * scale, and -Inf outside the band.
-void score(const AttentionProblem& problem, const Tile& k, const Tile& q_transposed, Positions keys, Positions queries,
-           Tile& scores) {
+// k * q^T * scale with its terms, and -Inf outside the band.
+void score(const AttentionInputs& inputs, const Sequence& sequence, const Tile& k, const Tile& q_transposed,
+           Positions keys, Positions queries, Tile& scores) {
+  const AttentionProblem& problem = inputs.problem;
   scores.zeros(keys.count, queries.count);
   scores.add_product(k, q_transposed);
   auto column = [&](int64_t query) { return static_cast<int>(std::clamp<int64_t>(query - queries.first, -1, kTile)); };
   for (int64_t j = 0; j < keys.count; ++j) {
-    const int first = column(problem.band.first_query(keys.first + j));
-    const int last = column(problem.band.last_query(keys.first + j));
+    const int first = column(sequence.band.first_query(keys.first + j));
+    const int last = column(sequence.band.last_query(keys.first + j));
     vectorized(
         [=, s = scores.row(j), scale = problem.scale, count = static_cast<int>(queries.count)](auto /*vectors*/) {
           for (int i = 0; i < count; ++i) s[i] = i < first || i > last ? -kInfinity : s[i] * scale;
         });
+  }
+  if (!inputs.has_terms()) return;
+  const float slope = inputs.slope(sequence.index, queries.head);
+  for (int64_t i = 0; i < queries.count; ++i) {
+    for (int64_t j = 0; j < keys.count; ++j) {
+      float& s = scores.row(j)[i];
+      s = with_term(s, inputs.term(sequence, queries.head, slope, queries.first + i, keys.first + j));
+    }
   }
 }
 
 void draw_factors(const AttentionProblem& problem, const Dropout& dropout, Positions keys, Positions queries,
                   Tile& factors) {
   factors.reshape(keys.count, queries.count);
-  const int64_t row = problem.row(queries.batch, queries.head, queries.first);
+  const int64_t row = queries.in(problem.rows), step = problem.rows.position;
   for (int64_t j = 0; j < keys.count; j += 4) {
     const std::array rows{factors.row(j), factors.row(j + 1), factors.row(j + 2), factors.row(j + 3)};
     for_each(queries.count, [=, quad = (keys.first + j) / 4](int64_t i) {
-      const RandomBits bits = dropout.draw(row + i, quad);
+      const RandomBits bits = dropout.draw(row + i * step, quad);
       for (size_t word = 0; word < 4; ++word) rows[word][i] = dropout.factor(bits.word[word]);
     });
   }
@@ -113,7 +130,7 @@ void advance_softmax(Tile& scores, PerQuery& maxima, PerQuery& sums, Tile& o) {
   }
 }
 
-void attend(const AttentionArgs& args, Positions queries) {
+void attend(const AttentionArgs& args, const Sequence& sequence, Positions queries) {
   const AttentionProblem& problem = args.problem;
   thread_local Tile q, q_transposed, k, v, scores, factors, o;
   load_head(q, problem.dtype, args.q, problem.q, queries, problem.qk_size);
@@ -121,10 +138,10 @@ void attend(const AttentionArgs& args, Positions queries) {
   o.zeros(queries.count, problem.v_size);
   PerQuery maxima{}, sums{};
   maxima.fill(-kInfinity);
-  for_each_visible_tile(problem, queries, [&](Positions keys) {
+  for_each_visible_tile(problem, sequence, queries, [&](Positions keys) {
     load_head(k, problem.dtype, args.k, problem.k, keys, problem.qk_size);
     load_head(v, problem.dtype, args.v, problem.v, keys, problem.v_size);
-    score(problem, k, q_transposed, keys, queries, scores);
+    score(args, sequence, k, q_transposed, keys, queries, scores);
     advance_softmax(scores, maxima, sums, o);
     if (args.dropout.seed != nullptr) {
       draw_factors(problem, args.dropout, keys, queries, factors);
@@ -134,37 +151,37 @@ void attend(const AttentionArgs& args, Positions queries) {
   });
   for (int64_t i = 0; i < queries.count; ++i) {
     for_each(o.columns(), [row = o.row(i), sum = sums[i]](int64_t c) { row[c] = sum == 0 ? 0 : row[c] / sum; });
-    if (args.lse == nullptr) continue;
-    args.lse[problem.row(queries.batch, queries.head, queries.first + i)] = maxima[i] + logf(sums[i]);
+    const int64_t row = args.row(sequence, queries.head, queries.first + i);
+    args.lse[row] = maxima[i] + logf(sums[i]);
+    if (args.maxima != nullptr) args.maxima[row] = std::isnan(sums[i]) ? sums[i] : maxima[i];
   }
   store_head(o, problem.dtype, args.o, problem.o, queries);
 }
 
-struct KeyGradients {
-  Tile dk, dv;
+// What the backward pass knows of a tile of queries and a tile of keys.
+struct Meeting {
+  Tile q, d_o, k, p, ds;
 };
 
-// Writes these queries' gradient, and adds their share to the gradients of their group's tiles of keys.
-void attend_backward(const AttentionBackwardArgs& args, Positions queries, std::vector<KeyGradients>& gradients) {
+// Calls use(keys, meeting) for each visible tile of keys, with p after dropout and ds multiplied by `factor`.
+template <class Use>
+void differentiate(const GradientInputs& args, const Sequence& sequence, Positions queries, float factor,
+                   const Use& use) {
   const AttentionProblem& problem = args.problem;
-  thread_local Tile q, q_transposed, o, d_o, d_o_transposed, k, v, p, ds, factors, dq;
-  load_head(q, problem.dtype, args.q, problem.q, queries, problem.qk_size);
-  load_head(o, problem.dtype, args.o, problem.o, queries, problem.v_size);
-  load_head(d_o, problem.dtype, args.d_o, problem.o, queries, problem.v_size);
-  q_transposed.transpose_of(q);
-  d_o_transposed.transpose_of(d_o);
-  dq.zeros(queries.count, problem.qk_size);
-  PerQuery deltas{};
-  for (int64_t i = 0; i < queries.count; ++i) {
-    deltas[i] =
-        static_cast<float>(sum_of(problem.v_size, [x = o.row(i), y = d_o.row(i)](int64_t c) { return x[c] * y[c]; }));
-  }
+  thread_local Meeting meeting;
+  thread_local Tile q_transposed, d_o_transposed, v, factors;
+  Tile &p = meeting.p, &ds = meeting.ds;
+  load_head(meeting.q, problem.dtype, args.q, problem.q, queries, problem.qk_size);
+  load_head(meeting.d_o, problem.dtype, args.d_o, problem.o, queries, problem.v_size);
+  q_transposed.transpose_of(meeting.q);
+  d_o_transposed.transpose_of(meeting.d_o);
+  const PerQuery lse = load_rows(problem, args.lse, queries), deltas = load_rows(problem, args.deltas, queries);
   const bool drops = args.dropout.seed != nullptr;
-  for_each_visible_tile(problem, queries, [&](Positions keys) {
-    load_head(k, problem.dtype, args.k, problem.k, keys, problem.qk_size);
+  for_each_visible_tile(problem, sequence, queries, [&](Positions keys) {
+    load_head(meeting.k, problem.dtype, args.k, problem.k, keys, problem.qk_size);
     load_head(v, problem.dtype, args.v, problem.v, keys, problem.v_size);
-    score(problem, k, q_transposed, keys, queries, p);
-    exponentiate(args.lse + problem.row(queries.batch, queries.head, queries.first), p);
+    score(args, sequence, meeting.k, q_transposed, keys, queries, p);
+    exponentiate(lse.data(), p);
     ds.zeros(keys.count, queries.count);
     ds.add_product(v, d_o_transposed);
     if (drops) {
@@ -172,56 +189,92 @@ void attend_backward(const AttentionBackwardArgs& args, Positions queries, std::
       apply_factors(factors, ds);
     }
     for (int64_t j = 0; j < keys.count; ++j) {
-      for_each(queries.count, [d = ds.row(j), weight = p.row(j), delta = deltas.data(),
-                               scale = problem.scale](int64_t i) { d[i] = weight[i] * (d[i] - delta[i]) * scale; });
+      for_each(queries.count, [d = ds.row(j), weight = p.row(j), delta = deltas.data(), factor](int64_t i) {
+        d[i] = weight[i] * (d[i] - delta[i]) * factor;
+      });
     }
     if (drops) apply_factors(factors, p);
-    KeyGradients& sums = gradients[keys.first / kTile];
-    sums.dv.add_product(p, d_o);
-    sums.dk.add_product(ds, q);
-    dq.add_transposed_product(ds, k);
+    use(keys, meeting);
   });
-  store_head(dq, problem.dtype, args.dq, problem.dq, queries);
 }
 
 // One task sums all that reaches a group's keys, which fixes the order of the sums.
-void group_backward(const AttentionBackwardArgs& args, int64_t batch, int64_t group) {
+void group_backward(const AttentionBackwardArgs& args, const Sequence& sequence, int64_t group) {
   const AttentionProblem& problem = args.problem;
-  std::vector<KeyGradients> gradients(ceil_div(problem.keys, kTile));
-  for (int64_t key = 0; key < problem.keys; key += kTile) {
-    const Positions keys(batch, group, key, problem.keys);
-    gradients[key / kTile].dk.zeros(keys.count, problem.qk_size);
-    gradients[key / kTile].dv.zeros(keys.count, problem.v_size);
+  const int64_t tiles = ceil_div(sequence.keys.length, kTile);
+  auto keys_of = [&](int64_t tile) { return Positions(sequence.index, sequence.keys, group, tile * kTile); };
+  std::vector<Tile> dk(tiles), dv(tiles);
+  for (int64_t tile = 0; tile < tiles; ++tile) {
+    dk[tile].zeros(keys_of(tile).count, problem.qk_size);
+    dv[tile].zeros(keys_of(tile).count, problem.v_size);
   }
+  Tile dq;
   const int64_t heads = problem.heads / problem.groups;
   for (int64_t head = group * heads; head < (group + 1) * heads; ++head) {
-    for (int64_t query = 0; query < problem.queries; query += kTile) {
-      attend_backward(args, Positions(batch, head, query, problem.queries), gradients);
+    for (int64_t query = 0; query < sequence.queries.length; query += kTile) {
+      const Positions queries(sequence.index, sequence.queries, head, query);
+      dq.zeros(queries.count, problem.qk_size);
+      differentiate(args, sequence, queries, problem.scale, [&](Positions keys, const Meeting& meeting) {
+        dv[keys.first / kTile].add_product(meeting.p, meeting.d_o);
+        dk[keys.first / kTile].add_product(meeting.ds, meeting.q);
+        dq.add_transposed_product(meeting.ds, meeting.k);
+      });
+      store_head(dq, problem.dtype, args.dq, problem.dq, queries);
     }
   }
-  for (int64_t key = 0; key < problem.keys; key += kTile) {
-    const Positions keys(batch, group, key, problem.keys);
-    store_head(gradients[key / kTile].dk, problem.dtype, args.dk, problem.dk, keys);
-    store_head(gradients[key / kTile].dv, problem.dtype, args.dv, problem.dv, keys);
+  for (int64_t tile = 0; tile < tiles; ++tile) {
+    store_head(dk[tile], problem.dtype, args.dk, problem.dk, keys_of(tile));
+    store_head(dv[tile], problem.dtype, args.dv, problem.dv, keys_of(tile));
   }
+}
+
+// One task owns a tile of the bias's queries.
+void bias_backward(const BiasGradientArgs& args, int64_t own_b, int64_t own_head, int64_t first) {
+  auto at = [&](int64_t i, int64_t key) -> float& {
+    return args.d_bias[args.strides.at(own_b, own_head, first + i, key)];
+  };
+  for (int64_t i = 0; i < lesser(kTile, args.problem.queries - first); ++i) {
+    for (int64_t key = 0; key < args.problem.keys; ++key) at(i, key) = 0;
+  }
+  args.for_each_sharer(own_b, own_head, [&](const Sequence& sequence, int64_t head) {
+    const Positions queries(sequence.index, sequence.queries, head, first);
+    if (queries.count <= 0) return;
+    differentiate(args, sequence, queries, args.problem.bias_scale, [&](Positions keys, const Meeting& meeting) {
+      for (int64_t i = 0; i < queries.count; ++i) {
+        for (int64_t j = 0; j < keys.count; ++j) at(i, keys.first + j) += meeting.ds.row(j)[i];
+      }
+    });
+  });
 }
 
 }  // namespace
 }  // namespace cpu
 
 void run(Cpu /*cpu*/, const AttentionArgs& args) {
-  const AttentionProblem& problem = args.problem;
-  const int64_t tiles = ceil_div(problem.queries, cpu::kTile);
-  parallel_for(problem.batch * problem.heads * tiles, [&](int64_t task) {
-    const int64_t head = task / tiles;
-    cpu::attend(args, {head / problem.heads, head % problem.heads, task % tiles * cpu::kTile, problem.queries});
+  std::vector<std::array<int64_t, 2>> tiles;  // a sequence and its first query
+  for (int64_t b = 0; b < args.problem.batch; ++b) {
+    for (int64_t query = 0; query < args.sequence(b).queries.length; query += cpu::kTile) tiles.push_back({b, query});
+  }
+  const auto count = static_cast<int64_t>(tiles.size());
+  parallel_for(args.problem.heads * count, [&](int64_t task) {
+    const auto [b, query] = tiles[task % count];
+    const Sequence sequence = args.sequence(b);
+    cpu::attend(args, sequence, {b, sequence.queries, task / count, query});
   });
 }
 
 void run(Cpu /*cpu*/, const AttentionBackwardArgs& args) {
   const int64_t groups = args.problem.groups;
   parallel_for(args.problem.batch * groups,
-               [&](int64_t task) { cpu::group_backward(args, task / groups, task % groups); });
+               [&](int64_t task) { cpu::group_backward(args, args.sequence(task / groups), task % groups); });
+}
+
+void run(Cpu /*cpu*/, const BiasGradientArgs& args) {
+  const int64_t tiles = ceil_div(args.problem.queries, cpu::kTile);
+  parallel_for(args.bias_batch * args.bias_heads * tiles, [&](int64_t task) {
+    const int64_t head = task / tiles;
+    cpu::bias_backward(args, head / args.bias_heads, head % args.bias_heads, task % tiles * cpu::kTile);
+  });
 }
 
 }  // namespace octavo

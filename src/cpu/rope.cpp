@@ -56,8 +56,9 @@ void move_position(const RopeArgs& args, int64_t position) {
   Rotation rotation(args);
   for (const RopePart& part : args.parts) {
     if (part.heads == 0) continue;
-    if (part.angles != nullptr) rotation.set_angles(part.angles + position * args.width);
     for (int64_t b = 0; b < args.batch; ++b) {
+      if (part.angles != nullptr)
+        rotation.set_angles(part.angles + b * part.angles_batch_stride + position * args.width);
       for (int64_t g = 0; g < args.groups; ++g) {
         for (int64_t h = 0; h < part.heads; ++h) {
           const void* from = element(part.from, args.dtype, part.from_strides.at(b, position, g, h));

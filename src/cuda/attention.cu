@@ -1,6 +1,6 @@
 // Octavo's own attention, for whatever cuDNN refuses: any dtype, head size and strides, in linear memory.
 //
-// With s = q k^T * scale, p = exp(s - lse), m the dropout factors and ds = p * (m * do v^T - rowsum(do * o)):
+// With s = q k^T * scale + terms, p = exp(s - lse), m the dropout factors and ds = p * (m * do v^T - rowsum(do * o)):
 //   o = (m * p) v      dq = ds k * scale      dk = ds^T q * scale      dv = (m * p)^T do
 // Each is a sum of weighted rows, so one kernel serves all four. A block owns 64 rows and one tile's width of the
 // result, and walks over the other side's rows. No two blocks write the same element, so every run gives the same bits.
@@ -15,12 +15,8 @@ constexpr int kThreads = 128, kRows = 64;
 enum class Result : uint8_t { kO, kDq, kDk, kDv };
 
 // The arguments of either pass.
-struct Tensors {
-  AttentionProblem problem;
-  const void *q, *k, *v, *d_o;
-  float* lse;
-  const float* deltas;  // rowsum(do * o)
-  Dropout dropout;
+struct Tensors : GradientInputs {
+  float *new_lse, *maxima;
   void* result;
   HeadStrides result_strides;
 };
@@ -78,18 +74,108 @@ __device__ __forceinline__ float across_row(float value, const Combine& combine)
   return combine(value, __shfl_xor_sync(kFullWarp, value, 2));
 }
 
+// This lane's rows and columns among a block's 64 x 64 scores.
+__device__ __forceinline__ int lane_row(int half) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half; }
+__device__ __forceinline__ int lane_column(int n, int e) { return n * 8 + threadIdx.x % 4 * 2 + e; }
+
+// Calls visit(n, e) for each of this lane's columns.
+template <class Visit>
+__device__ __forceinline__ void for_each_column(const Visit& visit) {
+#pragma unroll
+  for (int n = 0; n < 8; ++n) {
+#pragma unroll
+    for (int e = 0; e < 2; ++e) visit(n, e);
+  }
+}
+
+// The terms of 64 queries by 64 keys. They take the room of a tile.
+using Terms = float[kRows][kRows + 4];
+static_assert(sizeof(Terms) == sizeof(Tile<float>));
+
+// Going through shared memory keeps this loop rolled and its loads coalesced, whichever side a block owns.
+__device__ __noinline__ void load_terms(Terms& terms, const AttentionInputs& args, int64_t b, int64_t head,
+                                        int64_t first_query, int64_t first_key) {
+  const Sequence sequence = args.sequence(b);
+  const float slope = args.slope(b, head);
+  const int j = threadIdx.x % kRows;
+#pragma unroll 4
+  for (int i = threadIdx.x / kRows; i < kRows; i += kThreads / kRows) {
+    const bool inside = first_query + i < sequence.queries.length && first_key + j < sequence.keys.length;
+    terms[i][j] = inside ? args.term(sequence, head, slope, first_query + i, first_key + j) : -kInfinity;
+  }
+}
+
+// The rows of the other side that own row `row` meets.
+template <bool kOwnsKeys>
+__device__ __forceinline__ int64_t begin_of(const Sequence& sequence, int64_t row) {
+  return greater<int64_t>(kOwnsKeys ? sequence.band.first_query(row) : sequence.band.first_key(row), 0);
+}
+
+template <bool kOwnsKeys>
+__device__ __forceinline__ int64_t end_of(const Sequence& sequence, int64_t row) {
+  return kOwnsKeys ? lesser<int64_t>(sequence.band.last_query(row) + 1, sequence.queries.length)
+                   : lesser<int64_t>(sequence.band.last_key(row) + 1, sequence.keys.length);
+}
+
+// Turns the products of own rows from `first` and other rows from `start` into scores, with -Inf for hidden ones.
+// `spare` is a tile that may be overwritten.
+template <bool kOwnsKeys>
+__device__ __forceinline__ void to_scores(Fragment (&scores)[8], const AttentionInputs& args, const Sequence& sequence,
+                                          int64_t head, int64_t first, int64_t start, void* spare) {
+  auto offset_of = [&](int64_t other) {
+    return static_cast<int>(lesser<int64_t>(greater<int64_t>(other - start, 0), kRows));
+  };
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int64_t row = first + lane_row(half);
+    const bool exists = row < (kOwnsKeys ? sequence.keys : sequence.queries).length;
+    const int low = offset_of(begin_of<kOwnsKeys>(sequence, row));
+    const int high = exists ? offset_of(end_of<kOwnsKeys>(sequence, row)) : 0;
+    for_each_column([&](int n, int e) {
+      float& s = scores[n][2 * half + e];
+      // Not fused with the later subtraction, so that the largest score gives exactly 1.
+      s = lane_column(n, e) >= low && lane_column(n, e) < high ? __fmul_rn(s, args.problem.scale) : -kInfinity;
+    });
+  }
+  if (!args.has_terms()) return;
+  Terms& terms = *static_cast<Terms*>(spare);
+  __syncthreads();
+  load_terms(terms, args, sequence.index, head, kOwnsKeys ? start : first, kOwnsKeys ? first : start);
+  __syncthreads();
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    for_each_column([&](int n, int e) {
+      const int own = lane_row(half), other = lane_column(n, e);
+      float& s = scores[n][2 * half + e];
+      s = with_term(s, kOwnsKeys ? terms[other][own] : terms[own][other]);
+    });
+  }
+}
+
+template <class T>
+__device__ __forceinline__ Rows<T> rows_of(const void* data, const HeadStrides& strides, int64_t b, Span span,
+                                           int64_t head, int64_t first, int64_t end) {
+  return {static_cast<const T*>(data) + strides.at(b, span.start, head), strides.position, first, end};
+}
+
 template <class T, Result kResult>
 struct Shape {
   static constexpr bool kOwnsKeys = kResult == Result::kDk || kResult == Result::kDv;
   static constexpr bool kNeedsDs = kResult == Result::kDq || kResult == Result::kDk;
-  int64_t length, heads, size, tiles, chunks;
+  TokenMap map;
+  int64_t heads, size, tiles, chunks;
 
-  __host__ __device__ explicit Shape(const AttentionProblem& p)
-      : length(kOwnsKeys ? p.keys : p.queries),
-        heads(kOwnsKeys ? p.groups : p.heads),
-        size(kNeedsDs ? p.qk_size : p.v_size),
-        tiles(ceil_div(length, kRows)),
+  // Packed sequence b takes the tiles from start / 64 + b on, which leaves it enough with no count of the others'.
+  __host__ __device__ explicit Shape(const AttentionInputs& args)
+      : map(kOwnsKeys ? args.key_map() : args.query_map()),
+        heads(kOwnsKeys ? args.problem.groups : args.problem.heads),
+        size(kNeedsDs ? args.problem.qk_size : args.problem.v_size),
+        tiles(map.packed ? map.length / kRows + map.batch : ceil_div(map.length, kRows)),
         chunks(ceil_div(size, Tile<T>::kColumns)) {}
+
+  [[nodiscard]] __host__ __device__ int64_t first_tile(int64_t b) const {
+    return map.packed ? map.spans[b].start / kRows + b : 0;
+  }
 };
 
 template <class T, Result kResult>
@@ -98,60 +184,47 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
   extern __shared__ __align__(16) char shared[];
   auto* const tiles = reinterpret_cast<Tile<T>*>(shared);  // the other side's, then this block's one or two
   const AttentionProblem& p = args.problem;
-  const Own own(p);
-  const int64_t first = blockIdx.x % own.tiles * kRows, column = blockIdx.x / own.tiles % own.chunks * Tile<T>::kColumns;
+  const Own own(args);
+  const int64_t tile = blockIdx.x % own.tiles, column = blockIdx.x / own.tiles % own.chunks * Tile<T>::kColumns;
   const int64_t own_head = blockIdx.x / (own.tiles * own.chunks) % own.heads;
-  const int64_t b = blockIdx.x / (own.tiles * own.chunks * own.heads);
+  const int64_t b = own.map.packed ? own.map.last_up_to(tile, [&](int64_t at) { return own.first_tile(at); })
+                                   : blockIdx.x / (own.tiles * own.chunks * own.heads);
+  const Sequence sequence = args.sequence(b);
+  const Span span = Own::kOwnsKeys ? sequence.keys : sequence.queries;
+  const int64_t first = (tile - own.first_tile(b)) * kRows;
+  if (first < 0 || first >= span.length) return;
   const auto width = static_cast<int>(lesser<int64_t>(own.size - column, Tile<T>::kColumns));
   const int64_t group = Own::kOwnsKeys ? own_head : p.group_of(own_head);
   const int64_t head_count = Own::kOwnsKeys ? p.heads / p.groups : 1;
-  const int64_t lane_row = first + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-  const int lane_column = threadIdx.x % 4 * 2;
-
-  // The rows of the other side that own row `row` meets.
-  auto begin_of = [&](int64_t row) { return greater<int64_t>(Own::kOwnsKeys ? p.band.first_query(row) : p.band.first_key(row), 0); };
-  auto end_of = [&](int64_t row) {
-    return Own::kOwnsKeys ? lesser(p.band.last_query(row) + 1, p.queries) : lesser(p.band.last_key(row) + 1, p.keys);
-  };
-  const int64_t begin = begin_of(first), end = end_of(lesser(first + kRows, own.length) - 1);
+  const int64_t begin = begin_of<Own::kOwnsKeys>(sequence, first);
+  const int64_t end = end_of<Own::kOwnsKeys>(sequence, lesser<int64_t>(first + kRows, span.length) - 1);
 
   Fragment sums[Tile<T>::kColumns / 8] = {};
   float largest[2] = {-kInfinity, -kInfinity}, total[2] = {};  // the forward pass's running softmax
   bool first_visit = true;
   for (int64_t head = own_head * head_count; head < (own_head + 1) * head_count; ++head) {
     for (int64_t start = begin; start < end; start += kRows, first_visit = false) {
-      auto rows_of = [&](const void* data, const HeadStrides& strides, bool of_keys) {
+      auto rows = [&](const void* data, const HeadStrides& strides, bool of_keys) {
         const bool owned = of_keys == Own::kOwnsKeys;
-        return Rows<T>{static_cast<const T*>(data) + strides.at(b, 0, of_keys ? group : head), strides.position,
-                       owned ? first : start, owned ? own.length : end};
+        return rows_of<T>(data, strides, b, of_keys ? sequence.keys : sequence.queries, of_keys ? group : head,
+                          owned ? first : start, owned ? span.length : end);
       };
-      const Rows<T> q = rows_of(args.q, p.q, false), k = rows_of(args.k, p.k, true);
-      const Rows<T> d_o = rows_of(args.d_o, p.o, false), v = rows_of(args.v, p.v, true);
+      const Rows<T> q = rows(args.q, p.q, false), k = rows(args.k, p.k, true);
+      const Rows<T> d_o = rows(args.d_o, p.o, false), v = rows(args.v, p.v, true);
       Fragment weights[8] = {}, d_p[8] = {};
       dot_rows(weights, tiles[1], Own::kOwnsKeys ? k : q, tiles[0], Own::kOwnsKeys ? q : k, p.qk_size, first_visit);
+      to_scores<Own::kOwnsKeys>(weights, args, sequence, head, first, start, tiles);
       if constexpr (Own::kNeedsDs) {
         dot_rows(d_p, tiles[2], Own::kOwnsKeys ? v : d_o, tiles[0], Own::kOwnsKeys ? d_o : v, p.v_size, first_visit);
       }
 
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int64_t row = lane_row + 8 * half;
-        auto offset_of = [&](int64_t other) { return static_cast<int>(lesser<int64_t>(greater<int64_t>(other - start, 0), kRows)); };
-        const int low = offset_of(begin_of(row)), high = row < own.length ? offset_of(end_of(row)) : 0;
-        auto for_each = [&](const auto& visit) {
-#pragma unroll
-          for (int n = 0; n < 8; ++n) {
-#pragma unroll
-            for (int e = 0; e < 2; ++e) {
-              const int other = n * 8 + lane_column + e;
-              visit(weights[n][2 * half + e], d_p[n][2 * half + e], start + other, other >= low && other < high);
-            }
-          }
-        };
+        const int64_t row = first + lane_row(half);
         float shift = 0;
         if constexpr (kResult == Result::kO) {
           float next = largest[half];
-          for_each([&](float& s, float, int64_t, bool visible) { next = visible ? fmaxf(next, s * p.scale) : next; });
+          for_each_column([&](int n, int e) { next = fmaxf(next, weights[n][2 * half + e]); });
           next = across_row(next, [](float x, float y) { return fmaxf(x, y); });
           shift = next == -kInfinity ? 0.0F : next;
           const float decay = exponential(largest[half] - shift);
@@ -160,16 +233,17 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
 #pragma unroll
           for (Fragment& sum : sums) sum[2 * half] *= decay, sum[2 * half + 1] *= decay;
         }
-        for_each([&](float& weight, float dp, int64_t other, bool visible) {
+        for_each_column([&](int n, int e) {
+          float& weight = weights[n][2 * half + e];
           const float score = weight;
           weight = 0;
-          if (!visible) return;
-          const int64_t at = p.row(b, head, Own::kOwnsKeys ? other : row);
-          // Not fused with the subtraction, so that the largest score gives exactly 1.
-          const float probability = exponential(__fmul_rn(score, p.scale) - (kResult == Result::kO ? shift : args.lse[at]));
-          const float kept = args.dropout.seed != nullptr ? dropout_factor(args.dropout, at, Own::kOwnsKeys ? row : other) : 1.0F;
+          if (score == -kInfinity) return;
+          const int64_t other = start + lane_column(n, e), at = args.row(sequence, head, Own::kOwnsKeys ? other : row);
+          const float probability = exponential(score - (kResult == Result::kO ? shift : args.lse[at]));
+          const float kept =
+              args.dropout.seed != nullptr ? dropout_factor(args.dropout, at, Own::kOwnsKeys ? row : other) : 1.0F;
           total[half] += probability;
-          weight = probability * (Own::kNeedsDs ? kept * dp - args.deltas[at] : kept);
+          weight = probability * (Own::kNeedsDs ? kept * d_p[n][2 * half + e] - args.deltas[at] : kept);
         });
       }
 
@@ -182,45 +256,81 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int64_t row = lane_row + 8 * half;
+    const int64_t row = first + lane_row(half);
     float factor = Own::kNeedsDs ? p.scale : 1.0F;
     if constexpr (kResult == Result::kO) {
       const float sum = across_row(total[half], [](float x, float y) { return x + y; });
       factor = sum == 0 ? 0.0F : 1.0F / sum;
-      if (row < own.length && column == 0 && lane_column == 0) args.lse[p.row(b, own_head, row)] = largest[half] + logf(sum);
+      if (row < span.length && column == 0 && lane_column(0, 0) == 0) {
+        const int64_t at = args.row(sequence, own_head, row);
+        args.new_lse[at] = largest[half] + logf(sum);
+        if (args.maxima != nullptr) args.maxima[at] = isnan(sum) ? sum : largest[half];
+      }
     }
-    if (row >= own.length) continue;
-    T* to = static_cast<T*>(args.result) + args.result_strides.at(b, row, own_head) + column;
+    if (row >= span.length) continue;
+    T* to = static_cast<T*>(args.result) + args.result_strides.at(b, span.start + row, own_head) + column;
 #pragma unroll
     for (int n = 0; n < Tile<T>::kColumns / 8; ++n) {
 #pragma unroll
       for (int e = 0; e < 2; ++e) {
-        const int at = n * 8 + lane_column + e;
-        if (at < width) to[at] = static_cast<T>(sums[n][2 * half + e] * factor);
+        if (lane_column(n, e) < width) to[lane_column(n, e)] = static_cast<T>(sums[n][2 * half + e] * factor);
       }
     }
   }
 }
 
-// deltas = rowsum(do * o), a warp per row.
+// A block owns 64 queries by 64 keys of the bias, and sums ds over all that share them.
 template <class T>
-__global__ void __launch_bounds__(kThreads) deltas_kernel(const AttentionProblem p, const T* o, const T* d_o, float* deltas) {
-  const int64_t row = int64_t{blockIdx.x} * (kThreads / 32) + threadIdx.x / 32;
-  if (row >= p.batch * p.heads * p.queries) return;
-  const int64_t at = p.o.at(row / (p.heads * p.queries), row % p.queries, row / p.queries % p.heads);
-  float sum = 0;
-  for (int64_t j = threadIdx.x % 32; j < p.v_size; j += 32) sum += static_cast<float>(o[at + j]) * static_cast<float>(d_o[at + j]);
-  sum = warp_sum(sum);
-  if (threadIdx.x % 32 == 0) deltas[row] = sum;
+__global__ void __launch_bounds__(kThreads) bias_gradient_kernel(const __grid_constant__ BiasGradientArgs args) {
+  __shared__ Tile<T> tiles[2];
+  const AttentionProblem& p = args.problem;
+  const int64_t across = ceil_div(p.keys, kRows), down = ceil_div(p.queries, kRows),
+                part = blockIdx.x / (across * down);
+  const int64_t start = blockIdx.x % across * kRows, first = blockIdx.x / across % down * kRows;
+  const int64_t own_b = part / args.bias_heads, own_head = part % args.bias_heads;
+  Fragment sums[8] = {};
+  args.for_each_sharer(own_b, own_head, [&](const Sequence& sequence, int64_t head) {
+    const int64_t last = lesser<int64_t>(first + kRows, sequence.queries.length) - 1;
+    if (last < first || start >= end_of<false>(sequence, last) || start + kRows <= begin_of<false>(sequence, first))
+      return;
+    auto rows = [&](const void* data, const HeadStrides& strides, bool of_keys) {
+      const Span span = of_keys ? sequence.keys : sequence.queries;
+      return rows_of<T>(data, strides, sequence.index, span, of_keys ? p.group_of(head) : head, of_keys ? start : first,
+                        span.length);
+    };
+    Fragment scores[8] = {}, d_p[8] = {};
+    dot_rows(scores, tiles[1], rows(args.q, p.q, false), tiles[0], rows(args.k, p.k, true), p.qk_size, true);
+    to_scores<false>(scores, args, sequence, head, first, start, tiles);
+    dot_rows(d_p, tiles[1], rows(args.d_o, p.o, false), tiles[0], rows(args.v, p.v, true), p.v_size, true);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (first + lane_row(half) > last) continue;
+      const int64_t at = args.row(sequence, head, first + lane_row(half));
+      const float lse = args.lse[at], delta = args.deltas[at];
+      for_each_column([&](int n, int e) {
+        const float score = scores[n][2 * half + e];
+        if (score == -kInfinity) return;
+        const float kept =
+            args.dropout.seed != nullptr ? dropout_factor(args.dropout, at, start + lane_column(n, e)) : 1.0F;
+        sums[n][2 * half + e] += exponential(score - lse) * (kept * d_p[n][2 * half + e] - delta);
+      });
+    }
+  });
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    for_each_column([&](int n, int e) {
+      const int64_t query = first + lane_row(half), key = start + lane_column(n, e);
+      if (query >= p.queries || key >= p.keys) return;
+      args.d_bias[args.strides.at(own_b, own_head, query, key)] = sums[n][2 * half + e] * p.bias_scale;
+    });
+  }
 }
 
 template <class T, Result kResult>
-void launch_attention(Cuda cuda, Tensors tensors, void* result, const HeadStrides& strides) {
+void launch_attention(Cuda cuda, const Tensors& tensors) {
   using Own = Shape<T, kResult>;
-  const Own own(tensors.problem);
-  tensors.result = result;
-  tensors.result_strides = strides;
-  const Launch shape{blocks_for(tensors.problem.batch * own.heads * own.chunks * own.tiles), kThreads,
+  const Own own(tensors);
+  const Launch shape{blocks_for(own.map.lines() * own.heads * own.chunks * own.tiles), kThreads,
                      (Own::kNeedsDs ? 3 : 2) * sizeof(Tile<T>)};
   launch(cuda, "attention", attention_kernel<T, kResult>, shape, tensors);
 }
@@ -228,23 +338,28 @@ void launch_attention(Cuda cuda, Tensors tensors, void* result, const HeadStride
 }  // namespace
 
 void run(Cuda cuda, const AttentionArgs& args) {
-  if (args.cudnn) return run_cudnn(cuda, args);
-  const Tensors tensors{args.problem, args.q, args.k, args.v, nullptr, args.lse, nullptr, args.dropout};
-  with_float_type(args.problem.dtype,
-                  [&]<class T>() { launch_attention<T, Result::kO>(cuda, tensors, args.o, args.problem.o); });
+  if (args.cudnn.attention) return run_cudnn(cuda, args);
+  const AttentionInputs& inputs = args;
+  const Tensors tensors{{inputs, nullptr, nullptr, nullptr}, args.lse, args.maxima, args.o, args.problem.o};
+  with_float_type(args.problem.dtype, [&]<class T>() { launch_attention<T, Result::kO>(cuda, tensors); });
 }
 
 void run(Cuda cuda, const AttentionBackwardArgs& args) {
-  if (args.cudnn) return run_cudnn(cuda, args);
+  if (args.cudnn.attention) return run_cudnn(cuda, args);
   const AttentionProblem& p = args.problem;
-  auto* const deltas = static_cast<float*>(args.workspace);
-  const Tensors tensors{p, args.q, args.k, args.v, args.d_o, const_cast<float*>(args.lse), deltas, args.dropout};
+  const GradientInputs& inputs = args;
   with_float_type(p.dtype, [&]<class T>() {
-    launch(cuda, "attention", deltas_kernel<T>, {blocks_for(ceil_div(p.batch * p.heads * p.queries, kThreads / 32)), kThreads},
-           p, static_cast<const T*>(args.o), static_cast<const T*>(args.d_o), deltas);
-    launch_attention<T, Result::kDq>(cuda, tensors, args.dq, p.dq);
-    launch_attention<T, Result::kDk>(cuda, tensors, args.dk, p.dk);
-    launch_attention<T, Result::kDv>(cuda, tensors, args.dv, p.dv);
+    launch_attention<T, Result::kDq>(cuda, {inputs, nullptr, nullptr, args.dq, p.dq});
+    launch_attention<T, Result::kDk>(cuda, {inputs, nullptr, nullptr, args.dk, p.dk});
+    launch_attention<T, Result::kDv>(cuda, {inputs, nullptr, nullptr, args.dv, p.dv});
+  });
+}
+
+void run(Cuda cuda, const BiasGradientArgs& args) {
+  const AttentionProblem& p = args.problem;
+  const int64_t blocks = args.bias_batch * args.bias_heads * ceil_div(p.queries, kRows) * ceil_div(p.keys, kRows);
+  with_float_type(p.dtype, [&]<class T>() {
+    launch(cuda, "attention_bias_gradient", bias_gradient_kernel<T>, {blocks_for(blocks), kThreads}, args);
   });
 }
 

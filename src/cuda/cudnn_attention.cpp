@@ -4,6 +4,7 @@
 #define CUDNN_FRONTEND_SKIP_JSON_LIB
 #include <cudnn_frontend.h>
 
+#include <array>
 #include <mutex>
 
 #include "runtime/cache.h"
@@ -16,7 +17,9 @@ namespace fe = cudnn_frontend;
 
 constexpr size_t kCachedGraphs = 256;
 
-enum Uid : uint8_t { kQ = 1, kK, kV, kO, kLse, kDo, kDq, kDk, kDv, kSeed, kOffset };
+// The offsets of packed sequences into kQ to kLse follow kStarts in the same order.
+enum Uid : uint8_t { kQ = 1, kK, kV, kO, kLse, kDo, kDq, kDk, kDv, kSeed, kOffset, kBias, kQueries, kKeys, kStarts };
+constexpr int kOffsets = decltype(CudnnCall::sequences)::kOffsets;
 
 // One per device, shared by threads and streams under its lock, so that running never has to create one.
 struct Handle {
@@ -55,6 +58,9 @@ class GraphWriter {
     graph.set_io_data_type(problem.dtype == DType::kFloat16 ? fe::DataType_t::HALF : fe::DataType_t::BFLOAT16)
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
+    for (int index = 0; problem.is_packed() && index < kOffsets; ++index) {
+      starts_.at(index) = list(kStarts + index, problem.batch + 1, fe::DataType_t::INT64);
+    }
   }
 
   void forward() {
@@ -65,8 +71,12 @@ class GraphWriter {
   }
 
   void backward() {
-    const auto [dq, dk, dv] = graph_.sdpa_backward(input(kQ), input(kK), input(kV), input(kO), input(kDo), input(kLse),
-                                                   configure(fe::graph::SDPA_backward_attributes()));
+    auto attributes = configure(fe::graph::SDPA_backward_attributes());
+    // Without these, the workspace would be sized as if every sequence had all the tokens.
+    if (problem_.is_packed())
+      attributes.set_max_total_seq_len_q(problem_.queries).set_max_total_seq_len_kv(problem_.keys);
+    const auto [dq, dk, dv] =
+        graph_.sdpa_backward(input(kQ), input(kK), input(kV), input(kO), input(kDo), input(kLse), attributes);
     describe(*dq, kDq).set_output(true);
     describe(*dk, kDk).set_output(true);
     describe(*dv, kDv).set_output(true);
@@ -75,28 +85,41 @@ class GraphWriter {
  private:
   fe::graph::Tensor_attributes& describe(fe::graph::Tensor_attributes& tensor, Uid uid) const {
     const AttentionProblem& p = problem_;
-    auto heads = [&](int64_t count, int64_t length, int64_t size, const HeadStrides& strides) -> auto& {
-      return tensor.set_dim({p.batch, count, length, size}).set_stride({strides.batch, strides.head, strides.position, 1});
+    auto heads = [&](int64_t count, int64_t length, int64_t size, const HeadStrides& strides, Uid like) -> auto& {
+      if (p.is_packed()) tensor.set_ragged_offset(starts_.at(like - kQ));
+      const int64_t batch_stride = p.is_packed() ? length * strides.position : strides.batch;
+      return tensor.set_dim({p.batch, count, length, size})
+          .set_stride({batch_stride, strides.head, strides.position, 1});
     };
     tensor.set_uid(uid);
     switch (uid) {
       case kQ:
       case kDq:
-        return heads(p.heads, p.queries, p.qk_size, uid == kQ ? p.q : p.dq);
+        return heads(p.heads, p.queries, p.qk_size, uid == kQ ? p.q : p.dq, kQ);
       case kK:
       case kDk:
-        return heads(p.groups, p.keys, p.qk_size, uid == kK ? p.k : p.dk);
+        return heads(p.groups, p.keys, p.qk_size, uid == kK ? p.k : p.dk, kK);
       case kV:
       case kDv:
-        return heads(p.groups, p.keys, p.v_size, uid == kV ? p.v : p.dv);
+        return heads(p.groups, p.keys, p.v_size, uid == kV ? p.v : p.dv, kV);
       case kO:
       case kDo:
-        return heads(p.heads, p.queries, p.v_size, p.o);
+        return heads(p.heads, p.queries, p.v_size, p.o, kO);
       case kLse:
-        return heads(p.heads, p.queries, 1, {p.heads * p.queries, 1, p.queries}).set_data_type(fe::DataType_t::FLOAT);
+        return heads(p.heads, p.queries, 1, p.rows, kLse).set_data_type(fe::DataType_t::FLOAT);
+      case kBias: {
+        const int64_t count = p.bias.head != 0 ? p.heads : 1, matrix = p.queries * p.keys;
+        return tensor.set_dim({p.bias.batch != 0 ? p.batch : 1, count, p.queries, p.keys})
+            .set_stride({count * matrix, matrix, p.keys, 1});
+      }
       default:
         return tensor.set_dim({1, 1, 1, 1}).set_stride({1, 1, 1, 1}).set_data_type(fe::DataType_t::INT64);
     }
+  }
+
+  Value list(int uid, int64_t count, fe::DataType_t type) {
+    fe::graph::Tensor_attributes tensor;
+    return graph_.tensor(tensor.set_uid(uid).set_dim({count, 1, 1, 1}).set_stride({1, 1, 1, 1}).set_data_type(type));
   }
 
   Value input(Uid uid) {
@@ -108,17 +131,23 @@ class GraphWriter {
   Attributes configure(Attributes attributes) {
     const Band& band = problem_.band;
     attributes.set_attn_scale(problem_.scale);
-    const bool banded = band.left != Band::kUnbounded || band.right != Band::kUnbounded;
-    if (banded && band.shift != 0) attributes.set_diagonal_alignment(fe::DiagonalAlignment_t::BOTTOM_RIGHT);
+    if (band.is_bounded() && band.shift != 0) attributes.set_diagonal_alignment(fe::DiagonalAlignment_t::BOTTOM_RIGHT);
     // cuDNN's left bound counts the diagonal, and its right bound does not.
     if (band.left != Band::kUnbounded) attributes.set_diagonal_band_left_bound(static_cast<int>(band.left + 1));
     if (band.right != Band::kUnbounded) attributes.set_diagonal_band_right_bound(static_cast<int>(band.right));
     if (problem_.dropout > 0) attributes.set_dropout(problem_.dropout, input(kSeed), input(kOffset));
+    if (problem_.biased) attributes.set_bias(input(kBias));
+    if (problem_.lengths != Lengths::kFull) {
+      attributes.set_padding_mask(true)
+          .set_seq_len_q(list(kQueries, problem_.batch, fe::DataType_t::INT32))
+          .set_seq_len_kv(list(kKeys, problem_.batch, fe::DataType_t::INT32));
+    }
     return attributes;
   }
 
   fe::graph::Graph& graph_;
   const AttentionProblem& problem_;
+  std::array<Value, kOffsets> starts_;
 };
 
 std::shared_ptr<const CudnnAttention> build(int device, const AttentionProblem& problem, octavo_pass pass) {
@@ -135,15 +164,23 @@ std::shared_ptr<const CudnnAttention> build(int device, const AttentionProblem& 
 template <class Args>
 void execute(Cuda cuda, const Args& args, std::initializer_list<std::pair<Uid, const void*>> tensors) {
   std::unordered_map<int64_t, void*> pointers;
-  for (const auto& [uid, pointer] : tensors) pointers[uid] = const_cast<void*>(pointer);
+  auto add = [&](int uid, const void* pointer) {
+    if (pointer != nullptr) pointers[uid] = const_cast<void*>(pointer);
+  };
+  for (const auto& [uid, pointer] : tensors) add(uid, pointer);
+  const CudnnCall& call = args.cudnn;
   if (args.problem.dropout > 0) {
-    pointers[kSeed] = const_cast<int64_t*>(args.dropout.seed);
-    pointers[kOffset] = const_cast<int64_t*>(args.dropout.seed + 1);
+    add(call.second_stream ? kOffset : kSeed, args.dropout.seed);
+    add(call.second_stream ? kSeed : kOffset, args.dropout.seed + 1);
   }
-  const Handle& handle = *args.cudnn->handle;
+  add(kBias, args.bias);
+  add(kQueries, call.sequences.lengths[0]);
+  add(kKeys, call.sequences.lengths[1]);
+  for (int index = 0; index < kOffsets; ++index) add(kStarts + index, call.sequences.offsets[index]);
+  const Handle& handle = *call.attention->handle;
   const std::lock_guard lock(handle.mutex);
   check(cudnnSetStream(handle.cudnn, cuda.stream), "cudnnSetStream");
-  auto status = args.cudnn->graph.execute(handle.cudnn, pointers, args.workspace);
+  auto status = call.attention->graph.execute(handle.cudnn, pointers, call.workspace);
   if (status.is_bad()) fail(OCTAVO_FAILED, "cuDNN's attention: ", status.get_message());
 }
 
@@ -155,8 +192,9 @@ CudnnChoice choose_cudnn_attention(const Target& target, const AttentionProblem&
   std::string key = text(target.device.device_id, ' ', pass, name_of(p.dtype));
   auto add = [&](auto... numbers) { ((key += text(' ', numbers)), ...); };
   add(p.batch, p.queries, p.keys, p.heads, p.groups, p.qk_size, p.v_size, to_bits(p.scale), to_bits(p.dropout));
-  add(p.band.left, p.band.right, p.band.shift);
-  for (const HeadStrides& strides : {p.q, p.k, p.v, p.o, p.dq, p.dk, p.dv}) add(strides.batch, strides.position, strides.head);
+  add(p.band.left, p.band.right, p.band.shift, static_cast<int>(p.lengths), p.biased, p.bias.batch, p.bias.head);
+  for (const HeadStrides& strides : {p.q, p.k, p.v, p.o, p.dq, p.dk, p.dv})
+    add(strides.batch, strides.position, strides.head);
   const auto attention = cache.get(key, [&] { return build(target.device.device_id, problem, pass); });
   if (!attention->refusal.empty()) return {.refusal = attention->refusal};
   return {attention, attention->graph.get_workspace_size()};
@@ -168,8 +206,15 @@ void run_cudnn(Cuda cuda, const AttentionArgs& args) {
 
 void run_cudnn(Cuda cuda, const AttentionBackwardArgs& args) {
   execute(cuda, args,
-          {{kQ, args.q}, {kK, args.k}, {kV, args.v}, {kO, args.o}, {kLse, args.lse}, {kDo, args.d_o}, {kDq, args.dq},
-           {kDk, args.dk}, {kDv, args.dv}});
+          {{kQ, args.q},
+           {kK, args.k},
+           {kV, args.v},
+           {kO, args.o},
+           {kLse, args.lse},
+           {kDo, args.d_o},
+           {kDq, args.dq},
+           {kDk, args.dk},
+           {kDv, args.dv}});
 }
 
 }  // namespace octavo

@@ -42,7 +42,8 @@ __device__ __forceinline__ void move_part(const RopeArgs& args, const RopePart& 
     T* to = static_cast<T*>(part.to) + part.to_strides.at(b, s, group, head - group * heads);
     float x[2 * kRun];
 #pragma unroll
-    for (int run = 0; run < 2; ++run) load_run<kRun>(from + (channels[run] < size ? channels[run] : first), x + run * kRun);
+    for (int run = 0; run < 2; ++run)
+      load_run<kRun>(from + (channels[run] < size ? channels[run] : first), x + run * kRun);
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
       float y[kRun], cosine[kRun], sine[kRun];
@@ -70,7 +71,8 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ 
       if (table != nullptr) __syncthreads();
       table = part.angles;
       for (int64_t channel = threadIdx.x; channel < args.width; channel += kThreads) {
-        args.factors(table + s * args.width, channel, factors[channel], factors[args.width + channel]);
+        args.factors(table + b * part.angles_batch_stride + s * args.width, channel, factors[channel],
+                     factors[args.width + channel]);
       }
       __syncthreads();
     }

@@ -19,8 +19,9 @@ struct RopePart {
   const void* from;
   void* to;
   GroupedStrides from_strides, to_strides;
-  int64_t heads;        // per group; 0 for an unused part
-  const float* angles;  // dense [positions, width], or null to copy only
+  int64_t heads;                // per group; 0 for an unused part
+  const float* angles;          // dense [positions, width], or null to copy only
+  int64_t angles_batch_stride;  // 0 unless each entry of the batch has a table of its own
 };
 
 // A pair (u, v) at channels (i, j) becomes (u cos a[i] - v sin a[i], v cos a[j] + u sin a[j]). Pairs are

@@ -3,130 +3,243 @@
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/error.h"
+#include "kernels/attention_rows.h"
+#include "ops/attention_choice.h"
+#include "ops/copy.h"
 
 namespace octavo {
 namespace {
 
-HeadStrides strides_of(const Tensor& heads) { return {heads.strides[0], heads.strides[1], heads.strides[2]}; }
+// The log-sum-exp of padding. It gives every key and sink a weight of zero, and stays finite in any base.
+constexpr float kPaddingLse = 1e30F;
+
+HeadStrides strides_of(const Tensor& heads, bool packed) {
+  return {packed ? 0 : heads.strides[0], heads.strides[1], heads.strides[2]};
+}
+
+ScoreStrides broadcast_strides(const Tensor& scores) {
+  if (!scores) return {};
+  auto stride = [&](size_t axis) { return scores.shape[axis] == 1 ? 0 : scores.strides[axis]; };
+  return {stride(0), stride(1), stride(2), stride(3)};
+}
 
 // A bound that hides no key is dropped, which lets more calls take cuDNN's plain kernels.
-Band band_of(const AttentionSpec& spec, int64_t queries, int64_t keys) {
-  Band band{.shift = spec.bottom_right ? keys - queries : 0};
+Band band_of(const AttentionSpec& spec) {
+  const int64_t queries = spec.queries.length, keys = spec.keys.length;
+  Band band;
+  if (spec.queries.spans) {
+    if (spec.left >= 0 && spec.left < std::max(queries, keys)) band.left = spec.left;
+    if (spec.right >= 0 && spec.right < std::max(queries, keys)) band.right = spec.right;
+    return band;
+  }
+  band.shift = spec.bottom_right ? keys - queries : 0;
   if (spec.left >= 0 && queries - 1 + band.shift - spec.left > 0) band.left = spec.left;
   if (spec.right >= 0 && band.shift + spec.right < keys - 1) band.right = spec.right;
   return band;
 }
 
-// What is known without asking cuDNN: cases it lacks, and cases it accepts but gets wrong.
-std::string cudnn_refusal(const Target& target, const AttentionProblem& problem, bool aligned) {
-  if (target.capability < 80) return "cuDNN's attention needs compute capability 8.0";
-  if (problem.dtype == DType::kFloat32) return "cuDNN's attention needs float16 or bfloat16";
-  if (problem.batch == 0 || problem.queries == 0 || problem.keys == 0) return "the input is empty";
-  if (problem.qk_size % 8 != 0 || problem.v_size % 8 != 0 || std::max(problem.qk_size, problem.v_size) > 256) {
-    return "cuDNN needs head sizes that are multiples of 8, up to 256";
-  }
-  if (!aligned) return "cuDNN needs heads that do not overlap and start at multiples of 16 bytes";
-  if (problem.band.last_key(0) < 0 || problem.band.first_key(problem.queries - 1) >= problem.keys) {
-    return "some queries see no key";
-  }
-  if (!(problem.scale > 0)) return "cuDNN needs a positive softmax scale";
-  if (problem.dropout >= 1) return "cuDNN needs a dropout rate below 1";
-  return "";
-}
-
-std::string cudnn_backward_refusal(const AttentionProblem& problem, bool deterministic) {
-  if (deterministic) return "cuDNN's deterministic backward pass needs memory quadratic in the sequence";
-  const bool unequal_and_wide = problem.qk_size != problem.v_size && std::max(problem.qk_size, problem.v_size) > 128;
-  if (unequal_and_wide && !(problem.qk_size == 192 && problem.v_size == 128)) {
-    return "cuDNN's backward pass needs equal head sizes above 128, or 192 and 128";
-  }
-  return "";
+// Records the kernel that makes cuDNN's lists, and hands them to `kernel`.
+template <class Args>
+void bind_cudnn_sequences(Builder& builder, const AttentionSpec& spec, Kernel<Args>& kernel) {
+  Kernel<CudnnSequencesArgs> lists;
+  lists->problem = kernel->problem;
+  lists->graph_batch = graph_problem(kernel->problem).batch;
+  lists.read(lists->query_spans, spec.queries.spans);
+  lists.read(lists->key_spans, spec.keys.spans);
+  auto pass_on = [&](auto& made, auto& taken, DType dtype) {
+    for (size_t index = 0; index < std::size(made); ++index) {
+      const Tensor list = builder.temporary(dtype, {lists->items()});
+      lists.write(made[index], list);
+      kernel.read(taken[index], list);
+    }
+  };
+  pass_on(lists->sequences.lengths, kernel->cudnn.sequences.lengths, DType::kInt32);
+  if (spec.queries.packed) pass_on(lists->sequences.offsets, kernel->cudnn.sequences.offsets, DType::kInt64);
+  lists.record(builder, "cudnn_sequences");
 }
 
 }  // namespace
 
-Attention::Attention(Builder& builder, const AttentionSpec& spec, Heads inputs, Tensor output, Heads gradients)
+Attention::Attention(Builder& builder, AttentionSpec spec, Heads inputs, Tensor output, Heads gradients)
     : builder_(builder),
+      spec_(std::move(spec)),
       inputs_(std::move(inputs)),
       gradients_(std::move(gradients)),
       output_(std::move(output)),
-      dropout_(spec.dropout) {
+      lse_(per_row()) {
   const Shape& q = inputs_.q.shape;
   const Shape& v = inputs_.v.shape;
+  const bool packed = spec_.queries.packed;
+  const float scale = spec_.scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(q[3]))));
   problem_ = {.dtype = inputs_.q.dtype,
-              .batch = q[0],
+              .lengths = packed ? Lengths::kPacked : (spec_.queries.spans ? Lengths::kPadded : Lengths::kFull),
+              .batch = spec_.queries.batch,
               .queries = q[1],
               .keys = v[1],
               .heads = q[2],
               .groups = v[2],
               .qk_size = q[3],
               .v_size = v[3],
-              .scale = spec.scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(q[3])))),
-              .dropout = static_cast<float>(dropout_.rate),
-              .band = band_of(spec, q[1], v[1]),
-              .q = strides_of(inputs_.q),
-              .k = strides_of(inputs_.k),
-              .v = strides_of(inputs_.v),
-              .o = strides_of(output_),
-              .dq = strides_of(gradients_.q),
-              .dk = strides_of(gradients_.k),
-              .dv = strides_of(gradients_.v)};
-  lse_ = builder.temporary(DType::kFloat32, {problem_.batch, problem_.heads, problem_.queries});
-  if (builder.target().is_cuda()) choose(spec);
-}
-
-void Attention::choose(const AttentionSpec& spec) {
-  const Target& target = builder_.target();
+              .scale = scale * spec_.product_scale,
+              .dropout = static_cast<float>(spec_.dropout.rate),
+              .band = band_of(spec_),
+              .bottom_right = spec_.bottom_right,
+              .q = strides_of(inputs_.q, packed),
+              .k = strides_of(inputs_.k, packed),
+              .v = strides_of(inputs_.v, packed),
+              .o = strides_of(output_, packed),
+              .dq = strides_of(gradients_.q, packed),
+              .dk = strides_of(gradients_.k, packed),
+              .dv = strides_of(gradients_.v, packed),
+              .rows = strides_of(lse_, packed),
+              .biased = static_cast<bool>(spec_.bias),
+              .alibi = spec_.alibi,
+              .bias_dtype = spec_.bias.dtype,
+              .bias_scale = spec_.bias_before_scale ? scale : 1,
+              .bias = broadcast_strides(spec_.bias),
+              .hidden = broadcast_strides(spec_.hidden),
+              .slope_batch_stride = spec_.slopes.rank() == 2 ? q[2] : 0};
+  if (!builder.target().is_cuda()) return;
   const std::array tensors{&inputs_.q, &inputs_.k, &inputs_.v, &output_, &gradients_.q, &gradients_.k, &gradients_.v};
   const bool aligned = std::ranges::all_of(tensors, [](const Tensor* tensor) {
     return tensor->has_aligned_rows() && std::ranges::count(tensor->strides, 0) == 0;
   });
-  auto& [forward, backward] = choices_;
-  forward.refusal = cudnn_refusal(target, problem_, aligned);
-  backward.refusal = forward.refusal.empty() ? cudnn_backward_refusal(problem_, spec.deterministic) : forward.refusal;
-  if constexpr (kWithCuda) {
-    if (forward.refusal.empty()) forward = choose_cudnn_attention(target, problem_, OCTAVO_FORWARD);
-    // With dropout, a pass that is recomputed with gradients must choose as it did without them.
-    if (backward.refusal.empty() && (spec.differentiable || dropout_)) {
-      backward = choose_cudnn_attention(target, problem_, OCTAVO_BACKWARD);
-    }
-  }
-  if (dropout_ && !forward.attention) backward = forward;
-  if (dropout_ && !backward.attention) forward = backward;
+  choices_ = choose_attention(builder.target(), spec_, problem_, aligned);
+}
+
+// [lines, positions, heads, 1], laid out as cuDNN wants its statistics.
+Tensor Attention::per_row() {
+  const Shape& q = inputs_.q.shape;
+  if (spec_.queries.packed) return builder_.temporary(DType::kFloat32, {q[0], q[1], q[2], 1});
+  return builder_.temporary(DType::kFloat32, {q[0], q[2], q[1], 1}).swap_axes(1, 2);
 }
 
 template <class Args>
-void Attention::record(Kernel<Args>& kernel, octavo_pass pass, int64_t own_workspace_bytes) {
-  const CudnnChoice& choice = choices_.at(pass);
+void Attention::bind_inputs(Kernel<Args>& kernel) {
   kernel->problem = problem_;
-  kernel->cudnn = choice.attention;
   kernel.read(kernel->q, inputs_.q);
   kernel.read(kernel->k, inputs_.k);
   kernel.read(kernel->v, inputs_.v);
-  const int64_t bytes = choice.attention ? choice.workspace_bytes : own_workspace_bytes;
-  kernel.update(kernel->workspace, builder_.temporary(DType::kUInt8, {bytes}));
-  dropout_.bind(kernel);
+  kernel.read(kernel->query_spans, spec_.queries.spans);
+  kernel.read(kernel->key_spans, spec_.keys.spans);
+  kernel.read(kernel->hidden, spec_.hidden);
+  kernel.read(kernel->bias, spec_.bias);
+  kernel.read(kernel->slopes, spec_.slopes);
+  spec_.dropout.bind(kernel);
+}
+
+template <class Args>
+void Attention::record(Kernel<Args>& kernel, octavo_pass pass) {
+  const CudnnChoice& choice = choices_.at(pass);
+  bind_inputs(kernel);
+  if (choice.attention) {
+    kernel->cudnn.attention = choice.attention;
+    kernel->cudnn.second_stream = spec_.second_stream;
+    kernel.update(kernel->cudnn.workspace, builder_.temporary(DType::kUInt8, {choice.workspace_bytes}));
+    if (spec_.queries.spans) bind_cudnn_sequences(builder_, spec_, kernel);
+  }
   kernel.record(builder_, pass == OCTAVO_FORWARD ? "attention" : "attention_backward",
                 choice.attention ? "cudnn" : "octavo", choice.refusal);
 }
 
-void Attention::forward() {
+void Attention::fill_padding(bool of_keys, std::initializer_list<std::pair<Tensor, float>> parts) {
+  if (!spec_.queries.spans) return;
+  Kernel<FillPaddingArgs> kernel;
+  (of_keys ? spec_.keys : spec_.queries).bind(kernel);
+  kernel.read(kernel->other_spans, (of_keys ? spec_.queries : spec_.keys).spans);
+  FillPaddingArgs::Part* part = kernel->parts;
+  for (const auto& [heads, value] : parts) {
+    if (!heads) continue;
+    *part = {nullptr, heads.dtype, strides_of(heads, spec_.queries.packed), heads.shape[2], heads.shape[3], value};
+    kernel.write(part++->data, heads);
+  }
+  kernel.record(builder_, "fill_padding");
+}
+
+void Attention::add_sinks() {
+  Kernel<SinkArgs> kernel;
+  kernel->problem = problem_;
+  kernel.read(kernel->sinks, spec_.sinks);
+  kernel.read(kernel->lse, lse_);
+  lse_ = per_row();
+  kernel.write(kernel->joint_lse, lse_);
+  kernel.write(kernel->o, output_);
+  kernel.record(builder_, "sink");
+}
+
+Tensor Attention::per_head(const char* name, const Tensor& values, const Tensor& sinks) {
+  Tensor results = builder_.temporary(DType::kFloat32, {problem_.heads});
+  Kernel<PerHeadArgs> kernel;
+  kernel->problem = problem_;
+  kernel.read(kernel->values, values);
+  kernel.read(kernel->sinks, sinks);
+  if (sinks) kernel.read(kernel->lse, lse_);
+  kernel.write(kernel->results, results);
+  kernel.record(builder_, name);
+  return results;
+}
+
+Tensor Attention::forward() {
+  const Tensor maxima = spec_.max_logits ? per_row() : Tensor{};
   Kernel<AttentionArgs> kernel;
   kernel.write(kernel->o, output_);
   kernel.write(kernel->lse, lse_);
-  record(kernel, OCTAVO_FORWARD, 0);
+  kernel.write(kernel->maxima, maxima);
+  record(kernel, OCTAVO_FORWARD);
+  fill_padding(false, {{output_, 0}, {lse_, kPaddingLse}, {maxima, -kInfinity}});
+  if (spec_.sink) add_sinks();
+  return maxima ? per_head("max_logits", maxima, {}) : maxima;
 }
 
-void Attention::backward(const Tensor& output_gradient) {
+// The kernel writes every query and key. Axes of those that the bias broadcasts come first, and are then summed.
+Tensor Attention::bias_gradient(const Tensor& output_gradient, const Tensor& deltas) {
+  const Shape& shape = spec_.bias.shape;
+  const Shape dense = dense_strides(shape);
+  const int64_t size = count_elements(shape);
+  const int64_t query_copies = shape[2] == 1 ? problem_.queries : 1, key_copies = shape[3] == 1 ? problem_.keys : 1;
+  const Tensor parts = builder_.temporary(DType::kFloat32, {count_elements({query_copies, key_copies}), size});
+  Kernel<BiasGradientArgs> kernel;
+  bind_inputs(kernel);
+  kernel->bias_batch = shape[0];
+  kernel->bias_heads = shape[1];
+  kernel->strides = {dense[0], dense[1], shape[2] == 1 ? key_copies * size : dense[2], shape[3] == 1 ? size : 1};
+  kernel.read(kernel->d_o, output_gradient);
+  kernel.read(kernel->lse, lse_);
+  kernel.read(kernel->deltas, deltas);
+  kernel.write(kernel->d_bias, parts);
+  kernel.record(builder_, "attention_bias_gradient");
+  return parts.rows() == 1 ? parts : sum_rows(builder_, parts, DType::kFloat32);
+}
+
+Attention::Gradients Attention::backward(const Tensor& output_gradient) {
+  const Tensor deltas = per_row();
+  Kernel<DeltasArgs> sums;
+  sums->problem = problem_;
+  sums.read(sums->o, output_);
+  sums.read(sums->d_o, output_gradient);
+  sums.write(sums->deltas, deltas);
+  sums.record(builder_, "attention_deltas");
+
   Kernel<AttentionBackwardArgs> kernel;
-  kernel.read(kernel->o, output_);
+  if (choices_[OCTAVO_BACKWARD].attention) {
+    kernel.read(kernel->o, output_);
+  } else {
+    kernel.read(kernel->deltas, deltas);
+  }
   kernel.read(kernel->d_o, output_gradient);
   kernel.read(kernel->lse, lse_);
   kernel.write(kernel->dq, gradients_.q);
   kernel.write(kernel->dk, gradients_.k);
   kernel.write(kernel->dv, gradients_.v);
-  record(kernel, OCTAVO_BACKWARD, lse_.elements() * size_of(lse_.dtype));
+  record(kernel, OCTAVO_BACKWARD);
+  if (spec_.has_same_lengths()) {
+    fill_padding(false, {{gradients_.q, 0}, {gradients_.k, 0}, {gradients_.v, 0}});
+  } else {
+    fill_padding(false, {{gradients_.q, 0}});
+    fill_padding(true, {{gradients_.k, 0}, {gradients_.v, 0}});
+  }
+  return {spec_.bias ? bias_gradient(output_gradient, deltas) : Tensor{},
+          spec_.sinks ? per_head("sink_gradient", deltas, spec_.sinks) : Tensor{}};
 }
 
 }  // namespace octavo

@@ -5,20 +5,32 @@
 #include <optional>
 
 #include "kernels/attention.h"
-#include "ops/dropout.h"
+#include "ops/sequences.h"
 
 namespace octavo {
 
 struct AttentionSpec {
-  std::optional<float> scale;  // by default 1 / sqrt(query size)
+  Sequences queries, keys;        // both have spans, or neither
+  std::optional<float> scale;     // by default 1 / sqrt(query size)
+  float product_scale = 1;        // a further factor on q * k^T alone
   int64_t left = -1, right = -1;  // the window around the diagonal; -1 is unbounded, and causal is right = 0
   bool bottom_right = false;      // the diagonal ends at the last key instead of starting at the first
+  Tensor hidden, bias;            // [batch, heads, queries, keys], where any size may be 1; or absent
+  bool bias_before_scale = false;
+  bool alibi = false;
+  Tensor slopes;  // dense FP32 [heads] or [batch, heads]; absent for the default
+  bool sink = false;
+  Tensor sinks;  // dense FP32 [heads]; absent for zeros
+  bool max_logits = false;
   DropoutSite dropout;
+  bool second_stream = false;  // another attention of this plan draws from the same seed
   bool deterministic = false;
   bool differentiable = true;  // false spares the planning of cuDNN's backward pass
+
+  [[nodiscard]] bool has_same_lengths() const { return queries.spans.buffer == keys.spans.buffer; }
 };
 
-// Each is [batch, sequence, heads, size] with a dense last axis.
+// Each is [lines, positions, heads, size] with a dense last axis.
 struct Heads {
   Tensor q, k, v;
 };
@@ -26,21 +38,34 @@ struct Heads {
 // Both passes are chosen together, since they must draw the same dropout mask.
 class Attention {
  public:
-  Attention(Builder& builder, const AttentionSpec& spec, Heads inputs, Tensor output, Heads gradients);
+  // In FP32; absent where the spec has no such input.
+  struct Gradients {
+    Tensor bias, sinks;
+  };
 
-  void forward();
+  Attention(Builder& builder, AttentionSpec spec, Heads inputs, Tensor output, Heads gradients);
+
+  // Returns each head's largest score in FP32, if the spec asks for it.
+  Tensor forward();
   // `output_gradient` has the strides of the output.
-  void backward(const Tensor& output_gradient);
+  Gradients backward(const Tensor& output_gradient);
 
  private:
-  void choose(const AttentionSpec& spec);
+  Tensor per_row();
   template <class Args>
-  void record(Kernel<Args>& kernel, octavo_pass pass, int64_t own_workspace_bytes);
+  void bind_inputs(Kernel<Args>& kernel);
+  template <class Args>
+  void record(Kernel<Args>& kernel, octavo_pass pass);
+  // Fills the padding of queries or of keys in tensors of heads, each with its value.
+  void fill_padding(bool of_keys, std::initializer_list<std::pair<Tensor, float>> parts);
+  void add_sinks();
+  Tensor per_head(const char* name, const Tensor& values, const Tensor& sinks);
+  Tensor bias_gradient(const Tensor& output_gradient, const Tensor& deltas);
 
   Builder& builder_;
+  AttentionSpec spec_;
   Heads inputs_, gradients_;
   Tensor output_, lse_;
-  DropoutSite dropout_;
   AttentionProblem problem_{};
   std::array<CudnnChoice, 2> choices_;
 };

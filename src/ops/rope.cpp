@@ -11,17 +11,36 @@ GroupedStrides strides_of(const Tensor& heads) {
   return {heads.strides[0], heads.strides[1], heads.strides[2], heads.strides[3]};
 }
 
+Tensor angles_by_token(Builder& builder, const Tensor& table, const Sequences& sequences,
+                       const Tensor& first_positions) {
+  Tensor angles = builder.temporary(DType::kFloat32, {sequences.lines(), sequences.length, table.columns()});
+  Kernel<TokenAnglesArgs> kernel;
+  sequences.bind(kernel);
+  kernel->wide_positions = first_positions.dtype == DType::kInt64;
+  kernel->positions = table.shape[0];
+  kernel->width = table.columns();
+  kernel.read(kernel->first_positions, first_positions);
+  kernel.read(kernel->table, table);
+  kernel.write(kernel->angles, angles);
+  kernel.record(builder, "token_angles");
+  return angles;
+}
+
 }  // namespace
 
-Tensor checked_angles(Builder& builder, const Tensor& angles, int64_t sequence, int64_t head_size) {
-  if (!angles) return angles;
+Tensor checked_angles(Builder& builder, const Tensor& angles, const Sequences& sequences, int64_t head_size,
+                      const Tensor& first_positions) {
   const Shape& shape = angles.shape;
   require(shape.size() == 2 || (shape.size() == 4 && shape[1] == 1 && shape[2] == 1),
           "the rotary angles must have shape [positions, 1, 1, width], got ", shape);
-  require(shape[0] >= sequence, "the rotary angles must cover the sequence's ", sequence, " positions, got ", shape[0]);
   const int64_t most = lesser(head_size, RopeArgs::kMaxWidth);
   require(shape.back() % 2 == 0 && shape.back() <= most, "the rotary angles must have an even width of at most ", most,
           ", got ", shape.back());
+  if (sequences.packed || first_positions) {
+    return angles_by_token(builder, dense(builder, angles, DType::kFloat32), sequences, first_positions);
+  }
+  const int64_t sequence = sequences.length;
+  require(shape[0] >= sequence, "the rotary angles must cover the sequence's ", sequence, " positions, got ", shape[0]);
   return dense(builder, angles.slice(0, 0, sequence), DType::kFloat32).reshape({sequence, shape.back()});
 }
 
@@ -48,6 +67,7 @@ void rope(Builder& builder, const std::vector<Rotation>& rotations, bool interle
     part.from_strides = strides_of(from);
     part.to_strides = strides_of(to);
     part.heads = from.shape[3];
+    part.angles_batch_stride = angles.rank() == 3 ? angles.strides[0] : 0;
     args.aligned &= from.has_aligned_rows() && to.has_aligned_rows();
     kernel.read(part.from, from);
     kernel.read(part.angles, angles);

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "plan/builder.h"
+#include "ops/sequences.h"
 
 namespace octavo {
 
@@ -13,8 +13,10 @@ struct Rotation {
   Tensor angles;  // from checked_angles(), or absent to copy only
 };
 
-// A caller's [positions, 1, 1, width] or [positions, width] table as dense FP32 [sequence, width].
-Tensor checked_angles(Builder& builder, const Tensor& angles, int64_t sequence, int64_t head_size);
+// A caller's [positions, 1, 1, width] or [positions, width] table as dense FP32 [length, width], or as
+// [lines, length, width] if sequences are packed or have `first_positions`, which is int32 or int64 [batch].
+Tensor checked_angles(Builder& builder, const Tensor& angles, const Sequences& sequences, int64_t head_size,
+                      const Tensor& first_positions = {});
 
 // Up to three rotations in one kernel. They differ only in heads per group and in the values of their angles.
 void rope(Builder& builder, const std::vector<Rotation>& rotations, bool interleaved, octavo_pass pass);

@@ -1,0 +1,97 @@
+// Attention and rotary embeddings as single ops of the C API.
+#include "blocks/attention_spec.h"
+#include "blocks/catalog.h"
+#include "ops/copy.h"
+#include "ops/rope.h"
+
+namespace octavo {
+namespace {
+
+// Heads in the compute dtype with a dense last axis. Other strides are taken as they are.
+Tensor heads_of(Call& call, const TokenOrder& order, const std::string& name, const Tensor& tensor) {
+  const size_t rank = order.packed() ? 3 : 4;
+  require(tensor.rank() == rank && tensor.shape[rank - 2] > 0 && tensor.columns() > 0, name,
+          order.packed() ? " must have three axes (tokens" : " must have four axes (sequence and batch",
+          ", heads, size), the last two not empty, got shape ", tensor.shape);
+  const bool usable = tensor.dtype == call.dtype() && tensor.strides.back() == 1;
+  return usable ? tensor : duplicate(call.builder(), tensor, call.dtype());
+}
+
+Sequences lines_of(const TokenOrder& order, const Tensor& heads) {
+  return order.full_lines(Shape(heads.shape.begin(), heads.shape.end() - 2));
+}
+
+Tensor read_start_positions(Call& call, int64_t batch) {
+  if (!call.has("start_positions")) return {};
+  const bool wide = call.input("start_positions").dtype == DType::kInt64;
+  return call.state("start_positions", wide ? DType::kInt64 : DType::kInt32, {batch});
+}
+
+}  // namespace
+
+void plan_rope(Call& call) {
+  Builder& builder = call.builder();
+  const Tensor input = call.principal("x");
+  const TokenOrder order(call.options());
+  const Tensor x = heads_of(call, order, "x", input);
+  const bool interleaved = call.options().flag("rope_interleaved");
+  const Sequences sequences = order.packed() ? read_sequences(call, "", "", lines_of(order, x)) : lines_of(order, x);
+  const Tensor angles = checked_angles(builder, call.floats("angles"), sequences, x.columns(),
+                                       read_start_positions(call, sequences.batch));
+  auto turn = [&](const Tensor& from, octavo_pass pass) {
+    Tensor to = builder.temporary(x.dtype, x.shape);
+    auto grouped = [&](const Tensor& heads) {
+      return order.batch_first(heads).split_axis(2, 1, x.shape[x.rank() - 2]);
+    };
+    rope(builder, {{grouped(from), grouped(to), angles}}, interleaved, pass);
+    return to;
+  };
+  call.output("y", turn(x, OCTAVO_FORWARD), x.shape);
+  builder.begin_backward();
+  call.gradient(input, turn(call.output_gradient("y", x.shape).reshape(x.shape), OCTAVO_BACKWARD));
+}
+
+void plan_attention(Call& call) {
+  Builder& builder = call.builder();
+  const Heads given{call.principal("q"), call.operand("k"), call.operand("v")};
+  const TokenOrder order(call.options());
+  // cuDNN wants packed heads laid out like their gradients, which are dense.
+  const bool needs_dense = order.packed() && builder.target().is_cuda() && call.differentiable();
+  auto view = [&](const std::string& name, const Tensor& tensor) {
+    const Tensor usable = heads_of(call, order, name, tensor);
+    return order.batch_first(needs_dense ? dense(builder, usable, usable.dtype) : usable);
+  };
+  const Heads heads{view("q", given.q), view("k", given.k), view("v", given.v)};
+  const Shape& q = heads.q.shape;
+  const Shape& k = heads.k.shape;
+  const int64_t v_size = given.v.columns();
+  require(k[0] == q[0] && q[2] % k[2] == 0 && k[3] == q[3],
+          "k must have q's batch size and head size, and a number of heads that divides q's; got q ", given.q.shape,
+          " and k ", given.k.shape);
+  require(heads.v.shape == Shape{k[0], k[1], k[2], v_size}, "v must have k's shape but for the last axis; got k ",
+          given.k.shape, " and v ", given.v.shape);
+
+  AttentionSpec spec = read_attention(call, "", lines_of(order, given.q), lines_of(order, given.k), q[2]);
+  spec.max_logits = call.options().flag("max_logits");
+  Shape shape = given.q.shape;
+  shape.back() = v_size;
+  const Tensor output = builder.temporary(call.dtype(), shape);
+  auto like = [&](const Tensor& tensor) { return builder.temporary(call.dtype(), tensor.shape); };
+  const Heads gradients{like(given.q), like(given.k), like(given.v)};
+  Attention attention(builder, spec, heads, order.batch_first(output),
+                      {order.batch_first(gradients.q), order.batch_first(gradients.k), order.batch_first(gradients.v)});
+  const Tensor max_logits = attention.forward();
+  shape.pop_back();
+  shape.back() *= v_size;
+  call.output("y", output, shape);
+  if (max_logits) call.output("max_logits", dense(builder, max_logits, call.dtype()), max_logits.shape);
+
+  builder.begin_backward();
+  give_gradients(call, "",
+                 attention.backward(order.batch_first(call.output_gradient("y", shape).reshape(output.shape))));
+  call.gradient(given.q, gradients.q);
+  call.gradient(given.k, gradients.k);
+  call.gradient(given.v, gradients.v);
+}
+
+}  // namespace octavo

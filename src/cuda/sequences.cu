@@ -1,0 +1,97 @@
+// The light kernels on sequences and on attention's rows. Most give a warp to each item.
+#include "cuda/common.cuh"
+#include "kernels/attention_rows.h"
+
+namespace octavo {
+namespace {
+
+constexpr int kThreads = 256, kWarps = kThreads / 32;
+
+__device__ __forceinline__ int64_t own_item() { return int64_t{blockIdx.x} * kWarps + threadIdx.x / 32; }
+Launch warp_per_item(int64_t items) { return {blocks_for(ceil_div(items, kWarps)), kThreads}; }
+
+template <class Args>
+__global__ void __launch_bounds__(kThreads) items_kernel(const __grid_constant__ Args args) {
+  if (own_item() < args.items()) args.apply(own_item(), static_cast<int>(threadIdx.x % 32), 32);
+}
+
+template <class Args>
+void apply_to_items(Cuda cuda, const char* name, const Args& args) {
+  launch(cuda, name, items_kernel<Args>, warp_per_item(args.items()), args);
+}
+
+// One block, so that all its threads learn of a bad entry.
+__global__ void __launch_bounds__(kThreads) sums_kernel(const __grid_constant__ MeasureArgs args) {
+  bool bad = false;
+  for (int64_t b = threadIdx.x; b < args.batch; b += kThreads) bad |= args.from_sums(b).is_bad();
+  bad = __syncthreads_or(bad) != 0;
+  for (int64_t b = threadIdx.x; b < args.batch; b += kThreads) args.spans[b] = bad ? Span::bad() : args.from_sums(b);
+}
+
+// A block for each sequence.
+__global__ void __launch_bounds__(kThreads) padding_kernel(const __grid_constant__ MeasureArgs args) {
+  int32_t length = 0;
+  bool bad = false;
+  for (int64_t first = 0; first < args.length; first += kThreads) {
+    const int64_t position = first + threadIdx.x;
+    bad |= position < args.length && args.follows_padding(blockIdx.x, position);
+    length += __syncthreads_count(position < args.length && args.is_token(blockIdx.x, position));
+  }
+  bad = __syncthreads_or(bad) != 0;
+  if (threadIdx.x == 0) args.spans[blockIdx.x] = bad ? Span::bad() : Span{0, length};
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) deltas_kernel(const __grid_constant__ DeltasArgs args) {
+  const AttentionProblem& p = args.problem;
+  const int64_t row = own_item();
+  if (row >= p.row_count()) return;
+  const int64_t first = place_of_row(p, p.o, row);
+  const T* o = static_cast<const T*>(args.o) + first;
+  const T* d_o = static_cast<const T*>(args.d_o) + first;
+  float sum = 0;
+  for (int64_t c = threadIdx.x % 32; c < p.v_size; c += 32)
+    sum += static_cast<float>(o[c]) * static_cast<float>(d_o[c]);
+  sum = warp_sum(sum);
+  if (threadIdx.x % 32 == 0) args.deltas[place_of_row(p, p.rows, row)] = sum;
+}
+
+// A block for each head.
+__global__ void __launch_bounds__(kThreads) per_head_kernel(const __grid_constant__ PerHeadArgs args) {
+  __shared__ float parts[kThreads];
+  float result = args.neutral();
+  for (int64_t token = threadIdx.x; token < args.count(); token += kThreads) {
+    result = args.combine(result, args.term(blockIdx.x, token));
+  }
+  parts[threadIdx.x] = result;
+  for (unsigned half = kThreads / 2; half > 0; half /= 2) {
+    __syncthreads();
+    if (threadIdx.x < half) parts[threadIdx.x] = args.combine(parts[threadIdx.x], parts[threadIdx.x + half]);
+  }
+  if (threadIdx.x == 0) args.results[blockIdx.x] = parts[0];
+}
+
+}  // namespace
+
+void run(Cuda cuda, const MeasureArgs& args) {
+  if (args.sums != nullptr) return launch(cuda, "measure_sequences", sums_kernel, {1, kThreads}, args);
+  launch(cuda, "measure_sequences", padding_kernel, {blocks_for(args.batch), kThreads}, args);
+}
+
+void run(Cuda cuda, const TokenAnglesArgs& args) { apply_to_items(cuda, "token_angles", args); }
+void run(Cuda cuda, const DropPathArgs& args) { apply_to_items(cuda, "drop_path", args); }
+void run(Cuda cuda, const FillPaddingArgs& args) { apply_to_items(cuda, "fill_padding", args); }
+void run(Cuda cuda, const SinkArgs& args) { apply_to_items(cuda, "sink", args); }
+void run(Cuda cuda, const CudnnSequencesArgs& args) { apply_to_items(cuda, "cudnn_sequences", args); }
+
+void run(Cuda cuda, const DeltasArgs& args) {
+  with_float_type(args.problem.dtype, [&]<class T>() {
+    launch(cuda, "attention_deltas", deltas_kernel<T>, warp_per_item(args.problem.row_count()), args);
+  });
+}
+
+void run(Cuda cuda, const PerHeadArgs& args) {
+  launch(cuda, "per_head", per_head_kernel, {blocks_for(args.problem.heads), kThreads}, args);
+}
+
+}  // namespace octavo
