@@ -140,7 +140,7 @@ def check_multihead(device, dtype, recipe, options, **arguments):
     module = build(te.MultiheadAttention, 64, 4, attention_dropout=0.0, dtype=dtype, device=device, **options)
 
     def expected(a, p):
-        y, normed = reference.self_attention(a, p, p["x"], 4, options | arguments, not options.get("return_bias"))
+        y, normed = reference.multihead_attention(a, p, p["x"], 4, options | arguments, not options.get("return_bias"))
         extras = {"return_bias": p.get("proj.bias"), "return_layernorm_output": normed}
         return y, *(extra for name, extra in extras.items() if options.get(name))
 

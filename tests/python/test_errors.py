@@ -33,16 +33,7 @@ def inputs_of(name):
         ("Linear", "tp_size", 2),
         ("LayerNormLinear", "delay_wgrad_compute", True),
         ("LayerNormMLP", "tp_size", 2),
-        ("DotProductAttention", "qkv_format", "thd"),
-        ("DotProductAttention", "attn_mask_type", "padding_causal"),
-        ("DotProductAttention", "attn_mask_type", "arbitrary"),
-        ("DotProductAttention", "softmax_type", "learnable"),
-        ("DotProductAttention", "return_max_logit", True),
-        ("MultiheadAttention", "attention_type", "cross"),
-        ("TransformerLayer", "qk_norm_type", "RMSNorm"),
-        ("TransformerLayer", "softmax_type", "off-by-one"),
-        ("TransformerLayer", "layer_type", "decoder"),
-        ("TransformerLayer", "drop_path_rate", 0.1),
+        ("DotProductAttention", "cp_group", "group"),
         ("TransformerLayer", "tp_size", 2),
     ],
 )
@@ -52,12 +43,9 @@ def test_unsupported_constructor_arguments(name, argument, value):
 
 
 @each("name", ["DotProductAttention", "MultiheadAttention", "TransformerLayer"])
-@each(
-    "argument", ["core_attention_bias", "alibi_slopes", "cu_seqlens_q", "inference_params", "core_attention_bias_type"]
-)
-def test_unsupported_attention_arguments(name, argument):
-    with pytest.raises(NotImplementedError, match=argument):
-        make(name)(*inputs_of(name), **{argument: "alibi" if argument.endswith("type") else torch.zeros(4)})
+def test_a_key_value_cache_is_unsupported(name):
+    with pytest.raises(NotImplementedError, match="inference_params"):
+        make(name)(*inputs_of(name), inference_params=object())
 
 
 @each("name", ["Linear", "LayerNormLinear", "DotProductAttention"])

@@ -11,6 +11,7 @@ from checks import BF16, each, quantized
 
 FOLDER = Path(__file__).parents[1] / "data" / "te-cases"
 CASES = [
+    "attention-packed",
     "attention-window",
     "layer-defaults",
     "layer-llama-bf16",

@@ -1,5 +1,6 @@
 """Octavo's layers for PyTorch, with Transformer Engine's arguments, parameter names and layouts."""
 
+from octavo.pytorch import attention
 from octavo.pytorch._attention import DotProductAttention
 from octavo.pytorch._autocast import autocast, fp8_autocast
 from octavo.pytorch._checkpoint import checkpoint
@@ -62,6 +63,7 @@ __all__ = [
     "TransformerLayer",
     "allocate_scaling_state",
     "apply_rotary_pos_emb",
+    "attention",
     "autocast",
     "check_fp8_block_scaling_support",
     "check_fp8_support",

@@ -2,19 +2,21 @@
 
 import os
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from octavo import _checks
-from octavo.pytorch._module import Module, check_single_device
+from octavo.pytorch._module import Device, Module, check_single_device
 from octavo.pytorch._request import Request, RngTracker
 
 Window = tuple[int, int] | None
 
-_PLAIN_MASKS = ("no_mask", "causal", "causal_bottom_right")
-_OTHER_MASKS = (
+_MASK_TYPES = (
+    "no_mask",
+    "causal",
+    "causal_bottom_right",
     "padding",
     "padding_causal",
     "padding,causal",
@@ -22,12 +24,42 @@ _OTHER_MASKS = (
     "padding_causal_bottom_right",
     "arbitrary",
 )
+_BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
 # Transformer Engine's switch for reproducible runs, which must not stop working when the import changes.
 _NONDETERMINISM_FORBIDDEN = os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0"
 
 
+class Masking(NamedTuple):
+    """Which keys a query sees in one call. None stands for the constructor's value."""
+
+    attention_mask: Any
+    mask_type: str | None
+    window: Window
+    bottom_right: bool | None
+
+
+class Bias(NamedTuple):
+    kind: str
+    values: Tensor | None
+    alibi_slopes: Tensor | None
+
+
+class Lengths(NamedTuple):
+    """The running sums of the sequences' lengths, and where they start if gaps separate them."""
+
+    q: Tensor | None = None
+    kv: Tensor | None = None
+    q_padded: Tensor | None = None
+    kv_padded: Tensor | None = None
+
+
 class DotProductAttention(Module):
-    """softmax(Q K^T * scale) V with grouped keys and values. The result has its heads merged into one axis."""
+    """softmax(Q K^T * scale) V with grouped keys and values. The result has its heads merged into one axis.
+
+    With `return_max_logit` it gives (result, the largest masked and scaled score of each head).
+    """
+
+    softmax_offset: Tensor
 
     def __init__(
         self,
@@ -56,10 +88,9 @@ class DotProductAttention(Module):
     ) -> None:
         super().__init__(name=name)
         check_single_device(self, tp_group, tp_size)
-        _checks.one_of(self, "softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
-        _checks.not_yet(
-            self, cp_group=cp_group, softmax_type=softmax_type != "vanilla", return_max_logit=return_max_logit
-        )
+        _checks.not_yet(self, cp_group=cp_group)
+        self.softmax_type = _checks.one_of(self, "softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
+        self.return_max_logit = return_max_logit
         heads = self.num_attention_heads = _checks.size(self, "num_attention_heads", num_attention_heads)
         groups = heads if num_gqa_groups is None else _checks.size(self, "num_gqa_groups", num_gqa_groups)
         _checks.require(heads % groups == 0, self, "num_gqa_groups", f"a divisor of the {heads} heads", groups)
@@ -77,13 +108,22 @@ class DotProductAttention(Module):
         self.layer_number = layer_number or 1
         self.get_rng_state_tracker = get_rng_state_tracker
         self._warned_of_mask = False
-        self._mask_options(qkv_format, attn_mask_type, window_size, bottom_right_diagonal)
+        _checks.one_of(self, "qkv_format", qkv_format, ("sbhd", "bshd", "thd"))
+        self._band_options("", attn_mask_type, window_size, bottom_right_diagonal)
+        self._place(None)
 
-    def _mask_options(self, layout: str, mask_type: str, window: Window, bottom_right: bool | None) -> str:
-        if layout not in ("sbhd", "bshd") or mask_type not in _PLAIN_MASKS:
-            _checks.one_of(self, "qkv_format", layout, ("sbhd", "bshd", "thd"))
-            _checks.one_of(self, "attn_mask_type", mask_type, _PLAIN_MASKS + _OTHER_MASKS)
-            _checks.not_yet(self, qkv_format=layout == "thd", attn_mask_type=mask_type in _OTHER_MASKS)
+    def _place(self, device: Device) -> None:
+        """Makes the parameter, if there is one, on this device."""
+        if self.softmax_type == "learnable":
+            self._new_parameter("softmax_offset", (self.num_attention_heads,), None, device)
+            self._finish_construction(device)
+
+    def _initialize(self) -> None:
+        if self.softmax_type == "learnable":
+            self.softmax_offset.zero_()
+
+    def _band_options(self, prefix: str, mask_type: str, window: Window, bottom_right: bool | None) -> str:
+        _checks.one_of(self, "attn_mask_type", mask_type, _MASK_TYPES)
         left = right = -1
         if window is not None:
             _checks.require(len(window) == 2, self, "window_size", "a pair (left, right)", window)
@@ -91,40 +131,114 @@ class DotProductAttention(Module):
         if "causal" in mask_type:
             _checks.require(right <= 0, self, "window_size", "(left, 0) under a causal mask", window)
             right, bottom_right = 0, mask_type.endswith("bottom_right")
-        return f"layout={layout} window_left={left} window_right={right} bottom_right={bottom_right is not False:d}"
+        aligned = int(bottom_right is not False)
+        return f"{prefix}window_left={left} {prefix}window_right={right} {prefix}bottom_right={aligned}"
+
+    def _pads(self, masking: Masking) -> bool:
+        return "padding" in (masking.mask_type or self.attn_mask_type)
+
+    def _sum_inputs(self, layout: str, lengths: Lengths) -> dict[str, Tensor | None]:
+        """Keys that share the queries' tensors are left out, which tells the core that their lengths are equal."""
+        cross = self.attention_type == "cross"
+        _checks.require(lengths.q is not None, self, "cu_seqlens_q", "given, for thd or along with the others", None)
+        _checks.require(lengths.kv is not None or not cross, self, "cu_seqlens_kv", "given in cross attention", None)
+        if layout != "thd":
+            gaps = lengths.q_padded is not None or lengths.kv_padded is not None
+            _checks.require(not gaps, self, "qkv_format", "thd with padded offsets", layout)
+        inputs = {"cu_seqlens_q": lengths.q, "cu_seqlens_q_padded": lengths.q_padded}
+        same_sums = lengths.kv is None or lengths.kv is lengths.q
+        if cross or not same_sums or not (lengths.kv_padded is None or lengths.kv_padded is lengths.q_padded):
+            inputs["cu_seqlens_kv"] = lengths.q if lengths.kv is None else lengths.kv
+            inputs["cu_seqlens_kv_padded"] = lengths.kv_padded
+        return inputs
+
+    def _padding_inputs(self, mask_type: str, mask: Any) -> dict[str, Tensor | None]:
+        _checks.require(mask is not None, self, "attention_mask or cu_seqlens_q", f"given for {mask_type}", None)
+        if not isinstance(mask, tuple | list):
+            is_self = self.attention_type == "self"
+            _checks.require(is_self, self, "attention_mask", "a (q, kv) pair in cross attention", type(mask))
+            return {"padding_q": mask}
+        whole = len(mask) == 2 and mask[0] is not None and mask[1] is not None
+        _checks.require(whole, self, "attention_mask", "a tensor or a (q, kv) pair", [type(part) for part in mask])
+        return {"padding_q": mask[0], "padding_kv": None if mask[1] is mask[0] else mask[1]}
+
+    def _mask_inputs(self, layout: str, mask_type: str, mask: Any, lengths: Lengths) -> dict[str, Tensor | None]:
+        inputs: dict[str, Tensor | None] = {}
+        if layout == "thd" or any(sums is not None for sums in lengths):
+            _checks.require(
+                "padding" in mask_type, self, "attn_mask_type", "a padding type for thd or cu_seqlens_q", mask_type
+            )
+            inputs = self._sum_inputs(layout, lengths)
+        elif "padding" in mask_type:
+            return self._padding_inputs(mask_type, mask)
+        elif mask_type == "arbitrary":
+            _checks.require(mask is not None, self, "attention_mask", "given for the mask type arbitrary", None)
+            return {"attention_mask": mask}
+        if mask is not None and not torch.compiler.is_compiling() and not self._warned_of_mask:
+            self._warned_of_mask = True
+            reason = "cu_seqlens_q gives the lengths" if inputs else f"the mask type is {mask_type!r}"
+            warnings.warn(f"attention_mask is ignored, since {reason}", stacklevel=2)
+        return inputs
+
+    def _add_bias(self, request: Request, prefix: str, bias: Bias) -> None:
+        kind = _checks.one_of(self, "core_attention_bias_type", bias.kind, _BIAS_TYPES)
+        fits = (bias.values is not None) == kind.endswith("scale_bias")
+        _checks.require(fits, self, "core_attention_bias", "given exactly for pre_scale_bias and post_scale_bias", kind)
+        _checks.require(
+            bias.alibi_slopes is None or kind == "alibi", self, "alibi_slopes", "given only for alibi", kind
+        )
+        if bias.values is not None:
+            request.inputs[prefix + "attention_bias"] = bias.values
+        if bias.alibi_slopes is not None:
+            request.inputs[prefix + "alibi_slopes"] = bias.alibi_slopes
+        if kind in ("pre_scale_bias", "alibi"):
+            request.options.append(f"{prefix}{kind}=1")
 
     def _add_to(
-        self,
-        request: Request,
-        attention_mask: Any,
-        qkv_format: str | None,
-        attn_mask_type: str | None,
-        window_size: Window,
-        bottom_right_diagonal: bool | None,
-        core_attention_bias_type: str,
-        **unsupported: object,
+        self, request: Request, prefix: str, layout: str, masking: Masking, bias: Bias, lengths: Lengths
     ) -> None:
-        """Adds the options of a call, in which None stands for the constructor's value."""
-        _checks.not_yet(self, core_attention_bias_type=core_attention_bias_type != "no_bias", **unsupported)
-        mask_type = attn_mask_type or self.attn_mask_type
-        if attention_mask is not None and not self._warned_of_mask:
-            self._warned_of_mask = True
-            warnings.warn(f"attention_mask is ignored, since the mask type is {mask_type!r}", stacklevel=2)
-        window = self.window_size if window_size is None else window_size
-        diagonal = self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal
-        request.options.append(self._mask_options(qkv_format or self.qkv_format, mask_type, window, diagonal))
+        """Adds all but the option `layout`, which the attentions of one request share."""
+        mask_type = masking.mask_type or self.attn_mask_type
+        window = self.window_size if masking.window is None else masking.window
+        diagonal = self.bottom_right_diagonal if masking.bottom_right is None else masking.bottom_right
+        request.options.append(self._band_options(prefix, mask_type, window, diagonal))
+        for name, tensor in self._mask_inputs(layout, mask_type, masking.attention_mask, lengths).items():
+            if tensor is not None:
+                request.inputs[prefix + name] = tensor
+        self._add_bias(request, prefix, bias)
+        if self.softmax_type == "learnable":
+            request.inputs[prefix + "softmax_offset"] = self.softmax_offset
+        elif self.softmax_type == "off-by-one":
+            request.options.append(prefix + "off_by_one=1")
         if self.softmax_scale is not None:
-            request.options.append(f"softmax_scale={float(self.softmax_scale)}")
+            request.options.append(f"{prefix}softmax_scale={float(self.softmax_scale)}")
         if torch.are_deterministic_algorithms_enabled() or _NONDETERMINISM_FORBIDDEN:
-            request.options.append("deterministic=1")
+            request.options.append(prefix + "deterministic=1")
         if self.training:
-            request.add_dropout("attention_dropout", self.attention_dropout, self.get_rng_state_tracker)
+            request.add_dropout(prefix + "attention_dropout", self.attention_dropout, self.get_rng_state_tracker)
+
+    def _unpack(
+        self, name: str, packed: Tensor, count: int, axis: int, replaced: tuple[Any, ...]
+    ) -> tuple[Tensor, ...]:
+        alone = all(tensor is None for tensor in replaced)
+        _checks.require(alone, self, name, "given in place of the tensors that it packs", "both")
+        _checks.require(axis in (-3, -2), self, "qkv_interleave_dim", "-3 or -2", axis)
+        if packed.dim() < 4 or packed.shape[axis] != count:
+            _checks.require(False, self, name, f"of size {count} on axis {axis}", tuple(packed.shape))
+        return packed.unbind(axis)
+
+    def _checked(self, name: str, tensor: Tensor | None, heads: int, size: int) -> Tensor:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{type(self).__name__}: {name} must be a tensor, got {type(tensor).__name__}")
+        if tensor.shape[-2:] != (heads, size):
+            _checks.require(False, self, f"the heads and size of {name}", str((heads, size)), tuple(tensor.shape))
+        return tensor
 
     def forward(
         self,
-        query_layer: Tensor,
-        key_layer: Tensor,
-        value_layer: Tensor,
+        query_layer: Tensor | None = None,
+        key_layer: Tensor | None = None,
+        value_layer: Tensor | None = None,
         attention_mask: Any = None,
         qkv_format: str | None = None,
         cu_seqlens_q: Tensor | None = None,
@@ -153,37 +267,41 @@ class DotProductAttention(Module):
         qkv_layer: Tensor | None = None,
         kv_layer: Tensor | None = None,
         qkv_interleave_dim: int = -3,
-    ) -> Tensor:
-        request = Request("attention", "q", query_layer)
-        self._add_to(
-            request,
-            attention_mask,
-            qkv_format,
-            attn_mask_type,
-            window_size,
-            bottom_right_diagonal,
-            core_attention_bias_type,
-            cu_seqlens_q=cu_seqlens_q,
-            cu_seqlens_kv=cu_seqlens_kv,
-            cu_seqlens_q_padded=cu_seqlens_q_padded,
-            cu_seqlens_kv_padded=cu_seqlens_kv_padded,
-            core_attention_bias=core_attention_bias,
-            alibi_slopes=alibi_slopes,
+    ) -> Any:
+        _checks.not_yet(
+            self,
             inference_params=inference_params,
             fp8_output=fp8_output,
             score_mod=score_mod,
             score_mod_bprop=score_mod_bprop,
             score_mod_tensors=score_mod_tensors,
             score_mod_bprop_tensors=score_mod_bprop_tensors,
-            qkv_layer=qkv_layer,
-            kv_layer=kv_layer,
         )
-        for name, tensor, expected in (
-            ("query_layer", query_layer, (self.num_attention_heads, self.hidden_size_per_attention_head_k)),
-            ("key_layer", key_layer, (self.num_gqa_groups, self.hidden_size_per_attention_head_k)),
-            ("value_layer", value_layer, (self.num_gqa_groups, self.hidden_size_per_attention_head_v)),
-        ):
-            if isinstance(tensor, Tensor) and tensor.shape[-2:] != expected:
-                _checks.require(False, self, f"the heads and size of {name}", str(expected), tuple(tensor.shape))
-        request.inputs.update(k=key_layer, v=value_layer)
-        return request.run()[0]
+        if qkv_layer is not None:
+            replaced = (query_layer, key_layer, value_layer, kv_layer)
+            query_layer, key_layer, value_layer = self._unpack("qkv_layer", qkv_layer, 3, qkv_interleave_dim, replaced)
+        elif kv_layer is not None:
+            key_layer, value_layer = self._unpack("kv_layer", kv_layer, 2, qkv_interleave_dim, (key_layer, value_layer))
+        q = self._checked("query_layer", query_layer, self.num_attention_heads, self.hidden_size_per_attention_head_k)
+        request = Request("attention", "q", q)
+        request.inputs["k"] = self._checked(
+            "key_layer", key_layer, self.num_gqa_groups, self.hidden_size_per_attention_head_k
+        )
+        request.inputs["v"] = self._checked(
+            "value_layer", value_layer, self.num_gqa_groups, self.hidden_size_per_attention_head_v
+        )
+        layout = _checks.one_of(self, "qkv_format", qkv_format or self.qkv_format, ("sbhd", "bshd", "thd"))
+        request.options.append(f"layout={layout}")
+        self._add_to(
+            request,
+            "",
+            layout,
+            Masking(attention_mask, attn_mask_type, window_size, bottom_right_diagonal),
+            Bias(core_attention_bias_type, core_attention_bias, alibi_slopes),
+            Lengths(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
+        )
+        if not self.return_max_logit:
+            return request.run()[0]
+        request.options.append("max_logits=1")
+        out, max_logits = request.run()
+        return out, max_logits.detach()

@@ -6,17 +6,27 @@ import torch
 from torch import Tensor
 
 from octavo import _checks
-from octavo.pytorch._attention import DotProductAttention, Window
+from octavo.pytorch._attention import Bias, DotProductAttention, Lengths, Masking, Window
 from octavo.pytorch._linear import LayerNormLinear, Linear, Projection
 from octavo.pytorch._module import Device, InitMethod, Module, run_branch
+from octavo.pytorch._norm import LayerNorm, RMSNorm, _Norm
 from octavo.pytorch._request import Request, RngTracker
 
 Angles = Tensor | tuple[Tensor, Tensor] | None
 
 
+class _L2Normalization(Module):
+    """Stands for x / sqrt(sum(x^2) + eps) among a layer's parts, where Transformer Engine's checkpoints expect it."""
+
+    def __init__(self, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+
+
 class MultiheadAttention(Module):
     """An optional norm, the QKV projection, RoPE, attention and the output projection in one call.
 
+    Cross attention projects its keys and values from `encoder_output`.
     It gives `out`, or `(out, [bias], [norm output])` as the flags ask.
     """
 
@@ -67,7 +77,8 @@ class MultiheadAttention(Module):
         softmax_type: str = "vanilla",
     ) -> None:
         super().__init__(name=name)
-        _checks.not_yet(self, attention_type=attention_type == "cross", qk_norm_type=qk_norm_type)
+        if qk_norm_type is not None:
+            _checks.one_of(self, "qk_norm_type", qk_norm_type, ("RMSNorm", "LayerNorm", "L2Normalization"))
         self.hidden_size = _checks.size(self, "hidden_size", hidden_size)
         heads = self.num_attention_heads = _checks.size(self, "num_attention_heads", num_attention_heads)
         head_size = _checks.size(self, "kv_channels", hidden_size // heads if kv_channels is None else kv_channels)
@@ -85,8 +96,12 @@ class MultiheadAttention(Module):
             attention_type=attention_type,
             softmax_type=softmax_type,
         )
+        core_attention._place(device)
         groups = self.num_gqa_groups = core_attention.num_gqa_groups
         self.hidden_size_per_attention_head = head_size
+        self.attention_type = attention_type
+        self.qk_norm_type = qk_norm_type
+        self.qk_norm_before_rope = qk_norm_before_rope
         self.input_layernorm = input_layernorm
         self.return_bias = return_bias
         self.return_layernorm_output = return_layernorm_output
@@ -102,32 +117,72 @@ class MultiheadAttention(Module):
             "params_dtype": params_dtype,
             "device": device,
         }
-        rows = {"query": heads * head_size, "key": groups * head_size, "value": groups * head_size}
-        qkv = {**shared, "init_method": init_method, "parameters_split": None if fuse_qkv_params else rows}
-        if input_layernorm:
-            norm: dict[str, Any] = {"normalization": normalization, "zero_centered_gamma": zero_centered_gamma}
-            self.layernorm_qkv = LayerNormLinear(hidden_size, sum(rows.values()), layernorm_epsilon, **norm, **qkv)
-        else:
-            self.qkv = Linear(hidden_size, sum(rows.values()), **qkv)
-        self.core_attention = core_attention
-        self.proj = Linear(rows["query"], hidden_size, init_method=output_layer_init_method, **shared)
+        if qk_norm_type == "L2Normalization":
+            self.q_norm: Module = _L2Normalization(qk_norm_eps)
+            self.k_norm = self.q_norm
+        elif qk_norm_type is not None:
+            kind = RMSNorm if qk_norm_type == "RMSNorm" else LayerNorm
+            self.q_norm = kind(head_size, qk_norm_eps, dtype=params_dtype, device=device)
+            self.k_norm = kind(head_size, qk_norm_eps, dtype=params_dtype, device=device)
 
-    def _add_to(self, request: Request, rotary_pos_emb: Angles, add_bias: bool, *mask: Any, **rest: Any) -> None:
-        """`mask` and `rest` go to the core attention."""
-        qkv: Projection = (
-            self._part("layernorm_qkv", LayerNormLinear) if self.input_layernorm else self._part("qkv", Linear)
-        )
-        qkv._add_to(request, "qkv.")
-        self._part("core_attention", DotProductAttention)._add_to(request, *mask, **rest)
-        self._part("proj", Linear)._add_to(request, "proj.", add_bias)
+        def project(rows: dict[str, int], normed: bool, split: bool = not fuse_qkv_params) -> Projection:
+            options = {**shared, "init_method": init_method, "parameters_split": rows if split else None}
+            if not normed:
+                return Linear(hidden_size, sum(rows.values()), **options)
+            options.update(normalization=normalization, zero_centered_gamma=zero_centered_gamma)
+            return LayerNormLinear(hidden_size, sum(rows.values()), layernorm_epsilon, **options)
+
+        query, key_value = {"query": heads * head_size}, {"key": groups * head_size, "value": groups * head_size}
+        if attention_type == "self":
+            self._first = "layernorm_qkv" if input_layernorm else "qkv"
+            self.add_module(self._first, project(query | key_value, input_layernorm))
+        else:
+            self._first = "layernorm_query" if input_layernorm else "query_layer"
+            self.add_module(self._first, project(query, input_layernorm, input_layernorm and not fuse_qkv_params))
+            self.key_value = project(key_value, normed=False)
+        self.core_attention = core_attention
+        self.proj = Linear(heads * head_size, hidden_size, init_method=output_layer_init_method, **shared)
+
+    def _add_qk_norm(self, request: Request, prefix: str) -> None:
+        if self.qk_norm_type == "L2Normalization":
+            request.options.append(f"{prefix}qk_l2_eps={float(self._part('q_norm', _L2Normalization).eps)}")
+        else:
+            for name in ("q_norm", "k_norm"):
+                self._part(name, _Norm)._add_to(request, f"{prefix}{name}.")
+        if self.qk_norm_before_rope:
+            request.options.append(prefix + "qk_norm_before_rope=1")
+
+    def _add_to(
+        self,
+        request: Request,
+        prefix: str,
+        rotary_pos_emb: Angles,
+        masking: Masking,
+        bias: Bias,
+        lengths: Lengths,
+        add_bias: bool = True,
+    ) -> None:
+        """Adds all but `encoder_output` and the option `layout`."""
+        cross = self.attention_type == "cross"
+        first: Projection = self._part(self._first, LayerNormLinear if self.input_layernorm else Linear)
+        first._add_to(request, prefix + ("query." if cross else "qkv."))
+        if cross:
+            self._part("key_value", Linear)._add_to(request, prefix + "key_value.")
+        core_attention = self._part("core_attention", DotProductAttention)
+        core_attention._add_to(request, prefix, core_attention.qkv_format, masking, bias, lengths)
+        self._part("proj", Linear)._add_to(request, prefix + "proj.", add_bias)
         request.options.append(
-            f"heads={self.num_attention_heads} groups={self.num_gqa_groups} "
-            f"head_size={self.hidden_size_per_attention_head} interleaved={bool(self.qkv_weight_interleaved):d} "
-            f"rope_interleaved={bool(self.rotary_pos_interleaved):d}"
+            f"{prefix}heads={self.num_attention_heads} {prefix}groups={self.num_gqa_groups} "
+            f"{prefix}head_size={self.hidden_size_per_attention_head} "
+            f"{prefix}interleaved={int(self.qkv_weight_interleaved)} "
+            f"{prefix}rope_interleaved={int(self.rotary_pos_interleaved)}"
         )
-        if rotary_pos_emb is not None:
-            pair = rotary_pos_emb if isinstance(rotary_pos_emb, tuple | list) else (rotary_pos_emb, rotary_pos_emb)
-            request.inputs["query_angles"], request.inputs["key_angles"] = pair
+        if self.qk_norm_type is not None:
+            self._add_qk_norm(request, prefix)
+        if isinstance(rotary_pos_emb, tuple | list):
+            request.inputs[prefix + "query_angles"], request.inputs[prefix + "key_angles"] = rotary_pos_emb
+        elif rotary_pos_emb is not None:
+            request.inputs[prefix + "query_angles"] = rotary_pos_emb
 
     def forward(
         self,
@@ -154,24 +209,20 @@ class MultiheadAttention(Module):
         pad_between_seqs: bool | None = None,
     ) -> Any:
         request = Request("multihead_attention", "x", hidden_states, is_first_microbatch)
+        _checks.not_yet(self, inference_params=inference_params)
+        fits = (encoder_output is not None) == (self.attention_type == "cross")
+        _checks.require(fits, self, "encoder_output", "given exactly if attention_type is cross", self.attention_type)
+        if encoder_output is not None:
+            request.inputs["encoder_output"] = encoder_output
+        request.options.append(f"layout={self.core_attention.qkv_format}")
         self._add_to(
             request,
+            "",
             rotary_pos_emb,
-            not self.return_bias,
-            attention_mask,
-            None,
-            attn_mask_type,
-            window_size,
-            bottom_right_diagonal,
-            core_attention_bias_type,
-            encoder_output=encoder_output,
-            inference_params=inference_params,
-            core_attention_bias=core_attention_bias,
-            alibi_slopes=alibi_slopes,
-            cu_seqlens_q=cu_seqlens_q,
-            cu_seqlens_kv=cu_seqlens_kv,
-            cu_seqlens_q_padded=cu_seqlens_q_padded,
-            cu_seqlens_kv_padded=cu_seqlens_kv_padded,
+            Masking(attention_mask, attn_mask_type, window_size, bottom_right_diagonal),
+            Bias(core_attention_bias_type, core_attention_bias, alibi_slopes),
+            Lengths(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
+            add_bias=not self.return_bias,
         )
         bias = self.proj._returned_bias(self.return_bias)
         return run_branch(request, self, bias, self.return_layernorm_output and self.input_layernorm)

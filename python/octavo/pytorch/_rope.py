@@ -76,18 +76,21 @@ def apply_rotary_pos_emb(
     cp_size: int = 1,
     cp_rank: int = 0,
 ) -> Tensor:
-    """Turns pairs of channels of each head of `t` by the angles `freqs`. Channels past their width stay as they are."""
+    """Turns pairs of channels of each head of `t` by the angles `freqs`. Channels past their width stay as they are.
+
+    Positions count from each sequence's first token, plus its entry in `start_positions`.
+    """
     owner = "apply_rotary_pos_emb"
     _checks.one_of(owner, "tensor_format", tensor_format, ("sbhd", "bshd", "thd"))
-    _checks.not_yet(
-        owner,
-        tensor_format=tensor_format == "thd",
-        start_positions=start_positions,
-        cu_seqlens=cu_seqlens,
-        cp_size=cp_size != 1,
-    )
+    _checks.not_yet(owner, cp_size=cp_size != 1)
+    fits = (cu_seqlens is not None) == (tensor_format == "thd")
+    _checks.require(fits, owner, "cu_seqlens", "given exactly if tensor_format is thd", tensor_format)
     request = Request("rope", "x", t)
     request.inputs["angles"] = freqs
+    if cu_seqlens is not None:
+        request.inputs["cu_seqlens"] = cu_seqlens
+    if start_positions is not None:
+        request.inputs["start_positions"] = start_positions
     request.options.append(f"layout={tensor_format} rope_interleaved={bool(interleaved):d}")
     with torch.autocast(t.device.type, enabled=False):
         return request.run()[0]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from octavo import _checks
-from octavo.pytorch._attention import Window
+from octavo.pytorch._attention import Bias, Lengths, Masking, Window
 from octavo.pytorch._mlp import LayerNormMLP
 from octavo.pytorch._module import Device, InitMethod, Module
 from octavo.pytorch._multihead import Angles, MultiheadAttention
@@ -15,7 +15,10 @@ from octavo.pytorch._request import Request, RngTracker
 
 
 class TransformerLayer(Module):
-    """x + dropout(attention(norm(x))), then x + dropout(mlp(norm(x))): one native call forward and one backward."""
+    """x + dropout(attention(norm(x))), then x + dropout(mlp(norm(x))): one native call forward and one backward.
+
+    A decoder puts cross attention to `encoder_output` between the two.
+    """
 
     def __init__(
         self,
@@ -74,14 +77,15 @@ class TransformerLayer(Module):
     ) -> None:
         super().__init__(name=name)
         self.layer_type = _checks.one_of(self, "layer_type", layer_type, ("encoder", "decoder"))
-        _checks.not_yet(self, layer_type=layer_type == "decoder", drop_path_rate=drop_path_rate != 0)
+        needs_sequence = apply_residual_connection_post_layernorm or output_layernorm or layer_type == "decoder"
         _checks.require(
-            not (parallel_attention_mlp and (apply_residual_connection_post_layernorm or output_layernorm)),
+            not (parallel_attention_mlp and needs_sequence),
             self,
             "parallel_attention_mlp",
-            "False with apply_residual_connection_post_layernorm or output_layernorm",
+            "False in a decoder, or with apply_residual_connection_post_layernorm or output_layernorm",
             parallel_attention_mlp,
         )
+        self.drop_path_rate = _checks.rate(self, "drop_path_rate", drop_path_rate)
         self.hidden_dropout = _checks.rate(self, "hidden_dropout", hidden_dropout)
         self.layer_number = layer_number
         self.apply_residual_connection_post_layernorm = apply_residual_connection_post_layernorm
@@ -101,26 +105,38 @@ class TransformerLayer(Module):
             "params_dtype": params_dtype,
             "device": device,
         }
+        sizes = (hidden_size, num_attention_heads, kv_channels, attention_dropout, layernorm_epsilon)
+        attention: dict[str, Any] = {
+            "layer_number": layer_number,
+            "num_gqa_groups": num_gqa_groups,
+            "fuse_qkv_params": fuse_qkv_params,
+            "qkv_weight_interleaved": qkv_weight_interleaved,
+            "rotary_pos_interleaved": rotary_pos_interleaved,
+            "qkv_format": attn_input_format,
+            "qk_norm_type": qk_norm_type,
+            "qk_norm_eps": qk_norm_eps,
+            "qk_norm_before_rope": qk_norm_before_rope,
+            "softmax_type": softmax_type,
+            **shared,
+        }
         self.self_attention = MultiheadAttention(
-            hidden_size,
-            num_attention_heads,
-            kv_channels,
-            attention_dropout,
-            layernorm_epsilon,
-            layer_number=layer_number,
+            *sizes,
             attn_mask_type=self_attn_mask_type,
             window_size=window_size,
             bottom_right_diagonal=bottom_right_diagonal,
-            num_gqa_groups=num_gqa_groups,
             input_layernorm=not output_layernorm,
-            fuse_qkv_params=fuse_qkv_params,
-            qkv_weight_interleaved=qkv_weight_interleaved,
-            rotary_pos_interleaved=rotary_pos_interleaved,
-            qkv_format=attn_input_format,
-            qk_norm_type=qk_norm_type,
-            softmax_type=softmax_type,
-            **shared,
+            **attention,
         )
+        if layer_type == "decoder":
+            self.inter_attention = MultiheadAttention(
+                *sizes,
+                attn_mask_type=enc_dec_attn_mask_type,
+                window_size=enc_dec_window_size,
+                bottom_right_diagonal=enc_dec_bottom_right_diagonal,
+                input_layernorm=True,
+                attention_type="cross",
+                **attention,
+            )
         self.layernorm_mlp = LayerNormMLP(
             hidden_size,
             ffn_hidden_size,
@@ -167,28 +183,33 @@ class TransformerLayer(Module):
         pad_between_seqs: bool | None = None,
     ) -> Tensor:
         request = Request("transformer_layer", "x", hidden_states, is_first_microbatch)
+        _checks.not_yet(self, inference_params=inference_params)
+        decoder = self.layer_type == "decoder"
+        fits = encoder_output is not None if decoder else encoder_output is None and enc_dec_attn_mask is None
+        expected = "given to a decoder, and neither it nor enc_dec_attn_mask to an encoder"
+        _checks.require(fits, self, "encoder_output", expected, self.layer_type)
         if self.training:
             request.add_dropout("hidden_dropout", self.hidden_dropout)
-        self._part("self_attention", MultiheadAttention)._add_to(
-            request,
-            rotary_pos_emb,
-            True,
-            attention_mask,
-            None,
-            self_attn_mask_type,
-            window_size,
-            bottom_right_diagonal,
-            core_attention_bias_type,
-            encoder_output=encoder_output,
-            enc_dec_attn_mask=enc_dec_attn_mask,
-            inference_params=inference_params,
-            core_attention_bias=core_attention_bias,
-            alibi_slopes=alibi_slopes,
-            cu_seqlens_q=cu_seqlens_q,
-            cu_seqlens_kv=cu_seqlens_kv,
-            cu_seqlens_q_padded=cu_seqlens_q_padded,
-            cu_seqlens_kv_padded=cu_seqlens_kv_padded,
-        )
+            request.add_dropout("drop_path", self.drop_path_rate)
+        attention = self._part("self_attention", MultiheadAttention)
+        request.options.append(f"layout={attention.core_attention.qkv_format}")
+        masking = Masking(attention_mask, self_attn_mask_type, window_size, bottom_right_diagonal)
+        bias = Bias(core_attention_bias_type, core_attention_bias, alibi_slopes)
+        lengths = Lengths(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded)
+        if encoder_output is None:
+            attention._add_to(request, "", rotary_pos_emb, masking, bias, lengths)
+        else:
+            # The keys' lengths are the encoder's. A causal self attention can do without the queries'.
+            pads = attention.core_attention._pads(masking)
+            own = Lengths(q=cu_seqlens_q, q_padded=cu_seqlens_q_padded) if pads else Lengths()
+            attention._add_to(request, "", rotary_pos_emb, masking, bias, own)
+            request.inputs["encoder_output"] = encoder_output
+            cross = self._part("inter_attention", MultiheadAttention)
+            masking = Masking(
+                enc_dec_attn_mask, enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal
+            )
+            unused = pads and cu_seqlens_kv is None and cu_seqlens_kv_padded is None
+            cross._add_to(request, "cross.", rotary_pos_emb, masking, bias, Lengths() if unused else lengths)
         self._part("layernorm_mlp", LayerNormMLP)._add_to(request)
         if self.output_layernorm:
             self._part("layernorm", _Norm)._add_to(request, "output.")
