@@ -10,7 +10,6 @@ import torch
 import octavo.pytorch as te
 import reference
 from checks import BF16, FP16, FP32, assert_same, check, each, each_dtype, leaf, random, randomize
-from octavo.pytorch import _native
 from octavo.pytorch.attention.rope import apply_rotary_pos_emb
 
 HEADS, GROUPS = 4, 2
@@ -65,16 +64,6 @@ def assert_zero_outside(y, inputs, query_spans, key_spans):
     assert not y.cpu().flatten(0, -2)[outside(query_spans, queries)].any()
     for name, own, tokens in ("q", query_spans, queries), ("k", key_spans, keys), ("v", key_spans, keys):
         assert not inputs[name].grad.cpu().flatten(0, -3)[outside(own, tokens)].any()
-
-
-def choices(module, *inputs, monkeypatch, **arguments):
-    """The implementation of each pass's attention, and why cuDNN was refused."""
-    plans, plan = [], _native.plan
-    monkeypatch.setattr(_native, "plan", lambda *given: plans.append(plan(*given)) or plans[-1])
-    module(*inputs, **arguments)
-    return [
-        step[1:] for pass_ in (0, 1) for step in plans[0].steps(pass_) if step[0] in ("attention", "attention_backward")
-    ]
 
 
 PADDED = [
@@ -405,7 +394,7 @@ def test_deterministic_mode_repeats_the_bits_of_every_gradient(device, packed):
 
 
 @each("kind", ["packed", "padded", "sinks", "bias", "alibi"])
-def test_the_chosen_path_and_the_reason_can_be_read(device, kind, monkeypatch):
+def test_the_chosen_path_and_the_reason_can_be_read(device, kind):
     options, arguments, axes = {
         "packed": (
             {"qkv_format": "thd", "attn_mask_type": "padding_causal"},
@@ -424,7 +413,8 @@ def test_the_chosen_path_and_the_reason_can_be_read(device, kind, monkeypatch):
         ),
         "alibi": ({}, {"core_attention_bias_type": "alibi"}, [12, 3]),
     }[kind]
-    found = choices(core(**options), *heads(BF16, device, axes, axes).values(), monkeypatch=monkeypatch, **arguments)
+    steps = te.explain(core(**options), *heads(BF16, device, axes, axes).values(), **arguments)
+    found = [(step.implementation, step.refusal) for step in steps if step.name in ("attention", "attention_backward")]
     if device == "cpu":
         assert found == [("octavo", "")] * 2
     elif kind == "alibi" or torch.cuda.get_device_capability()[0] != 9:

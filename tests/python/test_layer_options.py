@@ -190,6 +190,45 @@ def test_drop_path_drops_whole_sequences(device, layout, shape, options):
     assert_same(module.eval()(x, **arguments), plain(x, **arguments))
 
 
+def test_a_packed_decoder_compiles_once_for_all_lengths(device):
+    options = {
+        "layer_type": "decoder",
+        "attn_input_format": "thd",
+        "qk_norm_type": "L2Normalization",
+        "softmax_type": "learnable",
+    }
+    masks = {"self_attn_mask_type": "padding_causal", "enc_dec_attn_mask_type": "padding"}
+    module = build(te.TransformerLayer, 64, 80, 4, dtype=FP32, device=device, **NO_DROPOUT, **options, **masks)
+    table = angles(device, 23)
+
+    def eager(x, memory, own, other):
+        return module(x, encoder_output=memory, rotary_pos_emb=table, cu_seqlens_q=own, cu_seqlens_kv=other)
+
+    torch._dynamo.reset()
+    compiled = torch.compile(eager, backend="aot_eager", fullgraph=True, dynamic=True)
+    for own, other in ([9, 4], [3, 15]), ([2, 7, 1, 9], [5, 0, 6, 1]):
+        inputs = [leaf((sum(lengths), 64), FP32, device) for lengths in (own, other)]
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            outputs = [call(*inputs, sums(own, device), sums(other, device)) for call in (compiled, eager)]
+        assert_same(*([y, *torch.autograd.grad(y.square().sum(), [*inputs, *module.parameters()])] for y in outputs))
+
+
+def test_masks_biases_and_largest_logits_compile(device):
+    module = te.DotProductAttention(4, 16, attn_mask_type="padding_causal", return_max_logit=True)
+
+    def eager(qkv, bias, mask):
+        return module(
+            qkv_layer=qkv, attention_mask=mask, core_attention_bias_type="post_scale_bias", core_attention_bias=bias
+        )
+
+    torch._dynamo.reset()
+    compiled = torch.compile(eager, backend="aot_eager", fullgraph=True, dynamic=True)
+    for length in 9, 13:
+        inputs = [leaf((length, 2, 3, 4, 16), FP32, device), leaf((4, length, length), FP32, device)]
+        outputs = [call(*inputs, padding([length, 5], length, device)) for call in (compiled, eager)]
+        assert_same(*([y, largest, *torch.autograd.grad(y.square().sum(), inputs)] for y, largest in outputs))
+
+
 def test_a_decoder_has_transformer_engines_names(device):
     options = {"bias": False, "normalization": "RMSNorm", "qk_norm_type": "RMSNorm", "softmax_type": "learnable"}
     module = te.TransformerLayer(64, 80, 4, 2, layer_type="decoder", device="meta", **options)

@@ -30,6 +30,9 @@ class MultiheadAttention(Module):
     It gives `out`, or `(out, [bias], [norm output])` as the flags ask.
     """
 
+    q_norm: Module
+    k_norm: Module
+
     def __init__(
         self,
         hidden_size: int,
@@ -118,8 +121,7 @@ class MultiheadAttention(Module):
             "device": device,
         }
         if qk_norm_type == "L2Normalization":
-            self.q_norm: Module = _L2Normalization(qk_norm_eps)
-            self.k_norm = self.q_norm
+            self.q_norm = self.k_norm = _L2Normalization(qk_norm_eps)
         elif qk_norm_type is not None:
             kind = RMSNorm if qk_norm_type == "RMSNorm" else LayerNorm
             self.q_norm = kind(head_size, qk_norm_eps, dtype=params_dtype, device=device)
