@@ -111,6 +111,18 @@ def test_packed_sequences_with_an_empty_one_and_a_tail(device, dtype, sizes):
     assert_zero_outside(y, inputs, *both)
 
 
+@pytest.mark.kernels
+@each("dtype", [FP32, BF16])
+def test_many_packed_sequences_after_a_long_gap(device, dtype):
+    lengths = [66 if index == 269 else 3 * (index % 60 == 1) for index in range(270)]
+    own = [(130 + start, length) for start, length in spans(lengths)]
+    offsets = {"cu_seqlens_q": sums(lengths, device), "cu_seqlens_q_padded": sums(lengths, device) + 130}
+    inputs = heads(dtype, device, *[[130 + sum(lengths)]] * 2)
+    module = partial(core(qkv_format="thd", attn_mask_type="padding_causal"), **offsets)
+    (y,) = check(module, by_sequence(own, own), inputs)
+    assert_zero_outside(y, inputs, own, own)
+
+
 @each("dtype", [FP32, BF16])
 @each("lengths,tokens", [([], 0), ([], 4), ([0, 0], 4), ([0], 0)])
 def test_packed_batches_without_a_token(device, dtype, lengths, tokens):
