@@ -361,7 +361,9 @@ class NVFP4BlockScaling(Recipe):
         scopes = ("none", "weights", "activations", "all")
         _checks.one_of(self, "nvfp4_4over6_e4m3_use_256", self.nvfp4_4over6_e4m3_use_256, scopes)
         _checks.one_of(self, "nvfp4_4over6_err_mode", self.nvfp4_4over6_err_mode, ("MAE", "MSE"))
-        _checks.not_yet(self, nvfp4_4over6=_checks.one_of(self, "nvfp4_4over6", self.nvfp4_4over6, scopes) != "none")
+        scope = _checks.one_of(self, "nvfp4_4over6", self.nvfp4_4over6, scopes)
+        clash = scope in ("activations", "all") and self.fp4_quant_fwd_inp.random_hadamard_transform
+        _checks.require(not clash, self, "nvfp4_4over6", "none or weights unless disable_rht is set", scope)
         options = self._common_options(_SPLIT, _SPLIT, _SPLIT)
         operands = (self.fp4_quant_fwd_inp, self.fp4_quant_fwd_weight, self.fp4_quant_bwd_grad)
         for name, operand in zip(_OPERANDS, operands, strict=True):
@@ -376,6 +378,10 @@ class NVFP4BlockScaling(Recipe):
                 stochastic=operand.stochastic_rounding,
                 row_scaled=name == "input" and bool(self.row_scaled_activation),
             )
+        for name, kind in ("input", "activations"), ("weight", "weights"):
+            if scope in (kind, "all"):
+                largest = "256" if self.nvfp4_4over6_e4m3_use_256 in (kind, "all") else ""
+                options += _options(f"{name}.", four_over_six=self.nvfp4_4over6_err_mode, largest_scale=largest)
         stochastic = self.fp4_quant_bwd_grad.stochastic_rounding and self.backward_override is None
         return _Settings(" ".join(options), stochastic=stochastic)
 

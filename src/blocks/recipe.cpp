@@ -43,9 +43,15 @@ std::optional<Quantizer> read_quantizer(Options& options, const std::string& ope
                                             {{"e4m3", DType::kE4M3}, {"e5m2", DType::kE5M2}, {"e2m1", kE2M1Pairs}});
   Quantizer quantizer = read_scheme(options, operand, format);
   if (quantizer.scheme == Scheme::kNv) {
-    quantizer.rule.target = largest_value(DType::kE4M3) * E2M1::kLargest;
+    const double largest_scale = options.real(within(operand, "largest_scale"), 1, 448, 448);
+    quantizer.rule.target = static_cast<float>(largest_scale) * E2M1::kLargest;
     quantizer.hadamard = options.flag(within(operand, "hadamard"));
     quantizer.stochastic = options.flag(within(operand, "stochastic"));
+    const std::string key = within(operand, "four_over_six");
+    quantizer.four_over_six = options.choice<FourOverSix>(
+        key, {{"MAE", FourOverSix::kAbsolute}, {"MSE", FourOverSix::kSquared}}, FourOverSix::kOff);
+    require(quantizer.four_over_six == FourOverSix::kOff || (!quantizer.hadamard && !quantizer.stochastic), "option ",
+            key, " cannot be combined with the Hadamard transform or stochastic rounding");
   } else if (quantizer.scheme != Scheme::kMx) {
     const double margin = quantizer.scheme == Scheme::kTensor ? options.real(within(operand, "margin"), -24, 24, 0) : 0;
     quantizer.rule.target = static_cast<float>(largest_value(format) / std::exp2(margin));

@@ -11,7 +11,7 @@ namespace octavo {
 
 // What decoding needs besides the format: the options `<operand>.scheme`, `.square`, `.row_scaled` and `.power_of_two`.
 Quantizer read_scheme(Options& options, const std::string& operand, DType format);
-// Those, and `<operand>.format`, `.margin`, `.amax_epsilon`, `.hadamard` and `.stochastic`. Empty without a format.
+// Those, `<operand>.format` and the options that only casting needs. Empty without a format.
 std::optional<Quantizer> read_quantizer(Options& options, const std::string& operand);
 
 inline bool holds_codes(DType dtype) { return is_fp8(dtype) || dtype == kE2M1Pairs; }

@@ -38,7 +38,26 @@ struct Square {
   }
 };
 
-// The square starts at (row, column) of the copy.
+// In these two the square starts at (row, column) of the copy.
+void store_nv_blocks(const BlockArgs& args, int direction, const Square& square, int64_t row, int64_t column) {
+  const BlockSink& sink = args.sinks[0];
+  const int64_t height = sink.quantizer.square ? kNvBlock : 1;
+  for (int64_t first = 0; first < kTile; first += height) {
+    for (int64_t c = 0; c < kTile; c += kNvBlock) {
+      const float amax = from_bits(square.amaxes[first][c / kNvBlock]);
+      double gain = 0;
+      for (int64_t r = first; r < first + height && sink.quantizer.four_over_six != FourOverSix::kOff; ++r) {
+        gain += gain_at_four(sink, sink.copies[direction], row + r, column + c, &square.values[r][c], amax);
+      }
+      vectorized([&](auto /*vectors*/) {
+        for (int64_t r = first; r < first + height; ++r) {
+          store_nv_block(args, sink, direction, row + r, column + c, &square.values[r][c], amax, gain > 0);
+        }
+      });
+    }
+  }
+}
+
 void quantize_rows(const BlockArgs& args, int direction, Square& square, int64_t row, int64_t column) {
   const BlockSink& sink = args.sinks[0];
   const BlockCopy& copy = sink.copies[direction];
@@ -50,6 +69,8 @@ void quantize_rows(const BlockArgs& args, int direction, Square& square, int64_t
     }
   }
   square.measure(sink.quantizer);
+  if (!args.measure && sink.quantizer.scheme == Scheme::kNv)
+    return store_nv_blocks(args, direction, square, row, column);
   const int64_t block = sink.quantizer.block();
   for (int64_t r = 0; r < kTile; ++r) {
     for (int64_t c = 0; c < kTile; c += block) {
@@ -58,12 +79,9 @@ void quantize_rows(const BlockArgs& args, int direction, Square& square, int64_t
       const bool inside = row + r < layout.rows && column + c < layout.columns;
       if (args.measure) {
         if (inside) fold_amax(copy.amax + (copy.scales_rows ? row + r : 0), bits);
-      } else if (sink.quantizer.scheme == Scheme::kNv) {
-        vectorized([&](auto /*vectors*/) {
-          store_nv_block(args, sink, direction, row + r, column + c, values, from_bits(bits));
-        });
       } else {
-        const float scale = fp8_scale(sink, copy, row + r, column + c, from_bits(bits));
+        const auto scale_at = sink.quantizer.scheme == Scheme::kMx ? mx_scale : fp32_scale;
+        const float scale = scale_at(sink, copy, row + r, column + c, from_bits(bits));
         if (!inside) continue;
         cast(sink.quantizer.format, values, lesser(block, layout.columns - column - c), scale,
              copy.codes + (row + r) * layout.columns + column + c);

@@ -2,7 +2,7 @@
 //
 // The producer's patches, rounded to the compute dtype, are staged in shared memory. For each copy a thread then
 // gathers four runs: the same 16 places in four neighbouring rows of that copy. Eight lanes span a row and a warp 16
-// rows, so a block's amax takes at most three shuffles, and a row's codes leave as one 128-byte line.
+// rows, so a block's amax takes a few shuffles, and a row's codes leave as one 128-byte line.
 #include "cuda/cast.cuh"
 #include "cuda/producers.cuh"
 #include "kernels/block_scaled.h"
@@ -97,10 +97,18 @@ __device__ __noinline__ uint32_t transformed_amax(Run<T> run) {
 
 template <class T>
 __device__ __noinline__ void store_nv_run(const BlockArgs& args, int direction, int64_t row, int64_t column, Run<T> run,
-                                          float amax) {
+                                          float amax, bool at_four) {
   float values[kRun];
   unpack(run, args.sinks[0].copies[direction].hadamard, values);
-  store_nv_block(args, args.sinks[0], direction, row, column, values, amax);
+  store_nv_block(args, args.sinks[0], direction, row, column, values, amax, at_four);
+}
+
+template <class T>
+__device__ __noinline__ double run_gain(const BlockSink& sink, int direction, int64_t row, int64_t column, Run<T> run,
+                                        float amax) {
+  float values[kRun];
+  unpack(run, false, values);
+  return gain_at_four(sink, sink.copies[direction], row, column, values, amax);
 }
 
 template <class T>
@@ -111,32 +119,62 @@ __device__ __forceinline__ uint32_t run_amax(const Run<T>& run) {
   return amax.bits();
 }
 
-// Gives every run the amax of its square. The whole thread block calls this.
-__device__ __forceinline__ void share_over_square(int block, uint32_t (&amaxes)[kRuns]) {
+using Amaxes = uint32_t[kRuns];
+
+__device__ __forceinline__ uint32_t largest(const Amaxes& amaxes) {
+  return max(max(amaxes[0], amaxes[1]), max(amaxes[2], amaxes[3]));
+}
+
+// The amax of the thread's row number lane % 4, across the tile. Each exchange halves the rows that a lane looks after.
+__device__ __forceinline__ uint32_t own_row_amax(const Amaxes& amaxes) {
+  auto exchange = [](uint32_t low, uint32_t high, unsigned bit) {
+    const bool upper = (threadIdx.x & bit) != 0;
+    return max(upper ? high : low, __shfl_xor_sync(kFullWarp, upper ? low : high, bit));
+  };
+  const uint32_t first = exchange(amaxes[0], amaxes[1], 1), second = exchange(amaxes[2], amaxes[3], 1);
+  return lanes_max(exchange(first, second, 2), kRuns, kLanes);
+}
+
+// The amax of the thread's square. The whole thread block calls this.
+__device__ __forceinline__ uint32_t square_amax(int block, const Amaxes& amaxes) {
   __shared__ uint32_t by_warp[kThreads / 32][kLanes];
-  uint32_t bits = lanes_max(max(max(amaxes[0], amaxes[1]), max(amaxes[2], amaxes[3])), kLanes, 32);
-  const unsigned warp = threadIdx.x / 32, warps = block / kRun;
+  const unsigned warp = threadIdx.x / 32, span = block / kRun;
+  uint32_t bits = lanes_max(lanes_max(largest(amaxes), 1, span), kLanes, 32);
   __syncthreads();
   if (threadIdx.x % 32 < kLanes) by_warp[warp][threadIdx.x % kLanes] = bits;
   __syncthreads();
-  for (unsigned other = 1; other < warps; ++other) bits = max(bits, by_warp[warp ^ other][threadIdx.x % kLanes]);
-#pragma unroll
-  for (uint32_t& amax : amaxes) amax = bits;
+#pragma unroll 1
+  for (unsigned other = 1; other < span; ++other) bits = max(bits, by_warp[warp ^ other][threadIdx.x % kLanes]);
+  return bits;
 }
 
-// `row` is the first of the thread's rows in the copy.
-__device__ __forceinline__ void fold_amaxes(const BlockCopy& copy, int64_t row, const uint32_t (&amaxes)[kRuns]) {
+// In what follows, (row, column) is where the thread's first run starts in the copy.
+__device__ __forceinline__ void fold_amaxes(const BlockCopy& copy, int64_t row, const Amaxes& amaxes) {
   auto* to = reinterpret_cast<unsigned*>(copy.amax);
   if (copy.scales_rows) {
-#pragma unroll
-    for (int i = 0; i < kRuns; ++i) {
-      const uint32_t bits = lanes_max(amaxes[i], 1, kLanes);
-      if (threadIdx.x % kLanes == 0 && row + i < copy.layout.rows) atomicMax(to + row + i, bits);
-    }
+    const uint32_t bits = own_row_amax(amaxes);
+    const unsigned lane = threadIdx.x % kLanes;
+    if (lane < kRuns && row < copy.layout.rows) atomicMax(to + row + lane, bits);
     return;
   }
-  const uint32_t bits = lanes_max(max(max(amaxes[0], amaxes[1]), max(amaxes[2], amaxes[3])), 1, 32);
+  const uint32_t bits = lanes_max(largest(amaxes), 1, 32);
   if (threadIdx.x % 32 == 0 && bits > *static_cast<volatile unsigned*>(to)) atomicMax(to, bits);
+}
+
+__device__ __forceinline__ void take_fp8_scales(const BlockSink& sink, const BlockCopy& copy, int64_t row,
+                                                int64_t column, const Amaxes& amaxes, float (&scales)[kRuns]) {
+  if (sink.quantizer.scheme == Scheme::kMx) {
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i)
+      scales[i] = mx_scale(sink, copy, row + i, column, from_bits(lanes_max(amaxes[i], 1, 2)));
+    return;
+  }
+  // These take two divisions, so each of a row's first four lanes works out one and passes it on.
+  const unsigned lane = threadIdx.x % kLanes;
+  const float own = fp32_scale(sink, copy, row + lane % kRuns, column - (lane < kRuns ? lane * kRun : 0),
+                               from_bits(own_row_amax(amaxes)));
+#pragma unroll
+  for (int i = 0; i < kRuns; ++i) scales[i] = __shfl_sync(kFullWarp, own, i, kLanes);
 }
 
 // The runs are columns of the matrix, from `column` on.
@@ -156,9 +194,35 @@ __device__ __forceinline__ void store_sums(const BlockSink& sink, int64_t tile_r
 }
 
 template <DType kFormat, class T>
-__device__ __forceinline__ uint4 cast_run(const Run<T>& run, float scale) {
-  const uint2 low = cast_pack<kFormat>(run.halves[0], scale), high = cast_pack<kFormat>(run.halves[1], scale);
-  return {low.x, low.y, high.x, high.y};
+__device__ __forceinline__ void store_fp8(const Run<T> (&runs)[kRuns], const float (&scales)[kRuns], uint8_t* to,
+                                          int64_t stride) {
+#pragma unroll
+  for (int i = 0; i < kRuns; ++i) {
+    const uint2 low = cast_pack<kFormat>(runs[i].halves[0], scales[i]),
+                high = cast_pack<kFormat>(runs[i].halves[1], scales[i]);
+    *reinterpret_cast<uint4*>(to + i * stride) = {low.x, low.y, high.x, high.y};
+  }
+}
+
+template <class T>
+__device__ __forceinline__ void store_nv(const BlockArgs& args, int direction, int64_t row, int64_t column,
+                                         const Run<T> (&runs)[kRuns], const Amaxes& amaxes) {
+  const BlockSink& sink = args.sinks[0];
+  double gains[kRuns] = {};
+  if (sink.quantizer.four_over_six != FourOverSix::kOff) {
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i)
+      gains[i] = run_gain(sink, direction, row + i, column, runs[i], from_bits(amaxes[i]));
+    if (sink.quantizer.square) {
+      double sum = (gains[0] + gains[1]) + (gains[2] + gains[3]);
+      for (int distance = kLanes; distance < 32; distance *= 2) sum += __shfl_xor_sync(kFullWarp, sum, distance);
+#pragma unroll
+      for (double& gain : gains) gain = sum;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kRuns; ++i)
+    store_nv_run(args, direction, row + i, column, runs[i], from_bits(amaxes[i]), gains[i] > 0);
 }
 
 // One copy of one staged tile, which starts at (tile_row, tile_column) of the sink's matrix.
@@ -189,28 +253,59 @@ __device__ __forceinline__ void quantize_copy(const BlockArgs& args, const Block
     }
   }
   if (args.measure) return fold_amaxes(copy, row, amaxes);
-  const int block = sink.quantizer.block();
+  if (sink.quantizer.square) {
+    const uint32_t shared = square_amax(sink.quantizer.block(), amaxes);
 #pragma unroll
-  for (uint32_t& amax : amaxes) amax = lanes_max(amax, 1, block / kRun);
-  if (sink.quantizer.square) share_over_square(block, amaxes);
+    for (uint32_t& amax : amaxes) amax = shared;
+  }
 
+  if constexpr (kNv) {
+    store_nv(args, direction, row, column, runs, amaxes);
+  } else {
+    float scales[kRuns];
+    take_fp8_scales(sink, copy, row, column, amaxes, scales);
+    // The padding is a multiple of 16, so the runs are all inside or all outside.
+    if (row >= copy.layout.rows || column >= copy.layout.columns) return;
+    uint8_t* to = copy.codes + row * copy.layout.columns + column;
+    if (sink.quantizer.format == DType::kE4M3) return store_fp8<DType::kE4M3>(runs, scales, to, copy.layout.columns);
+    store_fp8<DType::kE5M2>(runs, scales, to, copy.layout.columns);
+  }
+}
+
+// Stages the tile that starts at (row, column). A plain copy has registers to spare, and issues all its loads at once.
+template <class Make, class T>
+__device__ __forceinline__ void stage_tile(const SourceArgs& args, int64_t row, int64_t column, bool whole,
+                                           Stage<T>* stages) {
+  constexpr int kTogether = std::is_same_v<Make, CopyProducer> ? kTile / kPassRows : 1;
+  const unsigned pack = threadIdx.x % 16;
+#pragma unroll 1
+  for (unsigned first = threadIdx.x / 16 * kPatchRows; first < kTile; first += kTogether * kPassRows) {
+    Place places[kTogether];
+    Patch<T> parts[kTogether][Make::kParts];
 #pragma unroll
-  for (int i = 0; i < kRuns; ++i) {
-    if constexpr (kNv) {
-      store_nv_run(args, direction, row + i, column, runs[i], from_bits(amaxes[i]));
-    } else {
-      const float scale = fp8_scale(sink, copy, row + i, column, from_bits(amaxes[i]));
-      const uint4 codes = sink.quantizer.format == DType::kE4M3 ? cast_run<DType::kE4M3>(runs[i], scale)
-                                                                : cast_run<DType::kE5M2>(runs[i], scale);
-      if (row + i < copy.layout.rows && column < copy.layout.columns) {
-        *reinterpret_cast<uint4*>(copy.codes + (row + i) * copy.layout.columns + column) = codes;
+    for (int pass = 0; pass < kTogether; ++pass) {
+      Place& place = places[pass] = {row + first + pass * kPassRows, column + pack * kPack};
+      place.rows = min(pack_count(place.row, args.rows), kPatchRows);
+      place.columns = pack_count(place.column, args.columns);
+      place.whole = whole;
+      Make::template compute<T>(args, place, parts[pass]);
+    }
+#pragma unroll
+    for (int pass = 0; pass < kTogether; ++pass) {
+#pragma unroll
+      for (int part = 0; part < Make::kParts; ++part) {
+        zero_outside(places[pass], parts[pass][part]);
+#pragma unroll
+        for (int i = 0; i < kPatchRows; ++i) {
+          parts[pass][part][i].store(reinterpret_cast<T*>(&stages[part].at(first + pass * kPassRows + i, pack)));
+        }
       }
     }
   }
 }
 
 template <class Make, class T, bool kNv>
-constexpr int kResidentBlocks = sizeof(T) == 4 || Make::kParts > 1 || kNv ? 2 : 3;
+constexpr int kResidentBlocks = sizeof(T) == 4 || Make::kParts > 1 || kNv ? 2 : 4;
 
 template <class Make, class T, bool kNv>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Make, T, kNv>)
@@ -220,23 +315,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Make, T, kNv>)
   // The passes run in opposite directions, so each starts on what its predecessor left in the L2 cache.
   const unsigned tile = args.measure ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
   const int64_t row = int64_t{tile / across} * kTile, column = int64_t{tile % across} * kTile;
-#pragma unroll 1
-  for (int pass = 0; pass < kTile / kPassRows; ++pass) {
-    const unsigned first = pass * kPassRows + threadIdx.x / 16 * kPatchRows, pack = threadIdx.x % 16;
-    Place place{row + first, column + pack * kPack};
-    place.rows = min(pack_count(place.row, args.rows), kPatchRows);
-    place.columns = pack_count(place.column, args.columns);
-    place.whole = whole;
-    Patch<T> parts[Make::kParts];
-    Make::template compute<T>(args, place, parts);
-#pragma unroll
-    for (int part = 0; part < Make::kParts; ++part) {
-      zero_outside(place, parts[part]);
-#pragma unroll
-      for (int i = 0; i < kPatchRows; ++i)
-        parts[part][i].store(reinterpret_cast<T*>(&stages[part].at(first + i, pack)));
-    }
-  }
+  stage_tile<Make>(args, row, column, whole, stages);
   __syncthreads();
 #pragma unroll 1
   for (int step = 0; step < 2 * Make::kParts; ++step) {

@@ -19,6 +19,9 @@ enum class Scheme : uint8_t {
   kNv,      // 16 values: E4M3, under an FP32 scale of the whole
 };
 
+// Whether a block's amax may map to 4 instead of 6, and by which error that is decided.
+enum class FourOverSix : uint8_t { kOff, kAbsolute, kSquared };
+
 struct Quantizer {
   DType format = DType::kE4M3;
   ScaleRule rule;
@@ -28,6 +31,7 @@ struct Quantizer {
   bool hadamard = false;    // the column-wise copy is transformed first
   bool stochastic = false;  // values are rounded up or down at random
   bool row_scaled = false;  // the row-wise copy has an FP32 scale for each row
+  FourOverSix four_over_six = FourOverSix::kOff;
 
   [[nodiscard]] OCTAVO_PORTABLE bool has_blocks() const { return scheme >= Scheme::kBlock; }
   [[nodiscard]] OCTAVO_PORTABLE bool has_outer_scale() const { return !has_blocks() || scheme == Scheme::kNv; }
@@ -72,7 +76,10 @@ struct ScaleLayout {
 
   [[nodiscard]] OCTAVO_PORTABLE int64_t index(int64_t row, int64_t block) const {
     if (order == Order::kBlockMajor) return block * width + row;
-    if (order == Order::kSquares) return (row >> 7) * width + block;
+    return order == Order::kSquares ? (row >> 7) * width + block : interleaved_index(row, block);
+  }
+
+  [[nodiscard]] OCTAVO_PORTABLE int64_t interleaved_index(int64_t row, int64_t block) const {
     return ((row >> 7) * width + (block & ~int64_t{3})) * 128 + (row & 31) * 16 + (row >> 5 & 3) * 4 + (block & 3);
   }
 };

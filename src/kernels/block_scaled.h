@@ -45,44 +45,76 @@ OCTAVO_PORTABLE float outer_scale(const BlockSink& sink, const BlockCopy& copy, 
   return scale;
 }
 
-// What to multiply the values by at a place in a copy, in a block with this amax. Scales are stored from the first
-// place that they cover. Call it for the padding of a tile too, which has scales but may have no codes.
-OCTAVO_PORTABLE float fp8_scale(const BlockSink& sink, const BlockCopy& copy, int64_t row, int64_t column, float amax) {
+// These two give what to multiply the values by at a place in a copy, in a block with this amax. Scales are stored from
+// the first place that they cover. Call them for the padding of a tile too, which has scales but may have no codes.
+OCTAVO_PORTABLE float mx_scale(const BlockSink& sink, const BlockCopy& copy, int64_t row, int64_t column, float amax) {
+  const uint32_t code = E8M0::round_up(amax * (sink.quantizer.format == DType::kE4M3 ? 1 / 448.0F : 1 / 57344.0F));
+  auto* scales = static_cast<uint8_t*>(copy.block_scales);
+  if ((column & 31) == 0) scales[copy.layout.interleaved_index(row, column >> 5)] = static_cast<uint8_t>(code);
+  return E8M0::inverse(code);
+}
+
+OCTAVO_PORTABLE float fp32_scale(const BlockSink& sink, const BlockCopy& copy, int64_t row, int64_t column,
+                                 float amax) {
   const Quantizer& quantizer = sink.quantizer;
   const ScaleLayout& layout = copy.layout;
   if (quantizer.scheme == Scheme::kRow) return outer_scale(sink, copy, row, column);
-  if (quantizer.scheme == Scheme::kMx) {
-    const uint32_t code = E8M0::round_up(amax * (quantizer.format == DType::kE4M3 ? 1 / 448.0F : 1 / 57344.0F));
-    auto* scales = static_cast<uint8_t*>(copy.block_scales);
-    if ((column & 31) == 0) scales[layout.index(row, column >> 5)] = static_cast<uint8_t>(code);
-    return E8M0::inverse(code);
-  }
   const float scale = quantizer.rule.scale_for(amax, sink.overflow_scale);
   if ((column & 127) == 0 && (quantizer.square ? (row & 127) == 0 : row < layout.rows)) {
     const int64_t block = column >> 7;
     float* to = static_cast<float*>(copy.block_scales) + layout.index(row, block);
     *to = 1 / scale;
     if (quantizer.square && block + 1 == layout.blocks) {
-      for (int64_t unused = 1; block + unused < layout.width; ++unused) to[unused] = 0;
+      for (int unused = 1; unused < 4; ++unused) {
+        if (block + unused < layout.width) to[unused] = 0;
+      }
     }
   }
   return scale;
 }
 
+// The scale of an NVFP4 block whose amax maps to `top`.
+struct NvScale {
+  OCTAVO_PORTABLE NvScale(float outer, float amax, float top)
+      : code(E4M3::cast(amax, outer * (1 / top))),
+        factor(lesser(1 / (E4M3::decode(code) * (1 / outer)), kLargestFloat)) {}
+
+  uint32_t code;
+  float factor;  // to multiply the values by
+};
+
+// How much less error a block has with its amax at 4 than at 6. In FP64, so that a square's rows and its columns add
+// up to the same choice.
+OCTAVO_PORTABLE double gain_at_four(const BlockSink& sink, const BlockCopy& copy, int64_t row, int64_t column,
+                                    const float* values, float amax) {
+  if (!is_finite(amax)) return 0;
+  const float outer = outer_scale(sink, copy, row, column);
+  const NvScale four(outer, amax, 4), six(outer, amax, E2M1::kLargest);
+  const double inverse = 1 / outer;
+  auto error = [&](const NvScale& scale, float value) {
+    return fabs(E2M1::decode(E2M1::encode(value * scale.factor)) * E4M3::decode(scale.code) * inverse - value);
+  };
+  double gain = 0;
+  OCTAVO_UNROLL
+  for (int i = 0; i < kNvBlock; ++i) {
+    const double at_four = error(four, values[i]), at_six = error(six, values[i]);
+    gain += (at_six - at_four) * (sink.quantizer.four_over_six == FourOverSix::kSquared ? at_six + at_four : 1);
+  }
+  return gain;
+}
+
 // Quantizes one NVFP4 block and stores it. E2M1 has no NaN, so a block that is not finite gets a NaN for its scale.
 OCTAVO_PORTABLE void store_nv_block(const BlockArgs& args, const BlockSink& sink, int direction, int64_t row,
-                                    int64_t column, const float* values, float amax) {
+                                    int64_t column, const float* values, float amax, bool at_four) {
   const BlockCopy& copy = sink.copies[direction];
   const ScaleLayout& layout = copy.layout;
   const int64_t block = column >> 4;
   if (block >= layout.width) return;
-  const float outer = outer_scale(sink, copy, row, column);
-  const uint32_t scale_code = E4M3::cast(amax, outer * (1 / E2M1::kLargest));
-  static_cast<uint8_t*>(copy.block_scales)[layout.index(row, block)] = static_cast<uint8_t>(scale_code);
+  const NvScale scale(outer_scale(sink, copy, row, column), amax, at_four ? 4 : E2M1::kLargest);
+  static_cast<uint8_t*>(copy.block_scales)[layout.interleaved_index(row, block)] = static_cast<uint8_t>(scale.code);
   if (row >= layout.rows || column >= layout.columns) return;
 
   uint64_t codes = 0;
-  const float scale = lesser(1 / (E4M3::decode(scale_code) * (1 / outer)), kLargestFloat);
   if (is_finite(amax) && sink.quantizer.stochastic) {
     OCTAVO_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -92,12 +124,12 @@ OCTAVO_PORTABLE void store_nv_block(const BlockArgs& args, const BlockSink& sink
       OCTAVO_UNROLL
       for (int i = 0; i < 8; ++i) {
         const float threshold = (static_cast<float>(bits.word[i / 2] >> (i % 2 * 16) & 0xFFFFU) + 0.5F) * 0x1p-16F;
-        codes |= uint64_t{E2M1::encode(values[8 * half + i] * scale, threshold)} << (32 * half + 4 * i);
+        codes |= uint64_t{E2M1::encode(values[8 * half + i] * scale.factor, threshold)} << (32 * half + 4 * i);
       }
     }
   } else if (is_finite(amax)) {
     OCTAVO_UNROLL
-    for (int i = 0; i < kNvBlock; ++i) codes |= uint64_t{E2M1::encode(values[i] * scale)} << (4 * i);
+    for (int i = 0; i < kNvBlock; ++i) codes |= uint64_t{E2M1::encode(values[i] * scale.factor)} << (4 * i);
   }
   uint8_t* to = copy.codes + (row * layout.columns + column) / 2;
 #ifdef __CUDA_ARCH__

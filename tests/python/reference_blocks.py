@@ -53,7 +53,6 @@ class Copy:
     values: np.ndarray  # what they stand for, in float64
     scale_inv: np.ndarray | None = None
     block_scales: np.ndarray | None = None
-    scaled: np.ndarray | None = None  # NVFP4's values just before they are rounded
 
 
 def quantize(x, columnwise=False, overflow=F32_MAX, *, scheme="tensor", format, hadamard=False, **options):
@@ -67,7 +66,8 @@ def quantize(x, columnwise=False, overflow=F32_MAX, *, scheme="tensor", format, 
             x = (x.reshape(-1, 16).astype(np.float64) @ HADAMARD + 0.0).reshape(x.shape).astype(F32)
         amaxes = block_amaxes(x, height, width)
         if scheme == "nv":
-            return _nvfp4(x, amaxes, options.get("row_scaled") and not columnwise)
+            row_scaled = options.pop("row_scaled", False) and not columnwise
+            return _nvfp4(x, amaxes, height, row_scaled, **options)
         if scheme == "mx":
             return _mxfp8(x, amaxes, format)
         scales = scales_for(amaxes, LARGEST[format], overflow=overflow if scheme == "block" else F32_MAX, **options)
@@ -88,16 +88,26 @@ def _mxfp8(x, amaxes, fp8):
     return Copy(codes, decode(codes, fp8) * 2.0**exponents, block_scales=interleave(stored[:, ::32]))
 
 
-def _nvfp4(x, amaxes, row_scaled):
-    outer = scales_for(np.abs(x).max(axis=1 if row_scaled else None, keepdims=True), 448 * 6)
-    stored = cast(amaxes, outer * (F32(1) / F32(6)), "e4m3")
-    blocks = decode(stored, "e4m3").astype(F32)
-    scaled = np.where(np.isfinite(amaxes), x * np.minimum(F32(1) / (blocks * (F32(1) / outer)), F32_MAX), F32(0))
-    nibbles = np.clip(scaled, -6, 6).astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
-    values = E2M1[nibbles] * blocks * (F32(1) / outer)
-    return Copy(
-        nibbles[:, ::2] | nibbles[:, 1::2] << 4, values, F32(1) / outer[:, 0], interleave(stored[:, ::16]), scaled
-    )
+def _nvfp4(x, amaxes, height, row_scaled, four_over_six=None, largest_scale=448):
+    outer = scales_for(np.abs(x).max(axis=1 if row_scaled else None, keepdims=True), largest_scale * 6)
+
+    def mapped_to(top):
+        stored = cast(amaxes, outer * (F32(1) / F32(top)), "e4m3")
+        blocks = decode(stored, "e4m3").astype(F32)
+        scaled = np.where(np.isfinite(amaxes), x * np.minimum(F32(1) / (blocks * (F32(1) / outer)), F32_MAX), F32(0))
+        nibbles = np.clip(scaled, -6, 6).astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
+        return stored, nibbles, E2M1[nibbles] * blocks * (F32(1) / outer)
+
+    def block_errors(values):
+        errors = np.abs(values - x) ** {"MAE": 1, "MSE": 2}[four_over_six]
+        return errors.reshape(len(x) // height, height, -1, 16).sum(axis=(1, 3)).repeat(height, 0).repeat(16, 1)
+
+    stored, nibbles, values = six = mapped_to(6)
+    if four_over_six:
+        four = mapped_to(4)
+        better = block_errors(four[2]) < block_errors(six[2])
+        stored, nibbles, values = (np.where(better, *pair) for pair in zip(four, six, strict=True))
+    return Copy(nibbles[:, ::2] | nibbles[:, 1::2] << 4, values, F32(1) / outer[:, 0], interleave(stored[:, ::16]))
 
 
 def unpack(pairs):

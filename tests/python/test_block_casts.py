@@ -20,6 +20,7 @@ MX = {"scheme": "mx", "format": "e4m3"}
 NV = {"scheme": "nv", "format": "e2m1"}
 SQUARE = {"square": True}
 E5M2 = {"format": "e5m2"}
+FOUR_OVER_SIX = {"four_over_six": "MAE", "largest_scale": 256}
 QUANTIZERS = [
     ROW,
     ROW | E5M2 | {"power_of_two": True, "amax_epsilon": 0.5},
@@ -31,6 +32,8 @@ QUANTIZERS = [
     NV,
     NV | SQUARE,
     NV | {"hadamard": True, "row_scaled": True},
+    NV | {"four_over_six": "MSE"},
+    NV | SQUARE | FOUR_OVER_SIX,
 ]
 each_quantizer = each("quantizer", QUANTIZERS)
 
@@ -159,6 +162,14 @@ def test_fused_producers_give_the_bytes_of_the_plain_result(device, quantizer, d
         assert_copies(run_op(op, {"x": x} | inputs, **options, **quantizer), plain, quantizer)
 
 
+def test_four_over_six_lowers_the_error_and_keeps_a_square_the_same_both_ways(device):
+    x = random((128, 128), BF16, device)
+    errors = [(round_trip(x, NV | extra) - x).norm() for extra in ({}, FOUR_OVER_SIX | {"four_over_six": "MSE"})]
+    assert errors[1] < 0.95 * errors[0]
+    outputs = run_op("quantize", {"x": x}, **NV | SQUARE | FOUR_OVER_SIX)
+    np.testing.assert_array_equal(blocks.unpack(array(outputs[0])), blocks.unpack(array(outputs[3])).T)
+
+
 def round_stochastically(x, seed):
     inputs = {"x": x, "seed": torch.tensor([seed, 0], device=x.device)}
     return run_op("quantize", inputs, **NV, stochastic=True)
@@ -271,6 +282,7 @@ def test_wrong_options_and_scales_are_refused(device):
         (MX | {"scheme": "nv"}, "scheme must be nv for E2M1"),
         (ROW | SQUARE, "option square is unknown or has no effect"),
         (MX | {"hadamard": True}, "option hadamard is unknown or has no effect"),
+        (NV | FOUR_OVER_SIX | {"hadamard": True}, "four_over_six cannot be combined"),
         (NV | {"stochastic": True}, "input seed is required"),
     ]:
         with pytest.raises(ValueError, match=message):

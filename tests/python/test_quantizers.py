@@ -10,7 +10,7 @@ import torch
 
 import octavo.pytorch as te
 from checks import BF16, FP32, assert_same, each
-from test_block_casts import BLOCK, E5M2, MX, NV, ROW, SQUARE, array, expected_copy, uneven
+from test_block_casts import BLOCK, E5M2, FOUR_OVER_SIX, MX, NV, ROW, SQUARE, array, expected_copy, uneven
 
 QUANTIZERS = {
     "current": (te.Float8CurrentScalingQuantizer(te.DType.kFloat8E5M2), E5M2),
@@ -19,6 +19,7 @@ QUANTIZERS = {
     "block": (te.Float8BlockQuantizer(block_scaling_dim=1, amax_epsilon=2), BLOCK | {"amax_epsilon": 2}),
     "mxfp8": (te.MXFP8Quantizer(), MX),
     "nvfp4": (te.NVFP4Quantizer(with_2d_quantization=True), NV | SQUARE),
+    "4over6": (te.NVFP4Quantizer(use_4over6=True), NV | FOUR_OVER_SIX),
     "nvfp4-rows": (te.NVFP4Quantizer(row_scaled=True), NV | {"row_scaled": True}),
 }
 

@@ -39,7 +39,7 @@ from octavo.recipe import (
     QParams,
 )
 from reference_arithmetic import UNIT
-from test_block_casts import BLOCK, E5M2, MX, NV, ROW, SQUARE, array, expected_copy, uneven
+from test_block_casts import BLOCK, E5M2, FOUR_OVER_SIX, MX, NV, ROW, SQUARE, array, expected_copy, uneven
 
 TENSOR = {"format": "e4m3"}
 HADAMARD = NV | {"hadamard": True}
@@ -69,6 +69,12 @@ RECIPES = {
     "mxfp8-2d": (MXFP8BlockScaling(3, Format.HYBRID, enable_2d_quantization=True), MX, MX | SQUARE, MX | E5M2),
     "nvfp4": (NVFP4BlockScaling(**NEAREST), HADAMARD, NV | SQUARE, HADAMARD),
     "nvfp4-bare": (NVFP4BlockScaling(True, True, True, row_scaled_activation=True), NV | {"row_scaled": True}, NV, NV),
+    "4over6": (
+        NVFP4BlockScaling(True, True, nvfp4_4over6="all", nvfp4_4over6_e4m3_use_256="weights"),
+        NV | {"four_over_six": "MAE"},
+        NV | SQUARE | FOUR_OVER_SIX,
+        NV,
+    ),
     "custom": (CustomRecipe(mixed), MX, TENSOR, ROW | E5M2),
 }
 MAIN = ["row", "block", "mxfp8", "nvfp4"]
@@ -334,7 +340,7 @@ def test_a_custom_recipe_that_cannot_work_is_refused(device):
         (MXFP8BlockScaling, {"fp8_format": Format.E5M2}, ValueError, "fp8_format must be"),
         (NVFP4BlockScaling, {"fp4_format": Format.E4M3}, ValueError, "fp4_format must be"),
         (NVFP4BlockScaling, {"nvfp4_4over6": "some"}, ValueError, "nvfp4_4over6 must be one of"),
-        (NVFP4BlockScaling, {"nvfp4_4over6": "all"}, NotImplementedError, "nvfp4_4over6"),
+        (NVFP4BlockScaling, {"nvfp4_4over6": "all"}, ValueError, "unless disable_rht is set"),
         (NVFP4BlockScaling, {"interval": 1}, TypeError, "interval"),
         (CustomRecipe, {"qfactory": 3}, ValueError, "qfactory must be callable"),
     ],

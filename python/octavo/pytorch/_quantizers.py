@@ -182,6 +182,7 @@ class NVFP4Quantizer(Quantizer):
     """Four-bit values, with an E4M3 scale for each 16 or 16 x 16 and an FP32 scale above those.
 
     `with_rht` applies the Hadamard transform to the column-wise copy, whose amax is then taken after it.
+    With `use_4over6` a block's amax maps to 4 instead of 6 where that gives less error, by `err_mode`.
     """
 
     fp4_dtype: DType = DType.kFloat4E2M1
@@ -193,12 +194,16 @@ class NVFP4Quantizer(Quantizer):
     with_2d_quantization: bool = False
     stochastic_rounding: bool = False
     row_scaled: bool = False
+    use_4over6: bool = False
+    e4m3_use_256: bool = True
+    err_mode: str = "MAE"
 
     def _translate(self) -> _Options:
         _checks.require(self.fp4_dtype == DType.kFloat4E2M1, self, "fp4_dtype", "DType.kFloat4E2M1", self.fp4_dtype)
         _checks.require(self.with_post_rht_amax or not self.with_rht, self, "with_post_rht_amax", "True", False)
         both = self.row_scaled and self.with_2d_quantization
         _checks.require(not both, self, "row_scaled", "False under with_2d_quantization", self.row_scaled)
+        _checks.one_of(self, "err_mode", self.err_mode, ("MAE", "MSE"))
         return {
             "format": "e2m1",
             "scheme": "nv",
@@ -206,6 +211,8 @@ class NVFP4Quantizer(Quantizer):
             "hadamard": bool(self.with_rht),
             "stochastic": bool(self.stochastic_rounding),
             "row_scaled": bool(self.row_scaled),
+            "four_over_six": self.err_mode if self.use_4over6 else "",
+            "largest_scale": "256" if self.use_4over6 and self.e4m3_use_256 else "",
         }
 
     def _state(self, device: torch.device) -> dict[str, Tensor]:
