@@ -71,7 +71,7 @@ Tensor try_wide_gemm(Builder& builder, const std::string& name, const Factor& a,
     whole.rows = factor.data.shape[0];
     return whole;
   };
-  const Tensor d = try_gemm(builder, name, padded(a), padded(b), kBare, refusal);
+  Tensor d = try_gemm(builder, name, padded(a), padded(b), kBare, refusal);
   if (!d) return d;
   return rescale(builder, d.slice(0, 0, a.rows).slice(1, 0, b.rows), a.scale_inv, b.scale_inv, spec.bias, spec.residual,
                  spec.dtype);
