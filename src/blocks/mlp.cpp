@@ -6,8 +6,8 @@ Activation read_activation(Options& options) {
   constexpr float kGeluAlpha = 1.5957691216F;  // 2 * sqrt(2 / pi), since (1 + tanh(u)) / 2 = sigmoid(2u)
   constexpr float kGeluBeta = kGeluAlpha * 0.044715F;
   constexpr float kQuickAlpha = 1.702F;
-  auto activation = options.choice<Activation>("activation",
-                                               {{"gelu", {Curve::kSwish, false, kGeluAlpha, kGeluBeta}},
+  auto activation =
+      options.choice<Activation>("activation", {{"gelu", {Curve::kSwish, false, kGeluAlpha, kGeluBeta}},
                                                 {"geglu", {Curve::kSwish, true, kGeluAlpha, kGeluBeta}},
                                                 {"qgelu", {Curve::kSwish, false, kQuickAlpha}},
                                                 {"qgeglu", {Curve::kSwish, true, kQuickAlpha}},

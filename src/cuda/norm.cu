@@ -160,15 +160,18 @@ __global__ void __launch_bounds__(kBackwardThreads)
   for (int n = 0; n < kBackwardPacks; ++n) {
     const int64_t column = own + (n * blockDim.x + threadIdx.x) * kPack, at = blockIdx.y * args.columns + column;
     const int inside = pack_count(column, args.columns);
-    if (inside > 0 && args.gamma_parts != nullptr) Pack<float>::round(d_gamma[n]).store(args.gamma_parts + at, inside, whole);
-    if (inside > 0 && args.beta_parts != nullptr) Pack<float>::round(d_beta[n]).store(args.beta_parts + at, inside, whole);
+    if (inside > 0 && args.gamma_parts != nullptr)
+      Pack<float>::round(d_gamma[n]).store(args.gamma_parts + at, inside, whole);
+    if (inside > 0 && args.beta_parts != nullptr)
+      Pack<float>::round(d_beta[n]).store(args.beta_parts + at, inside, whole);
   }
 }
 
 }  // namespace
 
 void run(Cuda cuda, const NormArgs& args) {
-  const auto wanted = static_cast<unsigned>(lesser<int64_t>(ceil_div(args.columns, kForwardPacks * kPack), kForwardThreads));
+  const auto wanted =
+      static_cast<unsigned>(lesser<int64_t>(ceil_div(args.columns, kForwardPacks * kPack), kForwardThreads));
   const unsigned along = greater(std::bit_ceil(wanted), 32U), rows = kForwardThreads / along;
   with_float_type(args.dtype, [&]<class T>() {
     launch(cuda, "norm", norm_kernel<T>, {blocks_for(ceil_div(args.rows, rows)), {along, rows}}, args,

@@ -12,7 +12,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kTile = kTileRows;
 constexpr int kPassRows = kThreads / (kTile / kPack) * kPatchRows;
-constexpr int kChunks = kTile / 16;                             // 16-byte pieces of a staged column
+constexpr int kChunks = kTile / 16;                            // 16-byte pieces of a staged column
 constexpr int kSumRows = kTile / kPassRows * (kThreads / 32);  // one per warp and pass
 
 // Shared memory for one part. Chunk k of column c is kept at k ^ (c / 8 % 8), which spreads a warp over the banks.
@@ -45,7 +45,8 @@ __device__ __forceinline__ void stage_codes(const uint2 (&codes)[kPatchRows], in
   transpose_bytes(halves[1]);
 #pragma unroll
   for (int j = 0; j < kPack; ++j) {
-    reinterpret_cast<uint32_t*>(&stage.codes[lane * kPack + j][(word / 4) ^ (lane % 8)])[word % 4] = halves[j / 4][j % 4];
+    reinterpret_cast<uint32_t*>(&stage.codes[lane * kPack + j][(word / 4) ^ (lane % 8)])[word % 4] =
+        halves[j / 4][j % 4];
   }
 }
 
@@ -178,10 +179,12 @@ void launch_produce(Cuda cuda, const ProduceArgs& args) {
   const auto& [first, second] = args.sinks;
   const bool summed = first.tile_sums != nullptr;
   const bool staged = summed || first.columnwise != nullptr || second.columnwise != nullptr;
-  const size_t shared_bytes = (staged ? Make::kParts * sizeof(Stage) : 0) + (summed ? Make::kMainParts * sizeof(Sums) : 0);
+  const size_t shared_bytes =
+      (staged ? Make::kParts * sizeof(Stage) : 0) + (summed ? Make::kMainParts * sizeof(Sums) : 0);
   with_float_type(args.dtype, [&]<class T>() {
     // A measuring pass often has nothing to do, which a grid that the device holds at once finds out soonest.
-    const int64_t blocks = args.measure ? lesser<int64_t>(tiles, cuda.multiprocessors * kResidentBlocks<Make, T>) : tiles;
+    const int64_t blocks =
+        args.measure ? lesser<int64_t>(tiles, cuda.multiprocessors * kResidentBlocks<Make, T>) : tiles;
     // An empty matrix still gets its scale.
     launch(cuda, "produce", produce_kernel<Make, T>, {blocks_for(greater<int64_t>(blocks, 1)), kThreads, shared_bytes},
            args, Tiling{blocks_for(tiles), blocks_for(across), whole, staged});

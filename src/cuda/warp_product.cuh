@@ -46,10 +46,11 @@ __device__ __forceinline__ void load_matrices(const void* row, uint32_t (&to)[4]
 template <class T>
 __device__ __forceinline__ void multiply_add(Fragment& c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
-#define OCTAVO_MMA(type)                                                                                      \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, " \
-      "{%0,%1,%2,%3};"                                                                                        \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                        \
+#define OCTAVO_MMA(type)                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "         \
+      "{%0,%1,%2,%3};"                                       \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, __half>) {
     OCTAVO_MMA("f16");
@@ -89,7 +90,8 @@ __device__ __forceinline__ void add_dot_products(Fragment (&c)[8], const Tile<T>
 #pragma unroll
       for (int n = 0; n < 8; ++n) {
 #pragma unroll
-        for (int e = 0; e < 4; ++e) c[n][e] += left[e / 2] * static_cast<float>(b.values[n * 8 + lane % 4 * 2 + e % 2][k]);
+        for (int e = 0; e < 4; ++e)
+          c[n][e] += left[e / 2] * static_cast<float>(b.values[n * 8 + lane % 4 * 2 + e % 2][k]);
       }
     }
   }

@@ -29,7 +29,8 @@ constexpr bool is_float(DType dtype) { return dtype <= DType::kBFloat16; }
 constexpr bool is_fp8(DType dtype) { return dtype == DType::kE4M3 || dtype == DType::kE5M2; }
 
 constexpr const char* name_of(DType dtype) {
-  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "e4m3", "e5m2", "uint8", "bool", "int32", "int64"};
+  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "e4m3", "e5m2",
+                                    "uint8",   "bool",    "int32",    "int64"};
   return kNames[static_cast<int>(dtype)];
 }
 

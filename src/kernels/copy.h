@@ -11,12 +11,11 @@ struct ClearArgs {
   int64_t bytes;
 };
 
-// to = from * (*factor), between any strides, rounded to the type of `to`. `from` may be FP8.
+// to = from, between any strides, rounded to the type of `to`. `from` may be FP8.
 struct CopyArgs {
   static constexpr int kAxes = 8;
   const void* from;
   void* to;
-  const float* factor;  // or null
   DType from_dtype, to_dtype;
   int rank;  // at least 1, with the axes that can be merged merged
   int64_t shape[kAxes], from_strides[kAxes], to_strides[kAxes];

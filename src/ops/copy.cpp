@@ -4,7 +4,7 @@
 
 namespace octavo {
 
-void copy(Builder& builder, const Tensor& from, const Tensor& to, const Tensor& factor) {
+void copy(Builder& builder, const Tensor& from, const Tensor& to) {
   Kernel<CopyArgs> kernel;
   CopyArgs& args = *kernel;
   args.from_dtype = from.dtype;
@@ -22,14 +22,13 @@ void copy(Builder& builder, const Tensor& from, const Tensor& to, const Tensor& 
   }
   if (args.rank == 0) args.shape[args.rank++] = 1;
   kernel.read(args.from, from);
-  kernel.read(args.factor, factor);
   kernel.write(args.to, to);
   kernel.record(builder, "copy");
 }
 
-Tensor duplicate(Builder& builder, const Tensor& tensor, DType dtype, const Tensor& factor) {
+Tensor duplicate(Builder& builder, const Tensor& tensor, DType dtype) {
   Tensor result = builder.temporary(dtype, tensor.shape);
-  copy(builder, tensor, result, factor);
+  copy(builder, tensor, result);
   return result;
 }
 

@@ -7,10 +7,10 @@
 
 namespace octavo {
 
-// to = from * factor, between tensors of one shape. `factor` is one FP32 number, or absent.
-void copy(Builder& builder, const Tensor& from, const Tensor& to, const Tensor& factor = {});
+// Between tensors of one shape.
+void copy(Builder& builder, const Tensor& from, const Tensor& to);
 // A new dense tensor with the same values.
-Tensor duplicate(Builder& builder, const Tensor& tensor, DType dtype, const Tensor& factor = {});
+Tensor duplicate(Builder& builder, const Tensor& tensor, DType dtype);
 // The tensor itself if it is absent, or dense, aligned and of `dtype`; otherwise a duplicate.
 Tensor dense(Builder& builder, const Tensor& tensor, DType dtype);
 // Joins tensors along their first axis.

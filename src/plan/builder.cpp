@@ -160,9 +160,8 @@ Program Builder::link(octavo_pass pass, int64_t saved_bytes) {
 
   std::vector<size_t> order(buffers_.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](size_t index) {
-    return std::pair(buffers_[index].port.role, buffers_[index].port.index);
-  });
+  std::ranges::stable_sort(
+      order, {}, [&](size_t index) { return std::pair(buffers_[index].port.role, buffers_[index].port.index); });
   Program program;
   std::vector<size_t> port_of(buffers_.size());
   for (const size_t index : order) {
@@ -189,7 +188,8 @@ Program Builder::link(octavo_pass pass, int64_t saved_bytes) {
       const Buffer& buffer = buffers_[use.buffer];
       const octavo_role role = buffer.port.role;
       const size_t port = role == OCTAVO_SAVED ? saved : (role == OCTAVO_WORKSPACE ? workspace : port_of[use.buffer]);
-      recording.step.relocations.push_back({use.field, port, (is_temporary(buffer.port) ? buffer.place : 0) + use.offset});
+      recording.step.relocations.push_back(
+          {use.field, port, (is_temporary(buffer.port) ? buffer.place : 0) + use.offset});
       program.ports[port].written |= use.access != Access::kRead;
     }
     program.steps.push_back(std::move(recording.step));

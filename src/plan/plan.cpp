@@ -27,7 +27,8 @@ bool is_large_enough(const DLTensor& tensor, const Port& port) {
 }
 
 std::byte* checked_address(const DLTensor& tensor, const Port& port, DLDevice device) {
-  const char* prefix = port.role == OCTAVO_INPUT_GRADIENT || port.role == OCTAVO_OUTPUT_GRADIENT ? "the gradient of " : "";
+  const char* prefix =
+      port.role == OCTAVO_INPUT_GRADIENT || port.role == OCTAVO_OUTPUT_GRADIENT ? "the gradient of " : "";
   if (tensor.device.device_type != device.device_type ||
       (device.device_type != kDLCPU && tensor.device.device_id != device.device_id)) {
     fail(OCTAVO_INVALID_ARGUMENT, prefix, port.name, " must be on ", name_of(device), ", got ", name_of(tensor.device));
@@ -62,8 +63,8 @@ std::pair<Shape, Shape> read_layout(const DLTensor& tensor, std::string_view nam
     if (shape[axis] == 1) continue;
     strides[axis] = tensor.strides[axis];
     require(strides[axis] >= 0 && strides[axis] <= kMaxElements / shape[axis], name,
-            " must have strides that are not negative and span at most 2^44 elements, got ", strides[axis],
-            " on axis ", axis);
+            " must have strides that are not negative and span at most 2^44 elements, got ", strides[axis], " on axis ",
+            axis);
   }
   return {shape, strides};
 }
