@@ -112,12 +112,12 @@ def test_keywords_nested_tensors_and_frozen_inputs_get_their_gradients(device, r
     layer, x = build(te.Linear, 16, 16, dtype=FP32, device=device), leaf((4, 16), FP32, device)
 
     def block(pair, shift):
-        return layer(pair[0] * pair[1]) + shift
+        return {"y": layer(pair[0] * pair[1]) + shift, "other": None}
 
     def gradients(call, x):
         x.grad = layer.weight.grad = None
         hidden = x.sin()
-        (call([hidden, hidden.cos()], shift=hidden.exp()) * hidden).sum().backward()
+        (call([hidden, hidden.cos()], shift=hidden.exp())["y"] * hidden).sum().backward()
         return x.grad, layer.weight.grad
 
     for given in x, x.detach():

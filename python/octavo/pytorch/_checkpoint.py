@@ -62,8 +62,8 @@ def checkpoint(
     _checks.not_yet("checkpoint", distribute_saved_activations=distribute_saved_activations and shared)
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
-    # The reentrant form sees only tensors that are positional arguments, and without one that wants a gradient it
-    # would give the parameters none.
+    # The reentrant form misses tensors inside containers, and without an argument that wants a gradient it would
+    # give the parameters none.
     leaves, structure = pytree.tree_flatten((args, kwargs))
     wanted = [isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves]
     if not use_reentrant or not any(wanted) or torch.compiler.is_compiling():
@@ -75,9 +75,13 @@ def checkpoint(
         return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **options, **kwargs)
 
     repeatable = _repeatable(function, get_rng_state_tracker, context_fn)
+    output_structures = []
 
-    def run(*flat: Any) -> Any:
+    def run(*flat: Any) -> tuple[Any, ...]:
         args, kwargs = pytree.tree_unflatten(flat, structure)
-        return repeatable(*args, **kwargs)
+        outputs, output_structure = pytree.tree_flatten(repeatable(*args, **kwargs))
+        output_structures.append(output_structure)
+        return tuple(outputs)
 
-    return torch.utils.checkpoint.checkpoint(run, *leaves, use_reentrant=True)
+    outputs = torch.utils.checkpoint.checkpoint(run, *leaves, use_reentrant=True)
+    return pytree.tree_unflatten(outputs, output_structures[0])
