@@ -209,7 +209,7 @@ void group_backward(const AttentionBackwardArgs& args, const Sequence& sequence,
     dv[tile].zeros(keys_of(tile).count, problem.v_size);
   }
   Tile dq;
-  const int64_t heads = problem.heads / problem.groups;
+  const int64_t heads = sequence.queries.length > 0 ? problem.heads / problem.groups : 0;
   for (int64_t head = group * heads; head < (group + 1) * heads; ++head) {
     for (int64_t query = 0; query < sequence.queries.length; query += kTile) {
       const Positions queries(sequence.index, sequence.queries, head, query);

@@ -192,7 +192,11 @@ Program Builder::link(octavo_pass pass, int64_t saved_bytes) {
           {use.field, port, (is_temporary(buffer.port) ? buffer.place : 0) + use.offset});
       program.ports[port].written |= use.access != Access::kRead;
     }
-    program.steps.push_back(std::move(recording.step));
+    // Beside an empty axis the others may be huge, and a kernel would loop over them for nothing.
+    const bool has_result = std::ranges::any_of(recording.uses, [&](const Use& use) {
+      return (use.access == Access::kWrite || use.access == Access::kOffer) && buffers_[use.buffer].bytes > 0;
+    });
+    if (has_result) program.steps.push_back(std::move(recording.step));
   }
   return program;
 }

@@ -82,7 +82,7 @@ class Generator {
                           two_to(44), two_to(44) + 1, two_to(62), INT64_MAX, INT64_MIN, -1});
   }
   // Beside an empty axis a huge one makes a tensor that is small enough to run.
-  int64_t extreme() { return hollow_ ? pick<int64_t>({0, 0, 1, two_to(30), two_to(36)}) : absurd(); }
+  int64_t extreme() { return hollow_ ? pick<int64_t>({0, 0, two_to(30), two_to(36)}) : absurd(); }
   int64_t few() { return chance(absurdity_) ? extreme() : pick({2, 1, 3, 0}); }
   int64_t size() { return chance(absurdity_) ? extreme() : pick({16, 1, 2, 0, 7, 8, 18, 32, 33, 64, 130}); }
   Sizes tokens() { return maybe() ? Sizes{size(), few()} : (rarely() ? Sizes{} : Sizes{size()}); }

@@ -1,0 +1,35 @@
+"""An empty tensor may have huge other axes. No kernel spends time or memory on them."""
+
+import pytest
+import torch
+
+from checks import run_op
+from octavo.pytorch import _native
+
+HUGE = 2**40
+
+
+def heads(q, k):
+    return "attention", "layout=bshd", {"q": q, "k": k, "v": k}
+
+
+EMPTY = {
+    "batch": heads((HUGE, 0, 1, 2), (HUGE, 0, 1, 2)),
+    "groups": heads((1, 0, HUGE, 2), (1, 0, HUGE, 2)),
+    "sequence": heads((0, 2**30, 1, 2), (0, 2**30, 1, 2)),
+    "rope": ("rope", "layout=bshd", {"x": (0, 2**30, 1, 2), "angles": (2**30, 0)}),
+    "linear": ("linear", "", {"x": (HUGE, 0), "weight": (0, 0)}),
+}
+
+
+@pytest.mark.parametrize(("op", "options", "shapes"), EMPTY.values(), ids=EMPTY)
+def test_without_a_result_nothing_is_launched(device, op, options, shapes):
+    inputs = {name: torch.zeros(shape, device=device) for name, shape in shapes.items()}
+    plan = _native.plan(op, options, inputs, tuple(name != "angles" for name in inputs))
+    assert plan.steps(_native.FORWARD) == plan.steps(_native.BACKWARD) == []
+
+
+def test_keys_that_no_query_sees_get_zeros_however_many_heads_there_are():
+    q, k = torch.ones(1, 0, HUGE, 2), torch.ones(1, 3, 1, 2, requires_grad=True)
+    run_op("attention", {"q": q, "k": k, "v": k}, layout="bshd")[0].sum().backward()
+    assert k.grad.tolist() == [[[[0, 0]]] * 3]
