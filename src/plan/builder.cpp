@@ -166,7 +166,10 @@ Program Builder::link(octavo_pass pass, int64_t saved_bytes) {
   std::vector<size_t> port_of(buffers_.size());
   for (const size_t index : order) {
     const Port& port = buffers_[index].port;
-    const bool always = pass == OCTAVO_FORWARD ? port.role <= OCTAVO_OUTPUT : port.role == OCTAVO_INPUT_GRADIENT;
+    // Nothing reads an empty gradient, but a framework learns from its port that the output is differentiable.
+    const bool empty_gradient = port.role == OCTAVO_OUTPUT_GRADIENT && port.index >= 0 && buffers_[index].bytes == 0;
+    const bool always =
+        pass == OCTAVO_FORWARD ? port.role <= OCTAVO_OUTPUT : port.role == OCTAVO_INPUT_GRADIENT || empty_gradient;
     if (is_temporary(port) || !(always || buffers_[index].used.at(pass))) continue;
     port_of[index] = program.ports.size();
     program.ports.push_back(port);

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import octavo.pytorch as te
 from checks import run_op
 from octavo.pytorch import _native
 
@@ -33,3 +34,11 @@ def test_keys_that_no_query_sees_get_zeros_however_many_heads_there_are():
     q, k = torch.ones(1, 0, HUGE, 2), torch.ones(1, 3, 1, 2, requires_grad=True)
     run_op("attention", {"q": q, "k": k, "v": k}, layout="bshd")[0].sum().backward()
     assert k.grad.tolist() == [[[[0, 0]]] * 3]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_empty_output_stays_differentiable(device, compiled):
+    layer = te.LayerNormLinear(16, 16, bias=False, return_layernorm_output=True, device=device)
+    call = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
+    call(torch.zeros(0, 16, device=device))[0].sum().backward()
+    assert layer.weight.grad.tolist() == [[0] * 16] * 16
