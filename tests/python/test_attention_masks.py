@@ -9,7 +9,7 @@ import torch
 
 import octavo.pytorch as te
 import reference
-from checks import BF16, FP16, FP32, assert_same, check, each, each_dtype, leaf, random, randomize
+from checks import BF16, FP16, FP32, assert_same, check, each, each_dtype, leaf, planned_capability, random, randomize
 from octavo.pytorch.attention.rope import apply_rotary_pos_emb
 
 HEADS, GROUPS = 4, 2
@@ -429,7 +429,7 @@ def test_the_chosen_path_and_the_reason_can_be_read(device, kind):
     found = [(step.implementation, step.refusal) for step in steps if step.name in ("attention", "attention_backward")]
     if device == "cpu":
         assert found == [("octavo", "")] * 2
-    elif kind == "alibi" or torch.cuda.get_device_capability()[0] != 9:
+    elif kind == "alibi" or planned_capability()[0] != 9:
         assert [name == "octavo" for name, _ in found] == [bool(reason) for _, reason in found]
         assert kind != "alibi" or all("cuDNN" in reason for _, reason in found)
     else:
