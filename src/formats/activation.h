@@ -37,9 +37,10 @@ OCTAVO_PORTABLE float sigmoid(float x) {
 template <Curve kCurve>
 OCTAVO_PORTABLE Activated activate(const Activation& f, float x) {
   if constexpr (kCurve == Curve::kSwish || kCurve == Curve::kClampedSwish) {
-    const float cubic = f.beta * lesser(x * x, 1e8F);  // bounded, or the slope of a huge x would be 0 * Inf
-    const float s = sigmoid(x * (f.alpha + cubic));
-    return {x * s, s + x * (s - s * s) * (f.alpha + 3 * cubic), 0};
+    const float square = lesser(x * x, 1e8F);  // bounded, or the slope of a huge x would be 0 * Inf
+    // Left to the compiler, this is fused in some kernels only, and a recomputed value differs in its last bit.
+    const float s = sigmoid(x * fmaf(f.beta, square, f.alpha));
+    return {x * s, s + x * (s - s * s) * fmaf(3 * f.beta, square, f.alpha), 0};
   } else if constexpr (kCurve == Curve::kRelu) {
     return {x < 0 ? 0 : x, x > 0 ? 1.0F : 0.0F, 0};
   } else if constexpr (kCurve == Curve::kSquaredRelu) {

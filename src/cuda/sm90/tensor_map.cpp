@@ -1,0 +1,54 @@
+#include "cuda/sm90/tensor_map.h"
+
+#include <array>
+
+#include "formats/portable.h"
+#include "runtime/cuda_status.h"
+
+namespace octavo::sm90 {
+
+CUtensorMap map_boxes(const Matrices& matrices, int box_rows) {
+  static auto* const encode = [] {
+    void* function = nullptr;
+    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr),
+               "cuTensorMapEncodeTiled");
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  const auto size = static_cast<uint64_t>(size_of(matrices.dtype));
+  const auto matrix_stride = matrices.count > 1 ? matrices.matrix_stride : matrices.row_stride;
+  const std::array sizes{static_cast<uint64_t>(matrices.columns), static_cast<uint64_t>(matrices.rows),
+                         static_cast<uint64_t>(matrices.count)};
+  const std::array strides{matrices.row_stride * size, matrix_stride * size};
+  const std::array<uint32_t, 3> box{static_cast<uint32_t>(128 / size), static_cast<uint32_t>(box_rows), 1};
+  const std::array<uint32_t, 3> steps{1, 1, 1};
+  const auto wide = size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : wide, 3, const_cast<void*>(matrices.data), sizes.data(),
+             strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    fail(OCTAVO_FAILED, "cuTensorMapEncodeTiled gave error ", static_cast<int>(status), " for ", matrices.rows, " x ",
+         matrices.columns, " values with stride ", matrices.row_stride);
+  }
+  return map;
+}
+
+void launch_clusters(Cuda cuda, const void* kernel, const void* argument, int64_t clusters, int cluster_blocks,
+                     int threads, int shared_bytes) {
+  if (clusters == 0) return;
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes), "gemm");
+  const int64_t blocks = lesser<int64_t>(clusters, greater(cuda.multiprocessors / cluster_blocks, 1)) * cluster_blocks;
+  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {static_cast<unsigned>(cluster_blocks), 1, 1};
+  const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(blocks),
+                                  .blockDim = static_cast<unsigned>(threads),
+                                  .dynamicSmemBytes = static_cast<size_t>(shared_bytes),
+                                  .stream = cuda.stream,
+                                  .attrs = &cluster,
+                                  .numAttrs = 1};
+  void* arguments = const_cast<void*>(argument);
+  check_cuda(cudaLaunchKernelExC(&config, kernel, &arguments), "gemm");
+}
+
+}  // namespace octavo::sm90

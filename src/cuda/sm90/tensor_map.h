@@ -1,0 +1,27 @@
+// The host's side of Hopper's kernels: tensor maps for the copy engine, and launches of clusters.
+#pragma once
+
+#include <cuda.h>
+
+#include "formats/dtype.h"
+#include "runtime/device.h"
+
+namespace octavo::sm90 {
+
+// Row-major matrices. The address and the strides, which count values, must be multiples of 16 bytes.
+struct Matrices {
+  const void* data;
+  DType dtype;
+  int64_t rows, columns, row_stride;
+  int64_t count = 1, matrix_stride = 0;
+};
+
+// A map with coordinates (column, row, matrix), whose box is `box_rows` lines of 128 swizzled bytes. Loads from outside
+// the matrices give zeros, and stores there are dropped.
+CUtensorMap map_boxes(const Matrices& matrices, int box_rows);
+
+// Launches as many of `clusters` as the device holds at once.
+void launch_clusters(Cuda cuda, const void* kernel, const void* argument, int64_t clusters, int cluster_blocks,
+                     int threads, int shared_bytes);
+
+}  // namespace octavo::sm90
