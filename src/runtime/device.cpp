@@ -88,6 +88,7 @@ DeviceGuard::DeviceGuard(DLDevice device) {
   previous_ = context;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the functions
 DeviceGuard::~DeviceGuard() {
   if (previous_ != nullptr) contexts().set(static_cast<CUcontext>(previous_));
 }
