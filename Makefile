@@ -37,7 +37,7 @@ BUILD_OFFLINE := PYTHONPATH="$(VENV)/toolkit" $(INSTALL) --no-index --no-build-i
   --config-settings cmake.define.OCTAVO_CUDA_ARCHITECTURES=$(ARCHITECTURES)
 
 SOURCES := $(shell find include src -type f)
-NATIVE := $(filter %.c %.cpp %.h %.hpp %.cu %.cuh,$(SOURCES) $(wildcard tests/cpp/* examples/c/* examples/cpp/*))
+NATIVE := $(filter %.c %.cpp %.h %.hpp %.cu %.cuh,$(SOURCES) $(wildcard tests/cpp/* tests/fuzz/* examples/c/* examples/cpp/*))
 INSTALLED := .venv/installed-cuda-$(CUDA)-$(ARCHITECTURES)
 
 .PHONY: demo test test-cpp test-python test-wheel lint format sanitize install configure-tests googletest clean
@@ -64,12 +64,13 @@ test-wheel: .venv/requires-test install
 	$(BUILD_OFFLINE) --force-reinstall --target build/wheel .
 	PYTHONPATH="build/wheel:$$(echo "$(VENV)"/lib/python*/site-packages)" "$(BIN)/python" -S -m octavo doctor
 
+# For files that this build leaves out, clang-tidy borrows the flags of their neighbours.
 lint: .venv/requires-lint .venv/requires-test configure-tests
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
 	"$(BIN)/mypy"
 	@echo clang-format; "$(BIN)/clang-format" --dry-run --Werror $(NATIVE)
-	grep -o '"file": ".*\.cpp"' $(BUILD)/compile_commands.json | cut -d' ' -f2- | \
+	{ grep -o '"file": ".*\.cpp"' $(BUILD)/compile_commands.json | cut -d' ' -f2-; ls tests/fuzz/*.cpp examples/cpp/*.cpp; } | \
 	  xargs -n 1 -P $(JOBS) "$(BIN)/clang-tidy" --quiet -p $(BUILD)
 
 format: .venv/requires-lint

@@ -96,7 +96,7 @@ struct PerHeadArgs {
   // NaN wins the maximum.
   template <class T>
   [[nodiscard]] OCTAVO_PORTABLE T combine(T a, T b) const {
-    return sinks != nullptr ? a + b : (a != a || a > b ? a : b);
+    return sinks != nullptr ? a + b : (a != a || a > b ? a : b);  // NOLINT(misc-redundant-expression)
   }
 };
 

@@ -1,8 +1,6 @@
 // Plans a request through the C API, and runs both passes if its tensors are small.
 //
 // A finding is a sanitizer's report, a hang, a large allocation, or a status that blames Octavo instead of the request.
-#include <sanitizer/common_interface_defs.h>
-
 #include <algorithm>
 #include <array>
 #include <cstdlib>
@@ -31,7 +29,7 @@ Request& current() {
 
 std::string options_of(const Request& request) {
   std::string list;
-  for (const auto& [key, value] : request.options) list += key + '=' + value + ' ';
+  for (const auto& [key, value] : request.options) list.append(key).append("=").append(value).append(" ");
   return list;
 }
 
@@ -194,7 +192,10 @@ struct Tally {
 }  // namespace
 }  // namespace octavo::fuzz
 
-// NOLINTBEGIN(readability-identifier-naming): libFuzzer's names
+// NOLINTBEGIN(readability-identifier-naming,bugprone-reserved-identifier): the names of Clang's runtime
+// Its header is left out so that the linter needs no such runtime.
+extern "C" void __sanitizer_set_death_callback(void (*callback)());
+
 extern "C" int LLVMFuzzerInitialize(int* count, char*** arguments) {
   using namespace octavo::fuzz;
   repeating() = std::filesystem::is_regular_file((*arguments)[*count - 1]);
@@ -213,9 +214,9 @@ extern "C" int LLVMFuzzerInitialize(int* count, char*** arguments) {
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* bytes, size_t size) {
   using namespace octavo::fuzz;
   static Tally tally;
-  FuzzedDataProvider data(bytes, size);
-  const auto seed = data.ConsumeIntegral<uint8_t>();
-  Request& request = current() = make_request(data);
+  if (size == 0) return 0;
+  const uint8_t seed = bytes[0];
+  Request& request = current() = make_request({bytes + 1, size - 1});
   Tally::Counts& counts = tally.ops[request.op];
   ++counts.asked;
   for (int repairs = 0; repairs < kMaxRepairs; ++repairs) {
@@ -229,4 +230,4 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* bytes, size_t size) {
   }
   return 0;
 }
-// NOLINTEND(readability-identifier-naming)
+// NOLINTEND(readability-identifier-naming,bugprone-reserved-identifier)

@@ -27,7 +27,7 @@ using Words = std::initializer_list<const char*>;
 // When the bytes run out, every choice is the first and nothing optional is added.
 class Generator {
  public:
-  explicit Generator(FuzzedDataProvider& data) : data_(data) {}
+  explicit Generator(std::span<const uint8_t> bytes) : bytes_(bytes) {}
 
   struct Op {
     const char* name;
@@ -68,7 +68,12 @@ class Generator {
   }
 
  private:
-  size_t below(size_t count) { return data_.ConsumeIntegralInRange<size_t>(0, count - 1); }
+  size_t below(size_t count) { return used_ < bytes_.size() ? bytes_[used_++] % count : 0; }
+  std::string any_name() {
+    std::string name(below(24), ' ');
+    for (char& letter : name) letter = static_cast<char>(1 + below(255));
+    return name;
+  }
   template <class T>
   T pick(std::initializer_list<T> choices) {
     return choices.begin()[below(choices.size())];
@@ -387,7 +392,7 @@ class Generator {
         input.wants_gradient = !input.wants_gradient;
         return;
       case 5:
-        request_.inputs[data_.ConsumeRandomLengthString(24).c_str()] = input;
+        request_.inputs[any_name()] = input;
         return;
       case 6:
         if (request_.inputs.size() > 1) request_.inputs.erase(entry);
@@ -399,7 +404,8 @@ class Generator {
     }
   }
 
-  FuzzedDataProvider& data_;
+  std::span<const uint8_t> bytes_;
+  size_t used_ = 0;
   Request request_;
   DLDataType dtype_ = kFloat32;
   size_t absurdity_ = 0, gradients_ = 0;  // chances in 256
@@ -409,7 +415,7 @@ class Generator {
 
 }  // namespace
 
-Request make_request(FuzzedDataProvider& data) { return Generator(data).make(); }
+Request make_request(std::span<const uint8_t> bytes) { return Generator(bytes).make(); }
 
 std::vector<std::string> known_ops() {
   std::vector<std::string> names;

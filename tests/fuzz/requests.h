@@ -1,10 +1,10 @@
 // Turns a fuzzer's bytes into a request: one that makes sense for some op, which is then damaged a little.
 #pragma once
 
-#include <fuzzer/FuzzedDataProvider.h>
 #include <octavo/octavo.h>
 
 #include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -26,7 +26,7 @@ struct Request {
   std::map<std::string, Input> inputs;
 };
 
-Request make_request(FuzzedDataProvider& data);
+Request make_request(std::span<const uint8_t> bytes);
 // The ops that make_request() can ask for.
 std::vector<std::string> known_ops();
 

@@ -28,7 +28,7 @@ class _Capturer:
         _checks.require(device.type == "cuda", _OWNER, "the sample tensors' device", "a GPU", str(device))
         self._device = device
         self._pool = torch.cuda.graph_pool_handle() if pool is None else pool
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(device)
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
@@ -172,7 +172,7 @@ class _Graphed:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.autocast(self.device.type, enabled=False))
             for y, _ in pairs:
-                stack.enter_context(y.register_hook(updates.take_from_backward))  # type: ignore[no-untyped-call]
+                stack.enter_context(y.register_hook(updates.take_from_backward))
             ys, dys = zip(*pairs, strict=True)
             found = iter(torch.autograd.grad(ys, sources, dys, self._retain, allow_unused=self._allow_unused))
         return [next(found) if wanted else None for wanted in self._wanted]
@@ -220,7 +220,7 @@ class _Graphed:
         with _autocast.autocast(enabled=False):  # so that there is an end to update the scales at
             assert _autocast.local.scope is not None
             self._forward_updates.schedule(_autocast.local.scope.updates)
-            results = iter(_Replay.apply(self, *tensors))  # type: ignore[no-untyped-call]
+            results = iter(_Replay.apply(self, *tensors))
         outputs = [next(results) if isinstance(y, Tensor) else y for y in self._outputs]
         return pytree.tree_unflatten(outputs, self._output_structure)
 

@@ -206,7 +206,7 @@ class Offloader:
         # This gradient arrives when the next layer's backward pass is done, and has freed its room.
         layer = self._making_room_for(self._next)
         if layer and tensor.grad_fn is not None:
-            tensor.register_hook(lambda gradient: layer.each(_Storage.reload))  # type: ignore[no-untyped-call]
+            tensor.register_hook(lambda gradient: layer.each(_Storage.reload))
         return tensor
 
     def _layer(self, layer_id: int) -> _Layer:
