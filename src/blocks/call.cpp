@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/copy.h"
+#include "plan/delay.h"
 
 namespace octavo {
 
@@ -135,12 +136,13 @@ void Call::gradient(const std::vector<Tensor>& parts, const Tensor& gradient) {
 }
 
 Plan Call::finish(const std::string& op) {
+  const Wgrad wgrad = read_wgrad(options_);
   options_.check_all_used();
   for (const auto& [name, entry] : entries_) {
     require(entry.used, "input ", name, " is unknown or has no effect here");
     if (entry.wants_gradient && !entry.has_gradient) fail(OCTAVO_UNSUPPORTED, "there is no gradient for ", name);
   }
-  return builder_.finish(op);
+  return finish_half(builder_, op, wgrad);
 }
 
 }  // namespace octavo

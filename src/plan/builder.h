@@ -54,6 +54,8 @@ class Builder {
   void begin_backward() { pass_ = OCTAVO_BACKWARD; }
   void record(Recording recording);
   Plan finish(const std::string& op);
+  // Moves the steps whose names end in "wgrad" to the end of the backward pass. See plan/delay.h.
+  void delay_wgrad();
 
   // Prefixes the names of the steps recorded while it lives.
   class Scope {
