@@ -41,6 +41,7 @@ struct Step {
   std::string name, implementation, refusal;
   std::vector<Relocation> relocations;
   std::function<void(const Frame&, const std::vector<Relocation>&)> launch;
+  bool delayed = false;  // see plan/delay.h
 };
 
 struct Program {

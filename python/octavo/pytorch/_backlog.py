@@ -1,0 +1,111 @@
+"""The weight gradients that `delay_wgrad_compute` leaves for `backward_dw`. The core cuts the backward pass in two."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo.pytorch import _native
+from octavo.pytorch._native import BACKWARD, INPUT_GRADIENT, Plan, Port
+
+_Given = Sequence[Tensor | None]  # one for each port, and None where one is still to be made
+
+
+def _touched(port: Port) -> bool:
+    return port.shape != [0]
+
+
+def _run_half(plan: Plan, given: _Given, device: torch.device) -> list[Tensor]:
+    tensors = [
+        tensor
+        if tensor is not None and _touched(port)
+        else _native.allocate(port.shape, dtype=port.dtype, device=device)
+        for tensor, port in zip(given, plan.ports[BACKWARD], strict=True)
+    ]
+    plan._run(BACKWARD, tensors)
+    return tensors
+
+
+class _Pending(NamedTuple):
+    """The second half of one backward pass."""
+
+    plan: Plan
+    given: _Given
+    versions: list[tuple[str, Tensor, int]]  # of the caller's tensors that it reads
+    receivers: dict[int, Tensor]  # by the place of their gradient's port
+    workspace: Tensor
+
+
+class Backlog:
+    """One module's pending weight gradients, oldest first."""
+
+    def __init__(self) -> None:
+        self.pending: deque[_Pending] = deque()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Backlog, ()  # a copy of a module has run no backward pass
+
+    def plan(self, op: str, options: str, inputs: dict[str, Tensor], wanted: tuple[bool, ...]) -> Any:
+        """Stands in for `_native.plan`."""
+        first, second = (_native.plan(op, f"{options} wgrad={half}", inputs, wanted) for half in ("delayed", "alone"))
+        return _FirstHalf(self, first, second, list(inputs.values()))
+
+    def finish_oldest(self, owner: str) -> None:
+        if not self.pending:
+            raise RuntimeError(f"{owner}: backward_dw needs a backward pass whose weight gradients are still pending")
+        plan, given, versions, receivers, workspace = self.pending.popleft()
+        for name, tensor, version in versions:
+            if tensor._version != version:
+                raise RuntimeError(f"{owner}: {name} was changed in place between the backward pass and backward_dw")
+        tensors = _run_half(plan, given, workspace.device)
+        if workspace.is_cuda:  # this may be another stream than the one that they were allocated on
+            for tensor in tensors:
+                tensor.record_stream(torch.cuda.current_stream(workspace.device))
+        if receivers:
+            torch.autograd.backward(list(receivers.values()), [tensors[place] for place in receivers])
+
+
+class _FirstHalf:
+    """A plan whose backward pass gives None for the weights, and leaves them in a backlog."""
+
+    def __init__(self, backlog: Backlog, first: Plan, second: Plan, inputs: list[Tensor]) -> None:
+        self._backlog, self._first, self._second = backlog, first, second
+        self._receivers = {
+            place: inputs[port.number]
+            for place, port in enumerate(second.ports[BACKWARD])
+            if port.role == INPUT_GRADIENT and _touched(port) and 0 not in port.shape
+        }
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._first, name)
+
+    def steps(self, pass_: int) -> list[tuple[str, str, str]]:
+        return self._first.steps(pass_) + (self._second.steps(pass_) if pass_ == BACKWARD else [])
+
+    def forward(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
+        # As this object, so that `explain` and `strict` see both halves.
+        return Plan.forward(self, inputs)  # type: ignore[arg-type]
+
+    def backward(
+        self,
+        kept: Sequence[Tensor],
+        output_gradients: Sequence[Tensor],
+        saved: Tensor,
+        main_grads: Mapping[int, Tensor],
+    ) -> list[Tensor | None]:
+        read = [*kept, *(gradient.resolve_neg().contiguous() for gradient in output_gradients)]
+        given = [*read, *map(main_grads.get, self._first.input_gradients), saved, None]
+        tensors = _run_half(self._first, given, saved.device)
+        given[-1] = tensors[-1]
+        ports = self._second.ports[BACKWARD]
+        versions = [
+            (port.name if port.role == _native.INPUT else f"the gradient of {port.name}", tensor, tensor._version)
+            for tensor, port in zip(read, ports, strict=False)
+            if _touched(port) and not port.name.endswith("main_grad")
+        ]
+        receivers = {place: weight for place, weight in self._receivers.items() if given[place] is None}
+        needed = [tensor if _touched(port) else None for tensor, port in zip(given, ports, strict=True)]
+        self._backlog.pending.append(_Pending(self._second, needed, versions, receivers, tensors[-1]))
+        return [None if place in self._receivers else tensors[place] for place in range(len(read), len(ports) - 2)]
