@@ -34,7 +34,7 @@ Settings = dict[str, str | list[str]] | None
 OLDEST_TOOLKIT = (12, 8)
 OLDEST_CUDNN = (9, 10)
 CUDNN_WHEEL = "nvidia-cudnn-cu{}==9.19.0.56"
-# The compiler's parts work only with each other. cuBLAS and NVRTC are here for their headers.
+# The compiler's parts work only with each other. cuBLAS, NVRTC and NVTX are here for their headers.
 TOOLKIT_WHEELS = [
     "nvidia-cuda-nvcc==13.0.88",
     "nvidia-nvvm==13.0.88",
@@ -42,9 +42,11 @@ TOOLKIT_WHEELS = [
     "nvidia-cuda-cccl==13.0.85",
     "nvidia-cuda-runtime==13.0.96",
     "nvidia-cuda-nvrtc==13.0.88",
+    "nvidia-nvtx==13.0.85",
     "nvidia-cublas==13.1.0.3",
     CUDNN_WHEEL.format(13),
 ]
+TOOLKIT_HEADERS = ["cublasLt.h", "nvrtc.h", "nvtx3/nvToolsExt.h"]
 TOOLKIT_ROOTS = ["/usr/local/cuda", "/opt/cuda"]
 SYSTEM_ROOTS = ["/usr", "/usr/local"]
 
@@ -89,7 +91,7 @@ def system_nvcc(settings: Settings) -> Path | None:
     homes = [Path(os.environ[key], "bin") for key in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(key)]
     for folder in [*homes, *map(Path, os.get_exec_path()), *(Path(root, "bin") for root in TOOLKIT_ROOTS)]:
         nvcc = folder / "nvcc"
-        if release_of(nvcc) >= OLDEST_TOOLKIT and all(headers(root_of(nvcc), h) for h in ("cublasLt.h", "nvrtc.h")):
+        if release_of(nvcc) >= OLDEST_TOOLKIT and all(headers(root_of(nvcc), h) for h in TOOLKIT_HEADERS):
             return nvcc
     return None
 

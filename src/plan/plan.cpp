@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "plan/capture.h"
 #include "runtime/error.h"
+#include "runtime/profiler.h"
 
 namespace octavo {
 namespace {
@@ -70,14 +72,19 @@ std::pair<Shape, Shape> read_layout(const DLTensor& tensor, std::string_view nam
 }
 
 void Plan::run(octavo_pass pass, const DLTensor* tensors, CUstream_st* stream) const {
+  const ProfilerRange range(op, pass == OCTAVO_FORWARD ? " forward" : " backward");
   const Program& program = passes.at(pass);
   std::vector<std::byte*> addresses(program.ports.size());
   for (size_t port = 0; port < program.ports.size(); ++port) {
     addresses[port] = checked_address(tensors[port], program.ports[port], target.device);
   }
   const DeviceGuard guard(target.device);
+  if (target.is_cuda()) share_with_capture(program.steps, stream);
   const Frame frame{target, stream, addresses};
-  for (const Step& step : program.steps) step.launch(frame, step.relocations);
+  for (const Step& step : program.steps) {
+    const ProfilerRange step_range(step.name);
+    step.launch(frame, step.relocations);
+  }
 }
 
 }  // namespace octavo

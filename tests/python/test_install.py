@@ -292,8 +292,11 @@ def backend(monkeypatch, tmp_path):
     return octavo_build
 
 
+TOOLKIT_HEADERS = ["cublasLt.h", "nvrtc.h", "nvtx3/nvToolsExt.h"]
+
+
 def toolkit(root, release, *headers):
-    for folder in ("bin", "include"):
+    for folder in ("bin", "include/nvtx3"):
         (root / folder).mkdir(parents=True)
     (root / "bin/nvcc").write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V{release}.1'\n")
     (root / "bin/nvcc").chmod(0o755)
@@ -305,10 +308,11 @@ def toolkit(root, release, *headers):
     "release,headers,first",
     [
         (None, [], ["nvidia-cuda-nvcc"]),
-        ("12.4", ["cublasLt.h", "nvrtc.h"], ["nvidia-cuda-nvcc"]),
+        ("12.4", TOOLKIT_HEADERS, ["nvidia-cuda-nvcc"]),
         ("13.0", [], ["nvidia-cuda-nvcc"]),
-        ("12.9", ["cublasLt.h", "nvrtc.h"], ["nvidia-cudnn-cu12"]),
-        ("13.0", ["cublasLt.h", "nvrtc.h", "cudnn_version.h"], []),
+        ("13.0", TOOLKIT_HEADERS[:2], ["nvidia-cuda-nvcc"]),
+        ("12.9", TOOLKIT_HEADERS, ["nvidia-cudnn-cu12"]),
+        ("13.0", [*TOOLKIT_HEADERS, "cudnn_version.h"], []),
     ],
 )
 def test_the_build_asks_for_what_the_machine_lacks(backend, tmp_path, release, headers, first):
