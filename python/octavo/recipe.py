@@ -81,6 +81,18 @@ class _Settings(NamedTuple):
     by_layer: "_ByLayer | None" = None  # if set, the settings of a call come from this instead
 
 
+_FP8_ATTENTION = "fp8_dpa=1"
+_OF_ATTENTION = _Settings(_FP8_ATTENTION)
+
+
+def _of_attention(settings: _Settings | None) -> _Settings | None:
+    """What is left of a recipe for an attention that has no linear layers around it."""
+    if settings is None:
+        return None
+    options = settings.options if settings.by_layer is None else settings.by_layer.options
+    return _OF_ATTENTION if _FP8_ATTENTION in options and "calibrate=1" not in options else None
+
+
 _OPERANDS = ("input", "weight", "gradient")
 _GEMMS = ("fprop", "dgrad", "wgrad")
 
@@ -147,9 +159,10 @@ class Recipe:
         raise TypeError(f"{type(self).__name__} must derive from one of the recipes in octavo.recipe")
 
     def _common_options(self, *gemms: MMParams) -> list[str]:
-        _checks.not_yet(self, fp8_dpa=self.fp8_dpa, fp8_mha=self.fp8_mha)
         fast = [name for name, gemm in zip(_GEMMS, gemms, strict=True) if not gemm.use_split_accumulator]
         options = [f"{name}.fast_accumulation=1" for name in fast]
+        if self.fp8_dpa or self.fp8_mha:
+            options.append(_FP8_ATTENTION)
         if self.backward_override is not None:
             choices = ("high_precision", "dequantized")
             options.append("backward=" + _checks.one_of(self, "backward_override", self.backward_override, choices))
@@ -438,7 +451,7 @@ class _ByLayer(NamedTuple):
                     "CustomRecipe: Octavo does not support delayed scaling beside other quantizers in one module, "
                     "or with backward_override"
                 )
-            return DelayedScaling(**vars(requests[0]))._settings()
+            return DelayedScaling(**vars(requests[0]), fp8_dpa=_FP8_ATTENTION in self.options)._settings()
         options, stochastic = [self.options], False
         for prefix, quantizer in chosen.items():
             if not isinstance(quantizer, _Quantizer) or quantizer._has_state():

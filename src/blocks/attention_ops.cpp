@@ -56,7 +56,8 @@ void plan_attention(Call& call) {
   const Heads given{call.principal("q"), call.operand("k"), call.operand("v")};
   const TokenOrder order(call.options());
   // cuDNN wants packed heads laid out like their gradients, which are dense.
-  const bool needs_dense = order.packed() && builder.target().is_cuda() && call.differentiable();
+  const bool needs_dense =
+      order.packed() && builder.target().is_cuda() && call.differentiable() && !call.options().flag("fp8_dpa");
   auto view = [&](const std::string& name, const Tensor& tensor) {
     const Tensor usable = heads_of(call, order, name, tensor);
     return order.batch_first(needs_dense ? dense(builder, usable, usable.dtype) : usable);

@@ -142,6 +142,7 @@ AttentionSpec read_attention(Call& call, const std::string& block, const Sequenc
                      .dropout = call.dropout(within(block, "attention_dropout")),
                      .second_stream = !block.empty(),
                      .deterministic = options.flag(within(block, "deterministic")),
+                     .fp8 = options.flag("fp8_dpa") && !options.flag("calibrate"),
                      .differentiable = call.differentiable()};
   if (const std::string key = within(block, "softmax_scale"); options.has(key)) {
     spec.scale = static_cast<float>(options.real(key, -kLargestFloat, kLargestFloat));

@@ -93,6 +93,7 @@ Recipe::Recipe(Options& options, const std::string& layer) {
   fast_wgrad = options.flag("wgrad.fast_accumulation");
   record_amax = options.flag("record_amax", true);
   calibrates = options.flag("calibrate");
+  options.flag("fp8_dpa");  // attention reads it, and one recipe serves layers with and without that
   backward = options.choice<Backward>(
       "backward", {{"high_precision", Backward::kHighPrecision}, {"dequantized", Backward::kDequantized}}, backward);
   const auto& [input, weight, gradient] = quantizers;

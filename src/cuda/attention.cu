@@ -12,6 +12,9 @@ namespace {
 
 constexpr int kThreads = 128, kRows = 64;
 
+// For cuDNN's FP8 kernel. Probabilities are at most 1, and unscaled ones below 2^-10 would vanish.
+__device__ __align__(16) float probability_scales[8] = {256, 0, 0, 0, 1.0F / 256};
+
 enum class Result : uint8_t { kO, kDq, kDk, kDv };
 
 // The arguments of either pass.
@@ -338,6 +341,13 @@ void launch_attention(Cuda cuda, const Tensors& tensors) {
 }  // namespace
 
 void run(Cuda cuda, const AttentionArgs& args) {
+  if (is_fp8(args.problem.dtype)) {
+    void* scales = nullptr;
+    check_cuda(cudaGetSymbolAddress(&scales, probability_scales), "attention");
+    AttentionArgs scaled = args;
+    scaled.fp8.probabilities = static_cast<const float*>(scales);
+    return run_cudnn(cuda, scaled);
+  }
   if (args.cudnn.attention) return run_cudnn(cuda, args);
   const AttentionInputs& inputs = args;
   const Tensors tensors{{inputs, nullptr, nullptr, nullptr}, args.lse, args.maxima, args.o, args.problem.o};

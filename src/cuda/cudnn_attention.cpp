@@ -20,6 +20,8 @@ constexpr size_t kCachedGraphs = 256;
 // The offsets of packed sequences into kQ to kLse follow kStarts in the same order.
 enum Uid : uint8_t { kQ = 1, kK, kV, kO, kLse, kDo, kDq, kDk, kDv, kSeed, kOffset, kBias, kQueries, kKeys, kStarts };
 constexpr int kOffsets = decltype(CudnnCall::sequences)::kOffsets;
+// The numbers of the FP8 graph. S is the probabilities.
+enum ScaleUid : uint8_t { kQInv = kStarts + kOffsets, kKInv, kVInv, kSInv, kSScale, kOScale, kSAmax, kOAmax };
 
 // One per device, shared by threads and streams under its lock, so that running never has to create one.
 struct Handle {
@@ -55,7 +57,8 @@ using Value = std::shared_ptr<fe::graph::Tensor_attributes>;
 class GraphWriter {
  public:
   GraphWriter(fe::graph::Graph& graph, const AttentionProblem& problem) : graph_(graph), problem_(problem) {
-    graph.set_io_data_type(problem.dtype == DType::kFloat16 ? fe::DataType_t::HALF : fe::DataType_t::BFLOAT16)
+    const auto wide = problem.dtype == DType::kFloat16 ? fe::DataType_t::HALF : fe::DataType_t::BFLOAT16;
+    graph.set_io_data_type(is_fp8(problem.dtype) ? fe::DataType_t::FP8_E4M3 : wide)
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
     for (int index = 0; problem.is_packed() && index < kOffsets; ++index) {
@@ -68,6 +71,19 @@ class GraphWriter {
         graph_.sdpa(input(kQ), input(kK), input(kV), configure(fe::graph::SDPA_attributes()).set_generate_stats(true));
     describe(*o, kO).set_output(true);
     describe(*lse, kLse).set_output(true);
+  }
+
+  void forward_fp8() {
+    auto number = [&](int uid) { return list(uid, 1, fe::DataType_t::FLOAT); };
+    const auto [o, lse, s_amax, o_amax] = graph_.sdpa_fp8(
+        input(kQ), input(kK), input(kV), number(kQInv), number(kKInv), number(kVInv), number(kSInv), number(kSScale),
+        number(kOScale), configure(fe::graph::SDPA_attributes()).set_generate_stats(true));
+    describe(*o, kO).set_output(true);
+    describe(*lse, kLse).set_output(true);
+    for (const auto& [amax, uid] : {std::pair(s_amax, kSAmax), std::pair(o_amax, kOAmax)}) {
+      amax->set_uid(uid).set_dim({1, 1, 1, 1}).set_stride({1, 1, 1, 1});
+      amax->set_data_type(fe::DataType_t::FLOAT).set_output(true);
+    }
   }
 
   void backward() {
@@ -154,7 +170,11 @@ std::shared_ptr<const CudnnAttention> build(int device, const AttentionProblem& 
   auto attention = std::make_shared<CudnnAttention>();
   attention->handle = handle_for(device);
   GraphWriter writer(attention->graph, problem);
-  pass == OCTAVO_FORWARD ? writer.forward() : writer.backward();
+  if (pass == OCTAVO_BACKWARD) {
+    writer.backward();
+  } else {
+    is_fp8(problem.dtype) ? writer.forward_fp8() : writer.forward();
+  }
   const std::lock_guard lock(attention->handle->mutex);
   auto status = attention->graph.build(attention->handle->cudnn, {fe::HeurMode_t::A});
   if (status.is_bad()) attention->refusal = "cuDNN: " + status.get_message().substr(0, 300);
@@ -162,7 +182,7 @@ std::shared_ptr<const CudnnAttention> build(int device, const AttentionProblem& 
 }
 
 template <class Args>
-void execute(Cuda cuda, const Args& args, std::initializer_list<std::pair<Uid, const void*>> tensors) {
+void execute(Cuda cuda, const Args& args, std::initializer_list<std::pair<int, const void*>> tensors) {
   std::unordered_map<int64_t, void*> pointers;
   auto add = [&](int uid, const void* pointer) {
     if (pointer != nullptr) pointers[uid] = const_cast<void*>(pointer);
@@ -201,7 +221,22 @@ CudnnChoice choose_cudnn_attention(const Target& target, const AttentionProblem&
 }
 
 void run_cudnn(Cuda cuda, const AttentionArgs& args) {
-  execute(cuda, args, {{kQ, args.q}, {kK, args.k}, {kV, args.v}, {kO, args.o}, {kLse, args.lse}});
+  const Fp8Scales& fp8 = args.fp8;
+  auto second = [](const float* pair) { return pair != nullptr ? pair + 4 : nullptr; };
+  execute(cuda, args,
+          {{kQ, args.q},
+           {kK, args.k},
+           {kV, args.v},
+           {kO, args.o},
+           {kLse, args.lse},
+           {kQInv, fp8.q_inv},
+           {kKInv, fp8.k_inv},
+           {kVInv, fp8.v_inv},
+           {kOScale, fp8.v},
+           {kSScale, fp8.probabilities},
+           {kSInv, second(fp8.probabilities)},
+           {kSAmax, fp8.amaxes},
+           {kOAmax, second(fp8.amaxes)}});
 }
 
 void run_cudnn(Cuda cuda, const AttentionBackwardArgs& args) {

@@ -99,6 +99,16 @@ struct CudnnCall {
   void* workspace;
 };
 
+// With these, cuDNN's q, k, v and o are E4M3. The output takes the values' scale, since it is a weighted mean of them.
+struct Fp8Scales {
+  const float* q_inv;
+  const float* k_inv;
+  const float* v_inv;
+  const float* v;
+  const float* probabilities;  // their scale, and four places on its inverse
+  float* amaxes;               // eight places of scratch
+};
+
 struct AttentionInputs {
   AttentionProblem problem;
   const void* q;
@@ -162,6 +172,7 @@ struct AttentionArgs : AttentionInputs {
   float* lse;     // each row's log-sum-exp; -Inf for a row that sees no key, whose output is zero
   float* maxima;  // each row's largest score, or null
   CudnnCall cudnn;
+  Fp8Scales fp8;
 };
 
 // With p = exp(score - lse) and m the dropout factors, a score's gradient is p * (m * d_o * v^T - delta).

@@ -6,6 +6,7 @@
 #include "kernels/attention_rows.h"
 #include "ops/attention_choice.h"
 #include "ops/copy.h"
+#include "runtime/error.h"
 
 namespace octavo {
 namespace {
@@ -67,6 +68,7 @@ Attention::Attention(Builder& builder, AttentionSpec spec, Heads inputs, Tensor 
       gradients_(std::move(gradients)),
       output_(std::move(output)),
       lse_(per_row()) {
+  if (spec_.fp8) quantize_inputs();
   const Shape& q = inputs_.q.shape;
   const Shape& v = inputs_.v.shape;
   const bool packed = spec_.queries.packed;
@@ -99,12 +101,62 @@ Attention::Attention(Builder& builder, AttentionSpec spec, Heads inputs, Tensor 
               .bias = broadcast_strides(spec_.bias),
               .hidden = broadcast_strides(spec_.hidden),
               .slope_batch_stride = spec_.slopes.rank() == 2 ? q[2] : 0};
-  if (!builder.target().is_cuda()) return;
+  if (!builder.target().is_cuda()) {
+    if (spec_.fp8) choices_[OCTAVO_FORWARD].refusal = emulation_refusal(problem_, "the CPU has no tensor cores");
+    return;
+  }
   const std::array tensors{&inputs_.q, &inputs_.k, &inputs_.v, &output_, &gradients_.q, &gradients_.k, &gradients_.v};
   const bool aligned = std::ranges::all_of(tensors, [](const Tensor* tensor) {
     return tensor->has_aligned_rows() && std::ranges::count(tensor->strides, 0) == 0;
   });
-  choices_ = choose_attention(builder.target(), spec_, problem_, aligned);
+  const AttentionProblem of_codes = spec_.fp8 ? problem_of_codes() : problem_;
+  choices_ = choose_attention(builder.target(), spec_, problem_, aligned, spec_.fp8 ? &of_codes : nullptr);
+}
+
+void Attention::quantize_inputs() {
+  quantized_ = {{builder_, "q", inputs_.q}, {builder_, "k", inputs_.k}, {builder_, "v", inputs_.v}};
+  decode_inputs();
+  if (!spec_.queries.packed || !builder_.target().is_cuda()) return;
+  // cuDNN wants packed gradients laid out like their inputs.
+  if (gradients_.q.strides == inputs_.q.strides && gradients_.k.strides == inputs_.k.strides &&
+      gradients_.v.strides == inputs_.v.strides) {
+    return;
+  }
+  destinations_ = gradients_;
+  gradients_ = {quantized_[0].new_gradient(builder_), quantized_[1].new_gradient(builder_),
+                quantized_[2].new_gradient(builder_)};
+}
+
+void Attention::decode_inputs() {
+  inputs_ = {quantized_[0].decode(builder_), quantized_[1].decode(builder_), quantized_[2].decode(builder_)};
+}
+
+// Codes have the strides of their decoded values.
+AttentionProblem Attention::problem_of_codes() {
+  const Tensor matrix = token_matrix(output_);
+  if (!matrix || !matrix.is_dense()) fail(OCTAVO_FAILED, "FP8 attention needs a dense output");
+  output_codes_ = builder_.temporary(DType::kE4M3, matrix.shape);
+  AttentionProblem problem = problem_;
+  problem.dtype = DType::kE4M3;
+  problem.o = strides_of(heads_like(output_, output_codes_), spec_.queries.packed);
+  return problem;
+}
+
+void Attention::forward_on_codes() {
+  const QuantizedHeads& v = quantized_[2];
+  inputs_ = {quantized_[0].codes(), quantized_[1].codes(), v.codes()};
+  const AttentionProblem decoded = std::exchange(problem_, problem_of_codes());
+  Kernel<AttentionArgs> kernel;
+  kernel.read(kernel->fp8.q_inv, quantized_[0].scale_inv());
+  kernel.read(kernel->fp8.k_inv, quantized_[1].scale_inv());
+  kernel.read(kernel->fp8.v_inv, v.scale_inv());
+  kernel.read(kernel->fp8.v, v.scale());
+  kernel.update(kernel->fp8.amaxes, builder_.temporary(DType::kFloat32, {8}));
+  kernel.write(kernel->o, output_codes_);
+  kernel.write(kernel->lse, lse_);
+  record(kernel, OCTAVO_FORWARD);
+  problem_ = decoded;
+  v.decode_into(builder_, output_codes_, token_matrix(output_));
 }
 
 // [lines, positions, heads, 1], laid out as cuDNN wants its statistics.
@@ -139,7 +191,7 @@ void Attention::record(Kernel<Args>& kernel, octavo_pass pass) {
     if (spec_.queries.spans) bind_cudnn_sequences(builder_, spec_, kernel);
   }
   kernel.record(builder_, pass == OCTAVO_FORWARD ? "attention" : "attention_backward",
-                choice.attention ? "cudnn" : "octavo", choice.refusal);
+                choice.attention ? (is_fp8(problem_.dtype) ? "cudnn fp8" : "cudnn") : "octavo", choice.refusal);
 }
 
 void Attention::fill_padding(bool of_keys, std::initializer_list<std::pair<Tensor, float>> parts) {
@@ -181,11 +233,15 @@ Tensor Attention::per_head(const char* name, const Tensor& values, const Tensor&
 
 Tensor Attention::forward() {
   const Tensor maxima = spec_.max_logits ? per_row() : Tensor{};
-  Kernel<AttentionArgs> kernel;
-  kernel.write(kernel->o, output_);
-  kernel.write(kernel->lse, lse_);
-  kernel.write(kernel->maxima, maxima);
-  record(kernel, OCTAVO_FORWARD);
+  if (spec_.fp8 && choices_[OCTAVO_FORWARD].refusal.empty()) {
+    forward_on_codes();
+  } else {
+    Kernel<AttentionArgs> kernel;
+    kernel.write(kernel->o, output_);
+    kernel.write(kernel->lse, lse_);
+    kernel.write(kernel->maxima, maxima);
+    record(kernel, OCTAVO_FORWARD);
+  }
   fill_padding(false, {{output_, 0}, {lse_, kPaddingLse}, {maxima, -kInfinity}});
   if (spec_.sink) add_sinks();
   return maxima ? per_head("max_logits", maxima, {}) : maxima;
@@ -212,6 +268,7 @@ Tensor Attention::bias_gradient(const Tensor& output_gradient, const Tensor& del
 }
 
 Attention::Gradients Attention::backward(const Tensor& output_gradient) {
+  if (spec_.fp8) decode_inputs();
   const Tensor deltas = per_row();
   Kernel<DeltasArgs> sums;
   sums->problem = problem_;
@@ -237,6 +294,11 @@ Attention::Gradients Attention::backward(const Tensor& output_gradient) {
   } else {
     fill_padding(false, {{gradients_.q, 0}});
     fill_padding(true, {{gradients_.k, 0}, {gradients_.v, 0}});
+  }
+  if (destinations_.q) {
+    copy(builder_, gradients_.q, destinations_.q);
+    copy(builder_, gradients_.k, destinations_.k);
+    copy(builder_, gradients_.v, destinations_.v);
   }
   return {spec_.bias ? bias_gradient(output_gradient, deltas) : Tensor{},
           spec_.sinks ? per_head("sink_gradient", deltas, spec_.sinks) : Tensor{}};

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "kernels/attention.h"
+#include "ops/attention_fp8.h"
 #include "ops/sequences.h"
 
 namespace octavo {
@@ -25,6 +26,7 @@ struct AttentionSpec {
   DropoutSite dropout;
   bool second_stream = false;  // another attention of this plan draws from the same seed
   bool deterministic = false;
+  bool fp8 = false;  // q, k and v are cast to E4M3, and kept so; the backward pass works on their decoded values
   bool differentiable = true;  // false spares the planning of cuDNN's backward pass
 
   [[nodiscard]] bool has_same_lengths() const { return queries.spans.buffer == keys.spans.buffer; }
@@ -52,6 +54,11 @@ class Attention {
 
  private:
   Tensor per_row();
+  void quantize_inputs();
+  void decode_inputs();
+  // The forward pass's problem, with codes for q, k, v and the output.
+  AttentionProblem problem_of_codes();
+  void forward_on_codes();
   template <class Args>
   void bind_inputs(Kernel<Args>& kernel);
   template <class Args>
@@ -66,6 +73,9 @@ class Attention {
   AttentionSpec spec_;
   Heads inputs_, gradients_;
   Tensor output_, lse_;
+  std::vector<QuantizedHeads> quantized_;  // q, k and v, or none
+  Tensor output_codes_;
+  Heads destinations_;  // of the gradients, if those must first be laid out like the decoded inputs
   AttentionProblem problem_{};
   std::array<CudnnChoice, 2> choices_;
 };

@@ -3,6 +3,8 @@
 
 #include <bit>
 
+#include "runtime/error.h"
+
 namespace octavo {
 namespace {
 
@@ -73,7 +75,22 @@ std::string_view backward_refusal(const AttentionSpec& spec, const AttentionProb
   return "";
 }
 
+std::string_view fp8_refusal(const Target& target, const AttentionSpec& spec, const AttentionProblem& p) {
+  if (target.capability < 90) return "FP8 attention needs compute capability 9.0";
+  if (p.qk_size % 16 != 0 || p.v_size % 16 != 0) return "cuDNN's FP8 attention needs head sizes in multiples of 16";
+  if (p.is_packed()) return "cuDNN's FP8 attention is not used on packed sequences";
+  if (spec.bias || spec.dropout) return "cuDNN's FP8 attention is not used with a bias or dropout";
+  if (p.band.left != Band::kUnbounded || (p.band.is_bounded() && (p.band.right != 0 || p.band.shift != 0))) {
+    return "cuDNN's FP8 attention takes no mask but a top-left causal one";
+  }
+  return "";
+}
+
 }  // namespace
+
+std::string emulation_refusal(const AttentionProblem& problem, const std::string& reason) {
+  return text("emulated in ", problem.dtype, ": ", reason);
+}
 
 AttentionProblem graph_problem(const AttentionProblem& problem) {
   AttentionProblem rounded = problem;
@@ -85,15 +102,22 @@ AttentionProblem graph_problem(const AttentionProblem& problem) {
 }
 
 std::array<CudnnChoice, 2> choose_attention(const Target& target, const AttentionSpec& spec,
-                                            const AttentionProblem& problem, bool aligned) {
+                                            const AttentionProblem& problem, bool aligned,
+                                            const AttentionProblem* of_codes) {
   std::string_view both = heads_refusal(target, problem, aligned);
   if (both.empty()) both = lengths_refusal(target, spec, problem);
   if (both.empty()) both = terms_refusal(spec, problem);
-  CudnnChoice forward, backward;
+  CudnnChoice forward, backward, fp8;
   forward.refusal = both.empty() && spec.max_logits ? "cuDNN gives no largest scores along with its statistics" : both;
   backward.refusal = both.empty() ? backward_refusal(spec, problem) : both;
   if constexpr (kWithCuda) {
-    if (forward.refusal.empty()) forward = choose_cudnn_attention(target, graph_problem(problem), OCTAVO_FORWARD);
+    if (forward.refusal.empty() && of_codes != nullptr) {
+      fp8.refusal = fp8_refusal(target, spec, problem);
+      if (fp8.refusal.empty()) fp8 = choose_cudnn_attention(target, *of_codes, OCTAVO_FORWARD);
+    }
+    if (forward.refusal.empty()) {
+      forward = fp8.attention ? fp8 : choose_cudnn_attention(target, graph_problem(problem), OCTAVO_FORWARD);
+    }
     // With dropout, a pass that is recomputed with gradients must choose as it did without them.
     if (backward.refusal.empty() && (spec.differentiable || spec.dropout)) {
       backward = choose_cudnn_attention(target, graph_problem(problem), OCTAVO_BACKWARD);
@@ -101,6 +125,9 @@ std::array<CudnnChoice, 2> choose_attention(const Target& target, const Attentio
   }
   if (spec.dropout && !forward.attention) backward = forward;
   if (spec.dropout && !backward.attention) forward = backward;
+  if (of_codes != nullptr && !fp8.attention) {
+    forward.refusal = emulation_refusal(problem, forward.attention ? fp8.refusal : forward.refusal);
+  }
   return {forward, backward};
 }
 

@@ -8,8 +8,12 @@ namespace octavo {
 // The problem that cuDNN's graph is built for. Packed sizes are rounded up, so that steps with other lengths share it.
 AttentionProblem graph_problem(const AttentionProblem& problem);
 
-// `aligned` says that no heads overlap and all start at multiples of 16 bytes.
+// `aligned` says that no heads overlap and all start at multiples of 16 bytes. `of_codes` is the problem in FP8, or
+// null. A forward pass that cannot take the codes has a refusal, even if cuDNN takes their decoded values.
 std::array<CudnnChoice, 2> choose_attention(const Target& target, const AttentionSpec& spec,
-                                            const AttentionProblem& problem, bool aligned);
+                                            const AttentionProblem& problem, bool aligned,
+                                            const AttentionProblem* of_codes);
+
+std::string emulation_refusal(const AttentionProblem& problem, const std::string& reason);
 
 }  // namespace octavo
