@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from octavo import _checks
+from octavo.pytorch import _fp8_ends
 from octavo.pytorch._module import Device, Module, check_single_device
+from octavo.pytorch._quantized_tensor import QuantizedTensor
 from octavo.pytorch._request import Request, RngTracker
 
 Window = tuple[int, int] | None
@@ -129,7 +131,6 @@ class DotProductAttention(Module):
             _checks.require(len(window) == 2, self, "window_size", "a pair (left, right)", window)
             left, right = (_checks.size(self, "window_size", side, least=-1) for side in window)
         if "causal" in mask_type:
-            _checks.require(right <= 0, self, "window_size", "(left, 0) under a causal mask", window)
             right, bottom_right = 0, mask_type.endswith("bottom_right")
         aligned = int(bottom_right is not False)
         return f"{prefix}window_left={left} {prefix}window_right={right} {prefix}bottom_right={aligned}"
@@ -207,7 +208,7 @@ class DotProductAttention(Module):
                 request.inputs[prefix + name] = tensor
         self._add_bias(request, prefix, bias)
         if self.softmax_type == "learnable":
-            request.inputs[prefix + "softmax_offset"] = self.softmax_offset
+            request.inputs[prefix + "softmax_offset"] = self.softmax_offset.to(request.device)
         elif self.softmax_type == "off-by-one":
             request.options.append(prefix + "off_by_one=1")
         if self.softmax_scale is not None:
@@ -232,7 +233,7 @@ class DotProductAttention(Module):
             raise TypeError(f"{type(self).__name__}: {name} must be a tensor, got {type(tensor).__name__}")
         if tensor.shape[-2:] != (heads, size):
             _checks.require(False, self, f"the heads and size of {name}", str((heads, size)), tuple(tensor.shape))
-        return tensor
+        return tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
 
     def forward(
         self,
@@ -271,7 +272,6 @@ class DotProductAttention(Module):
         _checks.not_yet(
             self,
             inference_params=inference_params,
-            fp8_output=fp8_output,
             score_mod=score_mod,
             score_mod_bprop=score_mod_bprop,
             score_mod_tensors=score_mod_tensors,
@@ -300,8 +300,9 @@ class DotProductAttention(Module):
             Bias(core_attention_bias_type, core_attention_bias, alibi_slopes),
             Lengths(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
         )
-        if not self.return_max_logit:
-            return request.run()[0]
-        request.options.append("max_logits=1")
-        out, max_logits = request.run()
-        return out, max_logits.detach()
+        if self.return_max_logit:
+            request.options.append("max_logits=1")
+        out, *max_logits = request.run(self._visits)
+        if fp8_output:
+            out = _fp8_ends.cast_output(request, out)
+        return (out, max_logits[0].detach()) if max_logits else out

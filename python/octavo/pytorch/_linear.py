@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from octavo import _checks
+from octavo.pytorch import _fp8_ends
 from octavo.pytorch._module import Device, InitMethod, Module, NormedModule, check_single_device, run_branch
 from octavo.pytorch._request import Request, RngTracker
 
@@ -84,12 +85,17 @@ class Projection(Module):
         biases = self._biases()
         return biases[0] if len(biases) == 1 else torch.cat(biases)
 
-    def _forward(self, inp: Tensor, is_first_microbatch: bool | None, return_normed: bool) -> Any:
+    def _forward(
+        self, inp: Tensor, is_first_microbatch: bool | None, return_normed: bool, fp8_output: bool, fp8_grad: bool
+    ) -> Any:
         request = Request("linear", "x", inp, is_first_microbatch)
         if inp.dim() == 0 or inp.shape[-1] != self.in_features:
             _checks.require(False, self, "the input's shape", f"[..., {self.in_features}]", list(inp.shape))
         self._add_to(request, "", add_bias=not self.return_bias)
-        return run_branch(request, self, self._returned_bias(self.return_bias), return_normed)
+        if fp8_grad:
+            _fp8_ends.cast_input_gradient(request)
+        result = run_branch(request, self, self._returned_bias(self.return_bias), return_normed)
+        return _fp8_ends.cast_output(request, result) if fp8_output else result
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}"
@@ -129,15 +135,14 @@ class Linear(Projection):
         tracker = (get_rng_state_tracker, rng_tracker_name)
         super().__init__(in_features, out_features, bias, return_bias, parallel_mode, init_method, *tracker, name)
         check_single_device(self, tp_group, tp_size)
-        _checks.not_yet(self, delay_wgrad_compute=delay_wgrad_compute)
+        self.delay_wgrad_compute = delay_wgrad_compute
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self._new_weights(parameters_split, params_dtype, device)
 
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Any:
-        _checks.not_yet(self, fp8_output=fp8_output, fp8_grad=fp8_grad)
-        return self._forward(inp, is_first_microbatch, return_normed=False)
+        return self._forward(inp, is_first_microbatch, False, fp8_output, fp8_grad)
 
 
 class LayerNormLinear(Projection, NormedModule):
@@ -177,7 +182,7 @@ class LayerNormLinear(Projection, NormedModule):
         tracker = (get_rng_state_tracker, None)
         super().__init__(in_features, out_features, bias, return_bias, parallel_mode, init_method, *tracker, name)
         check_single_device(self, tp_group, tp_size)
-        _checks.not_yet(self, delay_wgrad_compute=delay_wgrad_compute)
+        self.delay_wgrad_compute = delay_wgrad_compute
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self.return_layernorm_output = return_layernorm_output
         self._new_norm(in_features, normalization, eps, zero_centered_gamma, params_dtype, device)
@@ -194,5 +199,4 @@ class LayerNormLinear(Projection, NormedModule):
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Any:
-        _checks.not_yet(self, fp8_output=fp8_output, fp8_grad=fp8_grad)
-        return self._forward(inp, is_first_microbatch, self.return_layernorm_output)
+        return self._forward(inp, is_first_microbatch, self.return_layernorm_output, fp8_output, fp8_grad)

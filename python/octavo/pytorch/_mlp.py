@@ -63,7 +63,7 @@ class LayerNormMLP(NormedModule):
     ) -> None:
         super().__init__(gemms=2, name=name)
         check_single_device(self, tp_group, tp_size)
-        _checks.not_yet(self, delay_wgrad_compute=delay_wgrad_compute)
+        self.delay_wgrad_compute = delay_wgrad_compute
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self.hidden_size = _checks.size(self, "hidden_size", hidden_size)
         self.ffn_hidden_size = _checks.size(self, "ffn_hidden_size", ffn_hidden_size)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from octavo import _checks
 from octavo.pytorch import _extra_state, _weights
+from octavo.pytorch._backlog import Backlog
 from octavo.pytorch._quantized_tensor import QuantizedTensor
 from octavo.pytorch._recompute import Visits
 from octavo.pytorch._request import Request, RngTracker, forked
@@ -38,11 +39,14 @@ def check_single_device(owner: object, tp_group: Any, tp_size: int) -> None:
 class Module(nn.Module):
     """A module whose `gemms` linear layers each have a scaling state."""
 
+    delay_wgrad_compute = False
+
     def __init__(self, gemms: int = 0, name: str | None = None) -> None:
         super().__init__()
         self.name = name
         self._scaling = [ScalingState() for _ in range(gemms)]
         self._visits = Visits()
+        self._backlog = Backlog()
         self._storage = _weights.local.storage if gemms else None
 
     def _new_parameter(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None, device: Device) -> None:
@@ -105,6 +109,11 @@ class Module(nn.Module):
         if part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks:
             raise NotImplementedError(f"{type(self).__name__}: Octavo does not support hooks on {name} yet")
         return part
+
+    def backward_dw(self) -> None:
+        """With `delay_wgrad_compute`, computes the weight gradients of the oldest backward pass that left them out."""
+        if self.delay_wgrad_compute:
+            self._backlog.finish_oldest(type(self).__name__)
 
     def get_extra_state(self) -> Tensor:
         return _extra_state.encode(self._scaling)
@@ -195,6 +204,8 @@ def run_branch(request: Request, module: Module, bias: Tensor | None, return_nor
     if return_normed:
         request.options.append("return_normed=1")
     request.name = module.name
+    if module.delay_wgrad_compute:
+        request.backlog = module._backlog
     out, *rest = request.run(module._visits)
     if bias is not None:
         rest.insert(0, bias.to(out.dtype))

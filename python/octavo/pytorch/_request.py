@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from octavo.pytorch import _autocast, _compiled, _native, _weights
+from octavo.pytorch._backlog import Backlog
 from octavo.pytorch._delayed import Delayed, add_scaling
 from octavo.pytorch._function import Accumulation, Function
 from octavo.pytorch._quantized_tensor import QuantizedTensor
 from octavo.pytorch._recompute import Visits, inside_function
 from octavo.pytorch._scaling import ScalingState
-from octavo.recipe import _Settings
+from octavo.recipe import _of_attention, _Settings
 
 RngTracker = Callable[[], Any] | None
 
@@ -40,6 +41,7 @@ class Request:
         self.options: list[str] = []
         self.is_first_microbatch = is_first_microbatch
         self.name: str | None = None  # the module's, by which a custom recipe may choose
+        self.backlog: Backlog | None = None  # the module's, if it delays its weight gradients
         self._states: dict[str, ScalingState] = {}
         self._accumulating: dict[str, Tensor] = {}
         self._plain_weights: dict[str, Sequence[Tensor]] = {}
@@ -102,7 +104,7 @@ class Request:
         if not torch.compiler.is_compiling():
             return self._run_eagerly(visits)
         scope = _autocast.local.scope
-        if self._accumulating or (scope is not None and scope.needs_python):
+        if self._accumulating or self.backlog is not None or (scope is not None and scope.needs_python):
             return _run_outside_graph(self, visits)
         settings = scope.settings if scope is not None and visits is not None else None
         settings = self._add_recipe(settings, torch.is_grad_enabled())
@@ -110,6 +112,8 @@ class Request:
 
     def _add_recipe(self, settings: _Settings | None, training: bool) -> _Settings | None:
         """Gives the settings as they are for this call's layers."""
+        if self.op == "attention":
+            settings = _of_attention(settings)
         if settings is None:
             return None
         if settings.by_layer is not None:
@@ -126,7 +130,8 @@ class Request:
         inputs = {name: x.resolve_neg() if isinstance(x, Tensor) else x for name, x in self.inputs.items()}
         wanted = [getattr(x, "requires_grad", False) for x in inputs.values()] if torch.is_grad_enabled() else []
         accumulations = self._add_main_grads(inputs, wanted) if self._accumulating and wanted else []
-        plan = _native.plan(self.op, " ".join(self.options), inputs, tuple(wanted))
+        planner = _native.plan if self.backlog is None else self.backlog.plan
+        plan = planner(self.op, " ".join(self.options), inputs, tuple(wanted))
         if True not in wanted:
             return plan.forward(list(inputs.values()))[0]
         outputs: Sequence[Tensor] = Function.apply(plan, delayed, accumulations, *inputs.values())
