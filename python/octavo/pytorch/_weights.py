@@ -1,12 +1,14 @@
 """Weights that come quantized already: those of `quantized_model_init`, and those kept between microbatches."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from octavo.pytorch import _native
 from octavo.pytorch._quantized_tensor import QuantizedTensor
@@ -47,6 +49,20 @@ class Cached(NamedTuple):
     copies: Copies
 
 
+class _OptimizerSteps:
+    """Counts the steps of all optimizers from now on, since fused ones leave the versions of weights alone."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        register_optimizer_step_post_hook(torch._compile._disable_dynamo(lambda *_: self._add()))
+
+    def _add(self) -> None:
+        self.count += 1
+
+
+_optimizer_steps = functools.cache(_OptimizerSteps)
+
+
 def cached_copies(
     cached: Cached | None,
     weights: Sequence[Tensor],
@@ -57,7 +73,7 @@ def cached_copies(
 ) -> Cached:
     """`cached` if the weights and the recipe are as they were, and otherwise new copies."""
     versions = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights]
-    key = (settings.options, training, *versions)
+    key = (settings.options, training, _optimizer_steps().count, *versions)
     if cached is not None and cached.key == key:
         return cached
     values = _quantizer_options(settings, prefix)
