@@ -1,6 +1,7 @@
 """CUDA graphs: `make_graphed_callables`, which the CPU runs on a simulation, and captures of a whole step."""
 
 import copy
+import functools
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -115,7 +116,45 @@ def test_gradients_accumulate_and_earlier_results_survive(device, recipe):
 
     model, data = mlp(device), batches(device)
     expected = run(copy.deepcopy(model))
-    assert_same(run(graphed(model, (leaf(SHAPE, FP32, device),), recipe)), expected)
+    assert_same(run(graphed(model, (leaf(SHAPE, FP32, device),), recipe, cache_quantized_params=True)), expected)
+
+
+@each_recipe
+@each("megatron", [False, True])
+def test_replays_overwrite_and_add_to_main_grad(device, recipe, megatron):
+    def run(capture):
+        torch.manual_seed(0)
+        model = build(te.LayerNormMLP, 64, 128, fuse_wgrad_accumulation=True, dtype=FP32, device=device)
+        weights, results = [model.fc1_weight, model.fc2_weight], []
+        for weight in weights:
+            weight.main_grad = torch.ones_like(weight)
+            if megatron:
+                weight.grad_added_to_main_grad, weight.overwrite_main_grad = False, True
+        if capture:
+            graphed(model, (leaf(SHAPE, FP32, device),), recipe)
+        for (x, dy), first in zip(data, (None, None, True), strict=True):
+            results.append([getattr(weight, "grad_added_to_main_grad", 0) for weight in weights])
+            results.append(step(model, x, dy, recipe, functools.partial(model, is_first_microbatch=first)))
+            results.append([weight.main_grad.clone() for weight in weights])
+            weights[0].overwrite_main_grad = False
+        return results, model
+
+    data = batches(device)
+    results, model = run(capture=True)
+    assert_same(results, run(capture=False)[0])
+    model.fc1_weight.main_grad = model.fc1_weight.main_grad.clone()
+    with pytest.raises(RuntimeError, match="a main_grad has moved"):
+        step(model, *data[0], recipe)
+
+
+def test_replays_calibrate(device):
+    model, data = mlp(device), batches(device)
+    eager = copy.deepcopy(model)
+    graphed(model, (leaf(SHAPE, FP32, device),), calibrating=True, fp8_recipe=RECIPES["delayed"])
+    for x, _ in data:
+        with te.autocast(enabled=False, calibrating=True, recipe=RECIPES["delayed"]):
+            assert_same(model(x), eager(x))
+    assert_same(model.state_dict(), eager.state_dict())
 
 
 @each_recipe
@@ -219,13 +258,13 @@ def test_overwritten_activations_are_never_used(device, retain):
 
 def test_what_cannot_be_captured_is_refused(device):
     model, x = mlp(device), leaf(SHAPE, FP32, device)
-    for option in "cache_quantized_params", "fp8_weight_caching", "calibrating", "_order", "capture_time_hooks":
+    for option in "_order", "capture_time_hooks":
         with pytest.raises(NotImplementedError, match="make_graphed_callables"):
             graphed(model, (x,), **{option: True})
     with pytest.raises(ValueError, match="neither an argument nor one of its parameters"):
         graphed(lambda x: model(x) * 2, (x,))
-    with pytest.raises(NotImplementedError, match="fuse_wgrad_accumulation"):
-        graphed(te.Linear(64, 64, fuse_wgrad_accumulation=True, device=device), (x,))
+    with pytest.raises(NotImplementedError, match="delay_wgrad_compute"):
+        graphed(te.Linear(64, 64, delay_wgrad_compute=True, device=device), (x,))
     with pytest.raises(ValueError, match="each module must be captured only once"):
         graphed((model, model), ((x,), (x,)))
 
@@ -293,6 +332,27 @@ def test_cudnn_attention_draws_new_dropout_in_each_replay():
         assert_same(replayed["y"], expected["y"])
         for name, value in expected.items():  # cuDNN's backward pass sums in no fixed order
             assert (replayed[name] - value).float().norm() <= 2**-6 * value.float().norm() + 2**-6, name
+
+
+@needs_gpu
+def test_a_cuda_graph_outlives_the_caches():
+    """cuDNN unloads a kernel that it compiled along with the last plan that uses it."""
+    attention, q = te.DotProductAttention(3, 48), random((256, 2, 3, 48), BF16, "cuda")
+    expected, graph = attention(q, q, q), torch.cuda.CUDAGraph()
+    gc.collect()
+    with torch.cuda.graph(graph):
+        y = attention(q, q, q)
+    other, norm = te.DotProductAttention(1, 64), te.RMSNorm(1, device="cpu")
+    for length in range(2, 300):  # more than the caches hold, of cuDNN's graphs and of plans
+        other(*torch.ones(3, length, 1, 1, 64, dtype=BF16, device="cuda"))
+    for rows in range(2100):
+        norm(torch.ones(rows, 1))
+    gc.collect()
+    graph.replay()
+    assert_same(y, expected)
+    del graph
+    torch.cuda.synchronize()
+    assert_same(attention(q, q, q), expected)
 
 
 @needs_gpu

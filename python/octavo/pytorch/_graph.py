@@ -92,6 +92,32 @@ def _restore_later(undo: contextlib.ExitStack, tensor: Tensor) -> None:
     undo.callback(tensor.data.copy_, tensor.data.clone())
 
 
+class _MainGrads:
+    """The weights of `fuse_wgrad_accumulation`. A graph always adds to their `main_grad`, so overwriting clears it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        parts = [part for part in module.modules() if getattr(part, "fuse_wgrad_accumulation", False)]
+        weights = [weight for part in parts for weight in part.parameters(recurse=False) if weight.dim() > 1]
+        self.weights: list[Any] = [w for w in weights if w.requires_grad and getattr(w, "main_grad", None) is not None]
+        self._addresses = [weight.main_grad.data_ptr() for weight in self.weights]
+
+    def prepare_capture(self, undo: contextlib.ExitStack) -> None:
+        for weight in self.weights:
+            _restore_later(undo, weight.main_grad)
+            for flag in {"overwrite_main_grad", "grad_added_to_main_grad"} & vars(weight).keys():
+                undo.callback(setattr, weight, flag, getattr(weight, flag))
+                setattr(weight, flag, False)
+
+    def prepare_replay(self, is_first_microbatch: bool) -> None:
+        if [weight.main_grad.data_ptr() for weight in self.weights] != self._addresses:
+            raise RuntimeError(f"{_OWNER}: a main_grad has moved since the capture; change it in place")
+        for weight in self.weights:
+            if is_first_microbatch or getattr(weight, "overwrite_main_grad", False):
+                weight.main_grad.zero_()
+            if hasattr(weight, "grad_added_to_main_grad"):
+                weight.grad_added_to_main_grad = True
+
+
 def _flatten(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], pytree.TreeSpec]:
     # Every replay casts the weights, which is right for any microbatch.
     kept = {name: kwargs[name] for name in sorted(kwargs) if name != "is_first_microbatch"}
@@ -136,7 +162,10 @@ class _Graphed:
     ) -> None:
         self.module = function if isinstance(function, nn.Module) else nn.Module()
         self._eager = function.forward if isinstance(function, nn.Module) else function
-        self._quantized, self._allow_unused, self._retain = quantized, allow_unused, retain
+        self.main_grads = _MainGrads(self.module)
+        self._quantized, self._retain = quantized, retain
+        self._allow_unused = allow_unused or bool(self.main_grads.weights)
+        self._is_first_microbatch = False  # of the call whose activations are intact
         self._clone_parameter_gradients = clone_parameter_gradients
         leaves, self._structure = sample
         # Copies, since replays write into them.
@@ -217,6 +246,7 @@ class _Graphed:
         leaves, structure = _flatten(args, kwargs)
         tensors = _tensors(leaves) + list(self.module.parameters())
         self._check(leaves, structure, tensors)
+        self._is_first_microbatch = bool(kwargs.get("is_first_microbatch"))
         with _autocast.autocast(enabled=False):  # so that there is an end to update the scales at
             assert _autocast.local.scope is not None
             self._forward_updates.schedule(_autocast.local.scope.updates)
@@ -256,6 +286,7 @@ class _Graphed:
                 "order given, and their backward passes in reverse before the next call. A second backward pass needs "
                 "retain_graph_in_backward=True"
             )
+        self.main_grads.prepare_replay(self._is_first_microbatch)
         for static, given in zip(self.output_gradients, gradients, strict=True):
             if static is not None:
                 static.copy_(given)
@@ -327,13 +358,7 @@ def make_graphed_callables(
     `no_grad`, or in another training mode than that of the capture, it runs eagerly.
     """
     _checks.not_yet(
-        _OWNER,
-        calibrating=bool(calibrating or fp8_calibrating),
-        cache_quantized_params=bool(cache_quantized_params or fp8_weight_caching),
-        capture_time_hooks=capture_time_hooks,
-        _order=_order,
-        _num_layers_per_chunk=_num_layers_per_chunk,
-        _reuse_graph_input_output_buffers=_reuse_graph_input_output_buffers,
+        _OWNER, capture_time_hooks=capture_time_hooks, _order=_order, _num_layers_per_chunk=_num_layers_per_chunk
     )
     _checks.size(_OWNER, "num_warmup_iters", num_warmup_iters, least=0)
     _checks.require(recipe is None or fp8_recipe is None, _OWNER, "fp8_recipe", "None beside recipe", fp8_recipe)
@@ -347,7 +372,7 @@ def make_graphed_callables(
     group = fp8_group if amax_reduction_group is None else amax_reduction_group
 
     def quantized(switch: bool) -> Callable[[], contextlib.AbstractContextManager[None]]:
-        return lambda: _autocast.autocast(switch, False, recipe or fp8_recipe, group)
+        return lambda: _autocast.autocast(switch, calibrating or fp8_calibrating, recipe or fp8_recipe, group)
 
     graphs = []
     options = (allow_unused_input, retain_graph_in_backward, clone_param_grads_on_return)
@@ -359,8 +384,8 @@ def make_graphed_callables(
             # A module has only one `forward` to replace.
             fresh = not isinstance(function.forward, _Graphed) and sum(other is function for other in functions) == 1
             _checks.require(fresh, _OWNER, "each module", "captured only once", type(function))
-            for name in "fuse_wgrad_accumulation", "delay_wgrad_compute":  # both do work on the host in every step
-                _checks.not_yet(_OWNER, **{name: any(getattr(part, name, False) for part in function.modules())})
+            delays = any(getattr(part, "delay_wgrad_compute", False) for part in function.modules())
+            _checks.not_yet(_OWNER, delay_wgrad_compute=delays)
         graphs.append(_Graphed(function, _flatten(args, kwargs or {}), quantized(switch), *options))
     _capture(graphs, pool, max(num_warmup_iters, 1), pre_warmup_hook, post_warmup_hook)
 
@@ -388,6 +413,7 @@ def _capture(graphs: list[_Graphed], pool: Any, warmups: int, before: Any, after
         if before:
             before()
         for graphed in graphs:
+            graphed.main_grads.prepare_capture(stack)
             for _ in range(warmups):
                 graphed.warm_up()
         if after:
