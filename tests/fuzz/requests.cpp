@@ -61,6 +61,7 @@ class Generator {
     gradients_ = pick({256, 0, 128});
     const size_t damages = pick({0, 0, 0, 1, 2, 4});
     if (rarely()) option("dtype", {"bfloat16", "float16", "float32"});
+    if (rarely()) option("wgrad", {"delayed", "alone"});
     add("seed", kInt64, {2});
     (this->*op.fill)();
     for (size_t count = 0; count < damages; ++count) damage();
@@ -124,6 +125,7 @@ class Generator {
     delayed_ = shared == "tensor" && maybe();
     if (maybe()) request_.options["input.hadamard"] = request_.options["gradient.hadamard"] = "1";
     flags("", {"gradient.stochastic", "fprop.fast_accumulation", "record_amax"});
+    if (delayed_ && rarely()) option("calibrate", 1);
     if (rarely()) option("backward", {"high_precision", "dequantized"});
   }
 
@@ -280,6 +282,7 @@ class Generator {
     if (rarely()) option(prefix + "window_left", size());
     if (rarely()) option(prefix + "softmax_scale", {"0", "-1", "3e38"});
     rate(prefix + "attention_dropout");
+    flags("", {"fp8_dpa"});
     flags(prefix, {"bottom_right", "deterministic", "alibi", "off_by_one", "pre_scale_bias", "max_logits"});
     if (rarely()) operand(prefix + "attention_bias", {maybe() ? 1 : batch_, maybe() ? 1 : heads, queries, keys});
     if (rarely()) add(prefix + "attention_mask", kBool, {maybe() ? 1 : batch_, 1, queries, keys});

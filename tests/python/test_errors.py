@@ -31,7 +31,6 @@ def inputs_of(name):
     "name,argument,value",
     [
         ("Linear", "tp_size", 2),
-        ("LayerNormLinear", "delay_wgrad_compute", True),
         ("LayerNormMLP", "tp_size", 2),
         ("DotProductAttention", "cp_group", "group"),
         ("TransformerLayer", "tp_size", 2),
@@ -48,17 +47,14 @@ def test_a_key_value_cache_is_unsupported(name):
         make(name)(*inputs_of(name), inference_params=object())
 
 
-@each("name", ["Linear", "LayerNormLinear", "DotProductAttention"])
-def test_fp8_output_is_unsupported(name):
-    with pytest.raises(NotImplementedError, match="fp8_output"):
-        make(name)(*inputs_of(name), fp8_output=True)
-
-
-def test_a_hook_on_a_fused_part_is_not_skipped_silently():
-    module = make("TransformerLayer")
-    module.layernorm_mlp.register_forward_hook(lambda *_: None)
-    with pytest.raises(NotImplementedError, match="hooks on layernorm_mlp"):
-        module(torch.ones(5, 2, 16))
+@each("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"])
+def test_a_hook_on_a_fused_part_is_not_skipped_silently(kind):
+    module, x = make("TransformerLayer", layer_type="decoder", qk_norm_type="RMSNorm"), torch.ones(5, 2, 16)
+    for name, part in list(module.named_modules())[1:]:
+        message = "hooks on " + name.rpartition(".")[2]
+        with getattr(part, "register_" + kind)(lambda *_: None), pytest.raises(NotImplementedError, match=message):
+            module(x, encoder_output=x)
+    module(x, encoder_output=x)
 
 
 @each(
@@ -70,7 +66,7 @@ def test_a_hook_on_a_fused_part_is_not_skipped_silently():
         ("LayerNormMLP", "activation", "tanh"),
         ("DotProductAttention", "num_gqa_groups", 3),
         ("DotProductAttention", "attn_mask_type", "casual"),
-        ("DotProductAttention", "window_size", (3, 2)),
+        ("DotProductAttention", "window_size", (3, -2)),
         ("MultiheadAttention", "attention_dropout", 1.5),
         ("TransformerLayer", "hidden_dropout", -0.1),
     ],
@@ -154,8 +150,6 @@ def test_recipes_are_values_that_check_their_fields(kind):
         kind(interval=1)
     with pytest.raises(ValueError, match="fp8_format"):
         kind(fp8_format=Format.E5M2)
-    with pytest.raises(NotImplementedError, match="fp8_dpa"):
-        kind(fp8_dpa=True)
     with pytest.raises(TypeError, match="recipe must be an instance"), te.autocast(recipe=kind):
         pass
 
