@@ -34,7 +34,8 @@ void finish(const GemmArgs& args, Tile& sums, Span rows, Span columns) {
   const GemmProblem& problem = args.problem;
   // The product of two tiny scales may be too small for FP32 when the result is not.
   auto value_of = [](const void* scale) { return scale != nullptr ? *static_cast<const float*>(scale) : 1.0; };
-  const double scale = value_of(args.a_scale) * value_of(args.b_scale);
+  const double scale = value_of(args.a_scale) * value_of(args.b_scale) * args.alpha;
+  const float beta = args.beta;
   float bias[kLargeBlock] = {};
   float residual[kLargeBlock] = {};
   if (problem.has_bias) load(problem.dtype, args.bias, columns.first, columns.count, bias);
@@ -43,7 +44,7 @@ void finish(const GemmArgs& args, Tile& sums, Span rows, Span columns) {
     if (problem.has_residual) load(problem.dtype, args.residual, first, columns.count, residual);
     float* values = sums.row(r);
     for_each(columns.count, [=, &bias, &residual](int64_t i) {
-      values[i] = static_cast<float>(values[i] * scale) + bias[i] + residual[i];
+      values[i] = static_cast<float>(values[i] * scale) + bias[i] + beta * residual[i];
     });
     store(problem.dtype, args.d, first, columns.count, values);
   }
@@ -67,6 +68,15 @@ void multiply_block(const GemmArgs& args, Span rows, Span columns) {
   finish(args, sums, rows, columns);
 }
 
+GemmArgs matrix_of(GemmArgs args, int64_t matrix) {
+  const GemmProblem& problem = args.problem;
+  args.a = element(args.a, problem.a.dtype, matrix * problem.m * problem.k);
+  args.b = element(args.b, problem.b.dtype, matrix * problem.n * problem.k);
+  args.d = element(args.d, problem.dtype, matrix * problem.m * problem.n);
+  if (problem.has_residual) args.residual = element(args.residual, problem.dtype, matrix * problem.m * problem.n);
+  return args;
+}
+
 }  // namespace
 }  // namespace cpu
 
@@ -74,10 +84,12 @@ void run(Cpu /*cpu*/, const GemmArgs& args) {
   const GemmProblem& problem = args.problem;
   const int64_t size = cpu::block_size(problem);
   const int64_t across = ceil_div(problem.n, size);
-  parallel_for(ceil_div(problem.m, size) * across, [&](int64_t task) {
-    const int64_t row = task / across * size;
+  const int64_t blocks = ceil_div(problem.m, size) * across;
+  parallel_for(problem.batch * blocks, [&](int64_t task) {
+    const int64_t row = task % blocks / across * size;
     const int64_t column = task % across * size;
-    cpu::multiply_block(args, {row, lesser(size, problem.m - row)}, {column, lesser(size, problem.n - column)});
+    cpu::multiply_block(cpu::matrix_of(args, task / blocks), {row, lesser(size, problem.m - row)},
+                        {column, lesser(size, problem.n - column)});
   });
 }
 

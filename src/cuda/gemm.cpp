@@ -72,6 +72,15 @@ void describe(cublasLtMatrixLayoutOpaque_t& layout, const GemmLayout& factor, in
   describe(layout, factor.dtype, factor.transposed ? k : rows, factor.transposed ? rows : k, factor.stride);
 }
 
+void repeat(cublasLtMatrixLayoutOpaque_t& layout, int64_t batch, int64_t stride) {
+  auto set = [&](cublasLtMatrixLayoutAttribute_t attribute, auto value) {
+    check(CUBLAS(cublasLtMatrixLayoutSetAttribute)(&layout, attribute, &value, sizeof value),
+          "cublasLtMatrixLayoutSetAttribute");
+  };
+  set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batch));
+  set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, stride);
+}
+
 }  // namespace
 
 struct CublasGemm {
@@ -152,6 +161,12 @@ std::shared_ptr<const CublasGemm> make_gemm(int device, const GemmProblem& probl
   describe(gemm->a, problem.a, problem.m, problem.k);
   describe(gemm->b, problem.b, problem.n, problem.k);
   describe(gemm->d, problem.dtype, problem.m, problem.n, problem.n);
+  if (problem.batch > 1) {
+    if (problem.batch > INT32_MAX) return nullptr;
+    repeat(gemm->a, problem.batch, problem.m * problem.k);
+    repeat(gemm->b, problem.batch, problem.n * problem.k);
+    repeat(gemm->d, problem.batch, problem.m * problem.n);
+  }
   return find_algorithm(*gemm) ? gemm : nullptr;
 }
 
@@ -165,15 +180,15 @@ CublasChoice choose_cublas_gemm(const Target& target, const GemmProblem& problem
   };
   const std::string key =
       text(target.device.device_id, ' ', problem.m, ' ', problem.n, ' ', problem.k, layout(problem.a),
-           layout(problem.b), name_of(problem.dtype), problem.has_bias, problem.fast_accumulation);
+           layout(problem.b), name_of(problem.dtype), problem.has_bias, problem.fast_accumulation, problem.batch);
   const auto gemm = cache.get(key, [&] { return make_gemm(target.device.device_id, problem); });
   return {gemm, gemm ? static_cast<int64_t>(gemm->choice.workspaceSize) : 0};
 }
 
 void run(Cuda cuda, const GemmArgs& args) {
   const CublasGemm& gemm = *args.cublas;
-  const float alpha = 1;
-  const float beta = args.residual != nullptr ? 1 : 0;
+  const float alpha = args.alpha;
+  const float beta = args.residual != nullptr ? args.beta : 0;
   const std::lock_guard lock(gemm.mutex);
   gemm.point_at(args.problem, args.a_scale, args.b_scale, args.bias);
   check(CUBLAS(cublasLtMatmul)(gemm.handle, &gemm.operation, &alpha, args.b, &gemm.b, args.a, &gemm.a, &beta,

@@ -25,6 +25,7 @@ struct GemmProblem {
   GemmLayout a, b;
   DType dtype;
   bool has_bias, has_residual, fast_accumulation;
+  int64_t batch = 1;  // of plain factors, whose matrices follow each other with no gap, like those of d
 };
 
 // cuBLASLt's descriptors and algorithm for one problem.
@@ -53,6 +54,7 @@ struct GemmArgs {
   void* d;
   void* workspace;
   std::shared_ptr<const CublasGemm> cublas;
+  float alpha = 1, beta = 1;  // multiply the product and the residual
 };
 
 void run(Cpu, const GemmArgs& args);
