@@ -1,0 +1,216 @@
+"""Adam and AdamW with Transformer Engine's arguments and state."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from octavo import _checks
+from octavo.pytorch._sharded_matrices import local, shaped_like
+from octavo.pytorch.optimizers._base import FLOATS, MASTER, Group, Optimizer, is_quantized, precise_values, zeros_like
+from octavo.pytorch.optimizers._multi_tensor import Entry, Settings
+
+_PARTS = {"exp_avg": "first", "exp_avg_sq": "second", MASTER: "master"}
+_SCALE_INV = ".scale_inv"
+_BLOCK = 256
+# As the kernels store state with scales: the format, the exponent of a block's amax, and the least positive value.
+_SCALED = {torch.float16: (torch.float16, 14, 2.0**-24), torch.uint8: (torch.float8_e4m3fn, 7, 2.0**-9)}
+
+
+def adam_settings(group: Group, step: int | Tensor) -> Settings:
+    beta1, beta2 = group["betas"]
+    return {"step": step, "beta1": beta1, "beta2": beta2, **{key: group[key] for key in ("lr", "eps", "weight_decay")}}
+
+
+def _blocks(values: Tensor) -> Tensor:
+    return torch.nn.functional.pad(values.flatten(), (0, -values.numel() % _BLOCK)).view(-1, _BLOCK)
+
+
+def _narrow(values: Tensor, dtype: torch.dtype, stays_positive: bool) -> tuple[Tensor, Tensor]:
+    """Codes and their scale_inv. Values that were decoded from codes come through unchanged."""
+    format_, top, least = _SCALED[dtype]
+    blocks = _blocks(values)
+    exponents = (blocks.abs().amax(1).view(torch.int32) >> 23).clamp(min=top + 1) - top
+    scale_inv = (exponents << 23).view(torch.float32)
+    scaled = blocks / scale_inv[:, None]
+    if stays_positive:
+        scaled = torch.where(blocks > 0, scaled.clamp(min=least), scaled)
+    return scaled.flatten()[: values.numel()].view(values.shape).to(format_).view(dtype), scale_inv
+
+
+class FusedAdam(Optimizer):
+    """AdamW, or Adam with `adam_w_mode=False`. docs/optimizers.md describes the arguments."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        bias_correction: bool = True,
+        adam_w_mode: bool = True,
+        capturable: bool = False,
+        master_weights: bool = False,
+        master_weight_dtype: torch.dtype = torch.float32,
+        exp_avg_dtype: torch.dtype = torch.float32,
+        exp_avg_sq_dtype: torch.dtype = torch.float32,
+        use_decoupled_grad: bool = False,
+        store_param_remainders: bool = False,
+        set_grad_none: bool | None = None,
+    ) -> None:
+        if amsgrad:
+            raise RuntimeError("FusedAdam: the AMSGrad variant is not supported")
+        for name, dtype in (("exp_avg_dtype", exp_avg_dtype), ("exp_avg_sq_dtype", exp_avg_sq_dtype)):
+            _checks.require(dtype in (*FLOATS, torch.uint8), self, name, "float32, float16, bfloat16 or uint8", dtype)
+        wide = master_weight_dtype is torch.float32
+        fits = wide or (master_weight_dtype is torch.float16 and not store_param_remainders)
+        expected = "float32, or float16 without store_param_remainders"
+        _checks.require(fits, self, "master_weight_dtype", expected, master_weight_dtype)
+        self.adam_w_mode = adam_w_mode
+        self.capturable = self._step_supports_amp_scaling = capturable
+        self.master_weights = master_weights
+        self.use_decoupled_grad = use_decoupled_grad
+        self.store_param_remainders = store_param_remainders and master_weights
+        self._sets_grad_none = set_grad_none is not False
+        self._dtypes = {"exp_avg": exp_avg_dtype, "exp_avg_sq": exp_avg_sq_dtype, MASTER: master_weight_dtype}
+        self._scale_invs: dict[tuple[Tensor, str], Tensor] = {}
+        defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
+        super().__init__(params, defaults | {"weight_decay": weight_decay})
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(set_to_none)
+        for param in (param for group in self.param_groups for param in group["params"] if self.use_decoupled_grad):
+            if self._sets_grad_none if set_to_none is None else set_to_none:
+                param.decoupled_grad = None
+            elif (gradient := self._grad(param)) is not None:
+                gradient.zero_()
+
+    def initialize_state(self, param: Tensor, store_param_remainders: bool) -> None:
+        """Gives a parameter the state that it starts with. Its first step does so too."""
+        self._before_new_state(param)
+        state = self.state[param] = {name: zeros_like(param, self._dtypes[name]) for name in ("exp_avg", "exp_avg_sq")}
+        for name in state:
+            if self._dtypes[name] in _SCALED:
+                blocks = -(-local(param).numel() // _BLOCK)
+                self._scale_invs[param, name] = torch.ones(blocks, dtype=torch.float32, device=param.device)
+        self._add_master(param, store_param_remainders)
+
+    def get_unscaled_state(self, param: Tensor, state_name: str) -> Tensor:
+        """The values in FP32, or a remainder as it is, in int16. Only narrower state is copied."""
+        stored: Tensor = self.state[param][_checks.one_of(self, "state_name", state_name, self.state.get(param, {}))]
+        if stored.dtype not in _SCALED:
+            return stored.float() if stored.is_floating_point() else stored
+        codes = local(stored).view(_SCALED[stored.dtype][0])
+        values = _blocks(codes.float()) * self._scale_invs[param, state_name][:, None]
+        return shaped_like(param, values.flatten()[: codes.numel()].view(codes.shape))
+
+    @torch.no_grad()
+    def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
+        """Takes what `get_unscaled_state` gives, and writes it in place."""
+        codes, scale_inv = self._encode(param, state_name, unscaled_state)
+        if "exp_avg" not in self.state[param]:
+            self.initialize_state(param, self.store_param_remainders)
+        old = self.state[param].get(state_name)
+        if old is not None and old.dtype == codes.dtype:
+            local(old).copy_(codes)
+        else:
+            self.state[param][state_name] = shaped_like(param, codes)
+        if scale_inv is not None:
+            self._scale_invs.setdefault((param, state_name), scale_inv).copy_(scale_inv)
+
+    def state_dict(self) -> dict[str, Any]:
+        """It holds unscaled values, so an optimizer with other dtypes can load it."""
+
+        def unscale(_: object, saved: dict[str, Any]) -> None:
+            for own, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
+                for param, number in zip(own["params"], theirs["params"], strict=True):
+                    if number in saved["state"]:
+                        saved["state"][number] = {key: self.get_unscaled_state(param, key) for key in self.state[param]}
+
+        with self.register_state_dict_post_hook(unscale, prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        old = self._scale_invs
+        self._scale_invs = {}
+        try:
+            super().load_state_dict(state_dict)
+        except Exception:
+            self._scale_invs = old
+            raise
+
+    def _convert_state(self, param: Tensor, saved: dict[str, Any]) -> dict[str, Any]:
+        has_moments = "exp_avg" in saved and "exp_avg_sq" in saved
+        _checks.require(has_moments, self, "the saved state", "Adam's, with exp_avg and exp_avg_sq", list(saved))
+        state = {}
+        for name, value in saved.items():
+            codes, scale_inv = self._encode(param, name, value)
+            state[name] = shaped_like(param, codes)
+            if scale_inv is not None:
+                self._scale_invs[param, name] = scale_inv
+        return state
+
+    def _encode(self, param: Tensor, name: str, value: Tensor) -> tuple[Tensor, Tensor | None]:
+        dtype = self._dtypes[_checks.one_of(self, "the name of a state", name, self._dtypes)]
+        is_remainder = name == MASTER and self.store_param_remainders and self._can_have_remainder(param)
+        expected = "int16, a remainder" if is_remainder else "float32, float16 or bfloat16"
+        fits = value.dtype is torch.int16 if is_remainder else value.dtype in FLOATS
+        _checks.require(fits, self, f"the dtype of {name}", expected, value.dtype)
+        if is_remainder or dtype not in _SCALED:
+            return self._own_copy(param, name, value, torch.int16 if is_remainder else dtype), None
+        return _narrow(self._own_copy(param, name, value, torch.float32), dtype, name == "exp_avg_sq")
+
+    @staticmethod
+    def _can_have_remainder(param: Tensor) -> bool:
+        return param.dtype is torch.bfloat16 and not is_quantized(param)
+
+    def _add_master(self, param: Tensor, as_remainder: bool) -> None:
+        if not self._has_master(param):
+            return
+        if as_remainder and self._can_have_remainder(param):
+            self.state[param][MASTER] = zeros_like(param, torch.int16)
+            return
+        master = precise_values(param)
+        if self._dtypes[MASTER] in _SCALED:
+            master, self._scale_invs[param, MASTER] = _narrow(master, self._dtypes[MASTER], False)
+        self.state[param][MASTER] = shaped_like(param, master)
+
+    def _stored(self, param: Tensor, name: str) -> Tensor:
+        return self.get_unscaled_state(param, name)
+
+    def _grad(self, param: Tensor) -> Tensor | None:
+        return getattr(param, "decoupled_grad", None) if self.use_decoupled_grad else param.grad
+
+    def _check_group(self, group: Group) -> None:
+        self._check_numbers(group, "eps")
+        self._check_numbers(group, "betas", below=1)
+        for name in ("amsgrad", "maximize"):
+            _checks.require(not group.get(name), self, name, "False", group.get(name))
+
+    def _entry(self, param: Tensor) -> Entry:
+        if "exp_avg" not in self.state[param]:
+            self.initialize_state(param, self.store_param_remainders)
+        state = self.state[param]
+        if MASTER not in state:  # it was loaded without one
+            self._add_master(param, self.store_param_remainders)
+        entry = {"gradient": self._gradient(param)}
+        if MASTER not in state or not is_quantized(param):
+            entry["param"] = local(param)
+        for name, part in _PARTS.items():
+            if name in state:
+                stored = local(state[name])
+                entry[part] = stored.view(torch.bfloat16) if stored.dtype is torch.int16 else stored
+                if stored.dtype in _SCALED:
+                    entry[part + _SCALE_INV] = self._scale_invs[param, name]
+        return entry
+
+    def _step_group(self, group: Group, params: list[Tensor]) -> None:
+        if not params:
+            return
+        entries = [self._entry(param) for param in params]
+        options = f"rule=adam late_decay={bool(self.adam_w_mode):d} bias_correction={bool(group['bias_correction']):d}"
+        self._update(options, adam_settings(group, self._count_step(group, self.capturable)), entries)

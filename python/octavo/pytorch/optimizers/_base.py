@@ -1,0 +1,248 @@
+"""What the optimizers share: the loop over groups, masters for quantized parameters, loss scaling and loading."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from octavo import _checks
+from octavo.pytorch._quantized_tensor import QuantizedTensor
+from octavo.pytorch._sharded_matrices import is_dtensor, local, shaped_like
+from octavo.pytorch.optimizers._multi_tensor import Entry, Settings, update
+
+Group = dict[str, Any]
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+MASTER = "master_param"
+
+
+def is_quantized(param: Tensor) -> bool:
+    return isinstance(local(param), QuantizedTensor)
+
+
+def zeros_like(param: Tensor, dtype: torch.dtype) -> Tensor:
+    return shaped_like(param, torch.zeros(local(param).shape, dtype=dtype, device=param.device))
+
+
+def precise_values(param: Tensor) -> Tensor:
+    """A copy of this rank's shard in FP32, from before it was quantized if that was kept."""
+    shard = local(param)
+    if not isinstance(shard, QuantizedTensor):
+        return shard.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    kept = getattr(param, "get_high_precision_init_val", lambda: None)()
+    if kept is not None and kept.shape == shard.shape:
+        values: Tensor = kept.to(param.device, torch.float32, copy=True)
+        # They are stale if other weights have been loaded since.
+        if torch.equal(shard.quantizer(kept.to(param.device)).dequantize(), shard.dequantize()):
+            return values
+    return shard.dequantize(dtype=torch.float32).detach()
+
+
+class Optimizer(torch.optim.Optimizer):
+    """A subclass checks a group's settings in `_check_group`, and updates its parameters in `_step_group`."""
+
+    # GradScaler then sets `grad_scale` and `found_inf` for the kernels, and does not wait for the device.
+    _step_supports_amp_scaling = True
+    _sets_grad_none = True
+    master_weights = False
+
+    def __init__(self, params: ParamsT, defaults: Group) -> None:
+        self._own_attributes = tuple(vars(self))
+        super().__init__(params, defaults)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """PyTorch's would drop what a subclass set before it called this class's constructor."""
+        return super().__getstate__() | {
+            name: getattr(self, name) for name in (*self._own_attributes, "_own_attributes")
+        }
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        try:
+            self._check_numbers(param_group, "lr", "weight_decay")
+            self._check_group(param_group)
+        except (TypeError, ValueError):
+            self.param_groups.pop()
+            raise
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self._sets_grad_none if set_to_none is None else set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None, grad_scaler: Any = None) -> Any:
+        """`step(grad_scaler=scaler)` is `scaler.step(optimizer)`."""
+        if grad_scaler is not None:
+            _checks.require(closure is None, self, "closure", "None beside a grad_scaler", closure)
+            return grad_scaler.step(self)
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._step_all()
+        return loss
+
+    # GradScaler takes a deprecated path if it sees that argument.
+    step.__signature__ = inspect.signature(lambda self, closure=None: None)  # type: ignore[attr-defined]
+
+    @torch._compile._disable_dynamo
+    @torch.no_grad()
+    def _step_all(self) -> None:
+        # Everything is checked before anything changes.
+        work = [(group, [p for p in group["params"] if self._is_ready(p)]) for group in self.param_groups]
+        for group, params in work:
+            self._step_group(group, params)
+            for param in params:
+                if is_quantized(param):
+                    self._requantize(param)
+            # Cached FP8 weights and autograd both go by the version.
+            torch.autograd.graph.increment_version([*params, *map(local, params)])
+
+    def _is_ready(self, param: Tensor) -> bool:
+        gradient = self._grad(param)
+        if gradient is None:
+            return False
+        if param.dtype not in FLOATS or gradient.dtype not in FLOATS or gradient.layout is not torch.strided:
+            raise TypeError(
+                f"{type(self).__name__}: parameters and gradients must be dense, and float32, float16 or bfloat16, got "
+                f"{param.dtype} with a gradient of {gradient.dtype} and {gradient.layout}"
+            )
+        if gradient.shape != param.shape:
+            _checks.require(False, self, "a gradient's shape", f"its parameter's, {param.shape}", gradient.shape)
+        return True
+
+    def _grad(self, param: Tensor) -> Tensor | None:
+        return param.grad
+
+    def _gradient(self, param: Tensor) -> Tensor:
+        """That of this rank's shard."""
+        gradient = self._grad(param)
+        assert gradient is not None
+        if type(gradient) is Tensor:
+            return gradient
+        if is_dtensor(gradient) and is_dtensor(param) and gradient.placements != param.placements:
+            gradient = gradient.redistribute(placements=param.placements)
+        return local(gradient)
+
+    def _has_master(self, param: Tensor) -> bool:
+        """A quantized parameter always has one, since it is too coarse to take a step."""
+        return self.master_weights or is_quantized(param)
+
+    def _state_dtype(self, param: Tensor, name: str = "momentum_buffer") -> torch.dtype:
+        return param.dtype if name == "momentum_buffer" and not self._has_master(param) else torch.float32
+
+    def _entry(self, param: Tensor) -> Entry:
+        entry = {"gradient": self._gradient(param)}
+        if self._has_master(param):
+            entry["master"] = local(self._weights(param))
+        return entry if is_quantized(param) else entry | {"param": local(param)}
+
+    def _weights(self, param: Tensor) -> Tensor:
+        """What a step updates."""
+        if not self._has_master(param):
+            return param
+        if MASTER not in self.state[param]:
+            self._before_new_state(param)
+            self.state[param][MASTER] = shaped_like(param, precise_values(param))
+        master: Tensor = self.state[param][MASTER]
+        return master
+
+    def _requantize(self, param: Tensor) -> None:
+        master = self._stored(param, MASTER)
+        if (found_inf := getattr(self, "found_inf", None)) is None:
+            param.copy_(master)
+            return
+        # A skipped step must leave even the codes that were not made from this master.
+        shard = local(param)
+        assert isinstance(shard, QuantizedTensor)
+        before = {name: part.clone() for name, part in shard._parts().items()}
+        param.copy_(master)
+        skipped = local(found_inf).to(param.device).reshape(()) != 0
+        for name, part in shard._parts().items():
+            codes = part.view(torch.uint8) if part.itemsize == 1 else part
+            torch.where(skipped, before[name].view(codes.dtype), codes, out=codes)
+
+    def _update(self, options: str, settings: Settings, entries: Sequence[Entry], unscales: bool = True) -> None:
+        scaling = {"found_inf": getattr(self, "found_inf", None)}
+        if unscales:
+            scaling["grad_scale"] = getattr(self, "grad_scale", None)
+        update(options, {**settings, **scaling}, entries)
+
+    def _count_step(self, group: Group, on_device: bool) -> int | Tensor:
+        """Adam's step number, from 1. On the device it can be captured, and skipped without waiting."""
+        step, device = group.get("step", 0), group["params"][0].device
+        if not on_device:
+            if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError(f"{type(self).__name__}: capturing a step needs capturable=True")
+            group["step"] = int(step) + 1
+            return int(step) + 1
+        counter = group["step"] = torch.as_tensor(step).to(device, torch.int32)
+        found_inf = getattr(self, "found_inf", None)
+        return counter.add_(1 if found_inf is None else local(found_inf).to(device).reshape(()) == 0)
+
+    def _before_new_state(self, param: Tensor) -> None:
+        if param.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(f"{type(self).__name__}: take a step before capturing one, or replays clear the state")
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Unlike PyTorch's, this rounds no state to its parameter's dtype, and keeps the settings not saved."""
+        loaded: dict[Tensor, dict[str, Any]] = {}
+
+        def convert(_: object, saved: dict[str, Any]) -> dict[str, Any]:
+            sizes = [
+                [len(group["params"]) for group in groups] for groups in (self.param_groups, saved["param_groups"])
+            ]
+            _checks.require(sizes[0] == sizes[1], self, "the sizes of the saved groups", str(sizes[0]), sizes[1])
+            groups = []
+            for own, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
+                group = {**{key: value for key, value in own.items() if key != "step"}, **theirs}
+                states = [dict(saved["state"].get(number, {})) for number in theirs["params"]]
+                steps = {int(state.pop("step")) for state in states if "step" in state}  # torch.optim.AdamW's
+                _checks.require(len(steps) <= 1, self, "the saved steps of a group", "all the same", steps)
+                groups.append(group | {"step": steps.pop()} if steps else group)
+                self._check_group(groups[-1] | {"params": own["params"]})
+                for param, state in zip(own["params"], states, strict=True):
+                    if MASTER in state and not self._has_master(param):
+                        raise ValueError(
+                            f"{type(self).__name__}: the saved state has master weights, and this has none"
+                        )
+                    if state:
+                        loaded[param] = self._convert_state(param, state)
+            return {"state": {}, "param_groups": groups}
+
+        def install(_: object) -> None:
+            self.state.update(loaded)
+
+        with self.register_load_state_dict_pre_hook(convert), self.register_load_state_dict_post_hook(install, True):
+            super().load_state_dict(state_dict)
+
+    def _convert_state(self, param: Tensor, saved: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: shaped_like(param, self._own_copy(param, name, value, self._state_dtype(param, name)))
+            for name, value in saved.items()
+            if value is not None
+        }
+
+    def _own_copy(self, param: Tensor, name: str, value: Tensor, dtype: torch.dtype) -> Tensor:
+        shard, shape = local(value).detach(), local(param).shape
+        _checks.require(shard.shape == shape, self, f"the shape of {name}", f"its parameter's, {shape}", shard.shape)
+        return shard.to(param.device, dtype, memory_format=torch.contiguous_format, copy=True)
+
+    def _stored(self, param: Tensor, name: str) -> Tensor:
+        value: Tensor = self.state[param][name]
+        return value
+
+    def _check_numbers(self, group: Group, *names: str, below: float = math.inf) -> None:
+        for name in names:
+            values = group[name] if name == "betas" else [group[name]]
+            fits = len(values) == 1 + (name == "betas") and all(
+                torch.as_tensor(value).numel() == 1 and 0 <= value < below for value in values
+            )
+            kind = "two numbers" if name == "betas" else "a number"
+            _checks.require(fits, self, name, f"{kind} of at least 0 and below {below}", group[name])
+
+    def _check_group(self, group: Group) -> None:
+        raise NotImplementedError
+
+    def _step_group(self, group: Group, params: list[Tensor]) -> None:
+        raise NotImplementedError

@@ -1,0 +1,116 @@
+"""Runs the op `update` on lists of tensors, and offers Transformer Engine's `multi_tensor_*` functions."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from octavo import _checks
+from octavo.pytorch import _native
+from octavo.pytorch._quantized_tensor import QuantizedTensor
+from octavo.pytorch._sharded_matrices import is_dtensor
+
+Entry = dict[str, Tensor]  # plain tensors by the op's names, such as "gradient" or "first.scale_inv"
+Settings = Mapping[str, float | Tensor | None]
+
+_Result = TypeVar("_Result")
+
+
+def _scalar(name: str, value: float | Tensor, device: torch.device) -> Tensor:
+    """On the device, so that a schedule needs no new plan. Unlike a copy, a fill does not wait and can be captured."""
+    dtype = torch.int32 if name in ("step", "overflow") else torch.float32
+    if isinstance(value, Tensor):
+        if value.device.type != "cpu" or device.type == "cpu":
+            return (value.full_tensor() if is_dtensor(value) else value).detach().to(device, dtype).reshape(1)
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(f"update: a tensor for {name} must be on {device} to be captured, got one on the CPU")
+        value = value.item()
+    return torch.full((1,), value, dtype=dtype, device=device)
+
+
+def update(options: str, settings: Settings, entries: Iterable[Entry]) -> None:
+    by_device: dict[torch.device, list[Entry]] = {}
+    for entry in entries:
+        by_device.setdefault(entry["gradient"].device, []).append(entry)
+    for device, found in by_device.items():
+        inputs, written = {}, []
+        for number, entry in enumerate(found):
+            for name, tensor in entry.items():
+                dense = tensor.contiguous()
+                inputs[name.replace(".", f".{number}.") if "." in name else f"{name}.{number}"] = dense
+                if name != "gradient":
+                    written.append((tensor, dense))
+        inputs |= {name: _scalar(name, value, device) for name, value in settings.items() if value is not None}
+        _native.run("update", options, inputs)
+        for tensor, dense in written:
+            if dense is not tensor:
+                tensor.copy_(dense)
+
+
+def _read_lists(owner: str, flag: Tensor, lists: Sequence[Sequence[Tensor]], count: int) -> None:
+    lengths = [len(tensors) for tensors in lists]
+    fits = len(lengths) == count and len(set(lengths)) == 1
+    _checks.require(fits, owner, "the lengths of tensor_lists", f"{count} equal numbers", lengths)
+    is_flag = isinstance(flag, Tensor) and flag.dtype is torch.int32 and flag.numel() == 1
+    _checks.require(is_flag, owner, "the flag", "a tensor of one int32", flag)
+    for tensors in lists:
+        for tensor in tensors:
+            if isinstance(tensor, QuantizedTensor) or is_dtensor(tensor):
+                raise TypeError(f"{owner}: tensor_lists must hold plain tensors, got a {type(tensor).__name__}")
+            _checks.require(tensor.device == flag.device, owner, "each tensor", f"on {flag.device}", tensor.device)
+
+
+@torch.no_grad()
+def multi_tensor_scale(
+    chunk_size: int, noop_flag: Tensor, tensor_lists: Sequence[Sequence[Tensor]], scale: float | Tensor
+) -> None:
+    """Writes the first list times `scale` to the second, and sets the flag to 1 if an input is not finite."""
+    _read_lists("multi_tensor_scale", noop_flag, tensor_lists, 2)
+    entries = [{"gradient": source, "param": target} for source, target in zip(*tensor_lists, strict=True)]
+    update("rule=scale", {"gain": scale, "overflow": noop_flag}, entries)
+    torch.autograd.graph.increment_version(tensor_lists[1])
+
+
+multi_tensor_scale_tensor = multi_tensor_scale
+
+
+@torch.no_grad()
+def multi_tensor_l2norm(
+    chunk_size: int, noop_flag: Tensor, tensor_lists: Sequence[Sequence[Tensor]], per_tensor: bool | None = None
+) -> tuple[Tensor, Tensor]:
+    """The norm of all of one list, and of each tensor if asked. Sets the flag to 1 if the first is not finite."""
+    _read_lists("multi_tensor_l2norm", noop_flag, tensor_lists, 1)
+    tensors = tensor_lists[0] or [torch.empty(0, device=noop_flag.device)]
+    norm, norms = _native.run("l2_norm", "", {f"x.{number}": x for number, x in enumerate(tensors)})
+    noop_flag.masked_fill_(~norm[0].isfinite(), 1)
+    return norm, norms[: len(tensor_lists[0]) if per_tensor else 0]
+
+
+def multi_tensor_unscale_l2norm(
+    chunk_size: int,
+    noop_flag: Tensor,
+    tensor_lists: Sequence[Sequence[Tensor]],
+    inv_scale: Tensor,
+    per_tensor: bool | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The norms that the tensors would have after multiplying by `inv_scale`."""
+    norm, norms = multi_tensor_l2norm(chunk_size, noop_flag, tensor_lists, per_tensor)
+    return norm * inv_scale.abs(), norms * inv_scale.abs()
+
+
+class MultiTensorApply:
+    """Calls a `multi_tensor_*` function. The chunk size only tunes Transformer Engine's kernels."""
+
+    available = True
+
+    def __init__(self, chunk_size: int) -> None:
+        self.chunk_size = chunk_size
+
+    def __call__(
+        self, op: Callable[..., _Result], noop_flag_buffer: Tensor, tensor_lists: Sequence[Sequence[Tensor]], *args: Any
+    ) -> _Result:
+        return op(self.chunk_size, noop_flag_buffer, tensor_lists, *args)
+
+
+multi_tensor_applier = MultiTensorApply(65536)

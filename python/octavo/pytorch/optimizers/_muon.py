@@ -1,0 +1,276 @@
+"""Muon: momentum whose matrices are orthogonalized, in batches of one shape."""
+
+import itertools
+import math
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from octavo import _checks, _newton_schulz
+from octavo.pytorch import _sharded_matrices as _sharded
+from octavo.pytorch._sharded_matrices import Split, is_dtensor, local
+from octavo.pytorch.optimizers._adam import adam_settings
+from octavo.pytorch.optimizers._base import Group, Optimizer, zeros_like
+
+# A batch of this many elements needs about 4 GiB of scratch memory, and wastes little of its last wave of tiles.
+_BATCH_ELEMENTS = 2**29
+
+
+class _Operands(NamedTuple):
+    gradient: Tensor
+    momentum: Tensor
+    weights: Tensor
+
+
+class _Kind(NamedTuple):
+    """What the matrices of a batch have in common."""
+
+    shape: tuple[int, int]  # of the whole matrix
+    split: Split | None
+    device: torch.device
+    is_shared_out: bool
+
+
+class _Matrices(NamedTuple):
+    """Matrices of one parameter. This rank's elements of them are those of the pieces, one after the other."""
+
+    number: int
+    pieces: list[_Operands]
+
+
+def _row_ranges(splits: Sequence[int], part: int, begin: int, end: int) -> Iterator[tuple[int, int]]:
+    """Which rows of a shard, from `begin` to `end` of the whole, belong to one part of a repeating pattern."""
+    period = sum(splits)
+    for start in range(begin // period * period + sum(splits[:part]), end, period):
+        first, last = max(start, begin), min(start + splits[part], end)
+        if first < last:
+            yield first - begin, last - begin
+
+
+def _batches(all_matrices: list[_Matrices], most: int) -> Iterator[list[_Matrices]]:
+    """As few batches of about `most` matrices as will do, of similar sizes."""
+    total = sum(matrices.number for matrices in all_matrices)
+    each = -(-total // -(-total // most))
+    batch, count = [], 0
+    for matrices in all_matrices:
+        batch.append(matrices)
+        count += matrices.number
+        if count >= each or matrices is all_matrices[-1]:
+            yield batch
+            batch, count = [], 0
+
+
+class Muon(Optimizer):
+    """`torch.optim.Muon`, with more kinds of parameter. docs/optimizers.md describes the arguments.
+
+    A parameter with more than two axes is a stack of matrices. A group may have the keys `splits`, the row counts of
+    the matrices that are fused in each of its parameters, or `algorithm="adamw"`. With a process `group` whose ranks
+    have the same gradients, as under DDP, each rank orthogonalizes a share of the matrices.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] | _newton_schulz.Coefficients = (3.4445, -4.7750, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        group: "dist.ProcessGroup | None" = None,
+        accurate: bool = False,
+    ) -> None:
+        self._group = group
+        self._accurate = accurate
+        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
+        iteration = {"ns_coefficients": ns_coefficients, "eps": eps, "ns_steps": ns_steps}
+        super().__init__(params, defaults | iteration | {"adjust_lr_fn": adjust_lr_fn})
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict) and param_group.get("algorithm") == "adamw":
+            param_group.setdefault("betas", (0.9, 0.999))
+            param_group.setdefault("eps", 1e-8)
+        super().add_param_group(param_group)
+
+    def _options(self, group: Group) -> str:
+        steps, coefficients = _checks.size(self, "ns_steps", group["ns_steps"]), group["ns_coefficients"]
+        if isinstance(coefficients, Sequence) and coefficients and isinstance(coefficients[0], numbers.Real):
+            coefficients = [coefficients] * steps
+        return _newton_schulz.options(self, steps, coefficients, accurate=self._accurate, eps=group["eps"])
+
+    def _check_group(self, group: Group) -> None:
+        self._check_numbers(group, "eps")
+        splits = group.get("splits")
+        if _checks.one_of(self, "algorithm", group.get("algorithm", "muon"), ("muon", "adamw")) == "adamw":
+            self._check_numbers(group, "betas", below=1)
+            _checks.require(splits is None, self, "splits", "absent from a group for AdamW", splits)
+            return
+        self._check_numbers(group, "momentum")
+        self._options(group)
+        if group["adjust_lr_fn"] is not None:
+            _checks.one_of(self, "adjust_lr_fn", group["adjust_lr_fn"], ("original", "match_rms_adamw"))
+        _checks.require(
+            splits is None or (isinstance(splits, Sequence) and len(splits) > 0),
+            self,
+            "splits",
+            "a sequence of row counts",
+            splits,
+        )
+        period = 1 if splits is None else sum(_checks.size(self, "each of splits", size) for size in splits)
+        for param in group["params"]:
+            expected = 'a matrix or a stack of them, outside groups with algorithm="adamw"'
+            _checks.require(param.ndim >= 2, self, "each parameter", expected, param.shape)
+            rows = param.shape[-2]
+            _checks.require(rows % period == 0, self, "the sum of splits", f"a divisor of the {rows} rows", splits)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        for group in self.param_groups:
+            if "step" in group:
+                group["step"] = torch.tensor(int(group["step"]), dtype=torch.int32, device=group["params"][0].device)
+                self._show_step(group)
+
+    def _show_step(self, group: Group) -> None:
+        """Also where `torch.optim.AdamW` has it, since some programs save an optimizer's `state` alone."""
+        for param in group["params"]:
+            if self.state.get(param):
+                self.state[param]["step"] = group["step"]
+
+    def _state(self, param: Tensor, name: str) -> Tensor:
+        if name not in self.state[param]:
+            self._before_new_state(param)
+            self.state[param][name] = zeros_like(param, self._state_dtype(param, name))
+        state: Tensor = self.state[param][name]
+        return state
+
+    def _step_group(self, group: Group, params: list[Tensor]) -> None:
+        if not params:
+            return
+        if group.get("algorithm") == "adamw":
+            moments = {"first": "exp_avg", "second": "exp_avg_sq"}
+            entries = [
+                self._entry(param) | {part: local(self._state(param, name)) for part, name in moments.items()}
+                for param in params
+            ]
+            self._update("rule=adam", adam_settings(group, self._count_step(group, on_device=True)), entries)
+            self._show_step(group)
+            return
+
+        kinds: dict[_Kind, list[_Matrices]] = {}
+        copies = []
+        for param in params:
+            tensors = [self._gradient(param), self._state(param, "momentum_buffer"), self._weights(param)]
+            placements, split = _sharded.simplify(param) if is_dtensor(param) else (None, None)
+            if is_dtensor(param) and placements != param.placements:
+                self._step_redistributed(
+                    group, [_sharded.shaped_like(param, tensors[0]), *tensors[1:]], placements, split
+                )
+                continue
+            shards = [local(tensor) for tensor in tensors]
+            operands = _Operands(*(shard.contiguous() for shard in shards))
+            copies += [pair for pair in zip(shards[1:], operands[1:], strict=True) if pair[0] is not pair[1]]
+            self._sort(kinds, group, operands, split, self._group is not None and not is_dtensor(param))
+        self._step_kinds(group, kinds)
+        for shard, dense in copies:
+            shard.copy_(dense)
+
+    def _step_redistributed(self, group: Group, tensors: list[Any], placements: Any, split: Split | None) -> None:
+        """For matrices that are cut along several axes of a mesh. All cuts but one are undone for the step."""
+        simple = [tensor.redistribute(placements=placements).contiguous().clone() for tensor in tensors]
+        kinds: dict[_Kind, list[_Matrices]] = {}
+        self._sort(kinds, group, _Operands(*map(local, simple)), split, False)
+        self._step_kinds(group, kinds)
+        for tensor, changed in zip(tensors[1:], simple[1:], strict=True):
+            local(tensor).copy_(local(changed.redistribute(placements=tensor.placements)))
+
+    @staticmethod
+    def _sort(
+        kinds: dict[_Kind, list[_Matrices]], group: Group, operands: _Operands, split: Split | None, is_shared_out: bool
+    ) -> None:
+        """Adds a parameter's matrices to their kinds."""
+        *stack, rows, columns = operands.gradient.shape
+        number, device, splits = math.prod(stack), operands.gradient.device, group.get("splits")
+        whole = [rows, columns]
+        if split is not None:
+            whole[split.dim] = sum(split.sizes)
+        if number * whole[0] * whole[1] == 0:
+            return
+        if splits is None:
+            kind = _Kind((whole[0], whole[1]), split, device, is_shared_out)
+            kinds.setdefault(kind, []).append(_Matrices(number, [operands]))
+            return
+        cuts_rows = split is not None and split.dim == -2
+        bounds = list(itertools.pairwise([0, *itertools.accumulate(split.sizes if split and cuts_rows else [rows])]))
+        as_rows = [tensor.view(number * rows, columns) for tensor in operands]
+        for part, size in enumerate(splits):
+            ranges = [list(_row_ranges(splits, part, *bound)) for bound in bounds]
+            own, part_split = ranges[0], split
+            if split is not None and cuts_rows:
+                sizes = tuple(sum(last - first for first, last in theirs) for theirs in ranges)
+                own, part_split = ranges[split.rank], split._replace(sizes=sizes)
+            pieces = [
+                _Operands(*(tensor[matrix * rows + first : matrix * rows + last] for tensor in as_rows))
+                for matrix in range(number)
+                for first, last in own
+            ]
+            kind = _Kind((whole[0] // sum(splits) * size, whole[1]), part_split, device, is_shared_out)
+            kinds.setdefault(kind, []).append(_Matrices(number, pieces))
+
+    def _step_kinds(self, group: Group, kinds: dict[_Kind, list[_Matrices]]) -> None:
+        for kind, all_matrices in kinds.items():
+            ranks = (
+                len(kind.split.sizes) if kind.split else dist.get_world_size(self._group) if kind.is_shared_out else 1
+            )
+            for batch in _batches(all_matrices, max(_BATCH_ELEMENTS // math.prod(kind.shape), ranks)):
+                self._step_batch(group, kind, batch)
+
+    def _step_batch(self, group: Group, kind: _Kind, batch: list[_Matrices]) -> None:
+        pieces = [piece for matrices in batch for piece in matrices.pieces]
+        shape = [sum(matrices.number for matrices in batch), *kind.shape]
+        if kind.split is not None:
+            shape[kind.split.dim] = kind.split.sizes[kind.split.rank]
+
+        def pair(stack: Tensor) -> Iterator[tuple[_Operands, Tensor]]:
+            parts = stack.view(-1).split([piece.gradient.numel() for piece in pieces]) if pieces else ()
+            return ((piece, part.view(piece.gradient.shape)) for piece, part in zip(pieces, parts, strict=True))
+
+        # BF16 has the range for gradients of any size. The result is normalized, so FP16 holds it more precisely.
+        dtypes = (torch.float32, "float32") if self._accurate else (torch.bfloat16, "float16")
+        directions = torch.empty(shape, dtype=dtypes[0], device=kind.device)
+        self._update(
+            f"rule=momentum nesterov={bool(group['nesterov']):d}",
+            {"momentum": group["momentum"]},
+            [{"gradient": piece.gradient, "first": piece.momentum, "param": part} for piece, part in pair(directions)],
+        )
+        options = f"{self._options(group)} dtype={dtypes[1]}"
+        if kind.is_shared_out:
+            result = self._share_out(directions, options)
+        else:
+            result = _sharded.orthogonalize(directions, options, kind.split)
+        rows, columns = kind.shape
+        matches_adamw = group["adjust_lr_fn"] == "match_rms_adamw"
+        gain = 0.2 * math.sqrt(max(rows, columns)) if matches_adamw else math.sqrt(max(1, rows / columns))
+        self._update(
+            f"rule=sgd late_decay=1 gain={gain}",
+            {key: group[key] for key in ("lr", "weight_decay")},
+            [{"gradient": part, "param": piece.weights} for piece, part in pair(result)],
+            unscales=False,
+        )
+
+    def _share_out(self, directions: Tensor, options: str) -> Tensor:
+        ranks, rank = dist.get_world_size(self._group), dist.get_rank(self._group)
+        each = -(-len(directions) // ranks)
+        own = _sharded.orthogonalize(directions[rank * each : (rank + 1) * each], options, None)
+        gathered = own.new_empty(ranks * each, *own.shape[1:])
+        if len(own) < each:
+            own = torch.cat([own, own.new_zeros(each - len(own), *own.shape[1:])])
+        dist.all_gather_into_tensor(gathered, own, group=self._group)
+        return gathered[: len(directions)]

@@ -1,0 +1,64 @@
+"""SGD with Transformer Engine's arguments."""
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from octavo import _checks
+from octavo.pytorch._sharded_matrices import local
+from octavo.pytorch.optimizers._base import Group, Optimizer, zeros_like
+from octavo.pytorch.optimizers._multi_tensor import Entry
+
+
+class FusedSGD(Optimizer):
+    """The steps of `torch.optim.SGD`. With `wd_after_momentum` the weight decay stays out of the momentum."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        *,
+        wd_after_momentum: bool = False,
+        materialize_master_grads: bool = True,  # only tunes Transformer Engine's speed under Apex's AMP
+        master_weights: bool = False,
+        set_grad_none: bool | None = None,
+    ) -> None:
+        self.wd_after_momentum = wd_after_momentum
+        self.master_weights = master_weights
+        self._sets_grad_none = set_grad_none is not False
+        defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        super().__init__(params, defaults | {"nesterov": nesterov})
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:  # type: ignore[override]
+        """A parameter's first step is not dampened, so the host must know whether it was skipped."""
+        return not any(group["dampening"] for group in self.param_groups)
+
+    def _check_group(self, group: Group) -> None:
+        self._check_numbers(group, "momentum")
+        _checks.rate(self, "dampening", group["dampening"])
+        _checks.require(not group.get("maximize"), self, "maximize", "False", group.get("maximize"))
+        fits = not group["nesterov"] or (group["momentum"] > 0 and group["dampening"] == 0)
+        _checks.require(fits, self, "nesterov", "False without momentum or with dampening", group["nesterov"])
+
+    def _step_group(self, group: Group, params: list[Tensor]) -> None:
+        options = f"rule=sgd late_decay={bool(self.wd_after_momentum):d}"
+        settings = {key: group[key] for key in ("lr", "weight_decay")}
+        if not group["momentum"]:
+            self._update(options, settings, [self._entry(param) for param in params])
+            return
+        by_dampening: dict[float, list[Entry]] = {}
+        for param in params:
+            entry, state = self._entry(param), self.state[param]
+            is_new = "momentum_buffer" not in state
+            if is_new:
+                self._before_new_state(param)
+                state["momentum_buffer"] = zeros_like(param, self._state_dtype(param))
+            entry["first"] = local(state["momentum_buffer"])
+            by_dampening.setdefault(0 if is_new else group["dampening"], []).append(entry)
+        options += f" nesterov={bool(group['nesterov']):d}"
+        for dampening, entries in by_dampening.items():
+            self._update(options, settings | {"momentum": group["momentum"], "dampening": dampening}, entries)
