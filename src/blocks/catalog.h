@@ -20,6 +20,12 @@ void plan_activation(Call& call);
 void plan_combine(Call& call);
 void plan_update_scales(Call& call);
 
+// optimizers.cpp
+void plan_orthogonalize(Call& call);
+void plan_orthogonalize_shard(Call& call);
+void plan_update(Call& call);
+void plan_l2_norm(Call& call);
+
 // attention_ops.cpp
 void plan_rope(Call& call);
 void plan_attention(Call& call);

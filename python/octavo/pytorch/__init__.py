@@ -1,6 +1,6 @@
 """Octavo's layers for PyTorch, with Transformer Engine's arguments, parameter names and layouts."""
 
-from octavo.pytorch import attention
+from octavo.pytorch import attention, optimizers
 from octavo.pytorch._attention import DotProductAttention
 from octavo.pytorch._autocast import autocast, fp8_autocast
 from octavo.pytorch._checkpoint import checkpoint
@@ -39,9 +39,11 @@ from octavo.pytorch._support import (
 )
 from octavo.pytorch._transformer import TransformerLayer
 from octavo.pytorch._weights import fp8_model_init, quantized_model_init
+from octavo.pytorch.newton_schulz import CusolverMpCtx, get_coefficients, newton_schulz, orthogonalize
 
 __all__ = [
     "CudaRNGStatesTracker",
+    "CusolverMpCtx",
     "DType",
     "DotProductAttention",
     "Float8BlockQuantizer",
@@ -73,6 +75,7 @@ __all__ = [
     "explain",
     "fp8_autocast",
     "fp8_model_init",
+    "get_coefficients",
     "get_cpu_offload_context",
     "get_default_recipe",
     "is_fp8_available",
@@ -81,6 +84,9 @@ __all__ = [
     "is_nvfp4_available",
     "make_graphed_callables",
     "mark_not_offload",
+    "newton_schulz",
+    "optimizers",
+    "orthogonalize",
     "parallel_cross_entropy",
     "quantized_model_init",
     "strict",
