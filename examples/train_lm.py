@@ -18,6 +18,7 @@ import torch
 
 from lm import DemoError, checkpoint, report
 from lm.corpus import Corpus, python_text, read_text, split
+from lm.optimizers import OPTIMIZERS
 from lm.settings import BASELINE, MODELS, RECIPES, Settings
 from lm.training import History, Trainer, identity
 
@@ -51,6 +52,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--batch", type=at_least(1), help="sequences per step (default: the model's)")
     add("--context", type=at_least(1), help="bytes per sequence (default: the model's)")
     add("--learning-rate", type=rate, help="the peak learning rate (default: the model's)")
+    add("--optimizer", choices=OPTIMIZERS, help="default: adamw; muon-vs-torch trains bf16 with torch.optim.Muon")
     add("--seed", type=at_least(0), help="decides the initial weights, the batches and the sample (default: 0)")
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
     add("--out", type=Path, default=Path("out"), metavar="DIR", help="where results and checkpoints go (default: out)")
@@ -91,7 +93,8 @@ def run(arguments: argparse.Namespace) -> None:
     device = choose_device(arguments.device)
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     model = arguments.model or ("small" if device.type == "cuda" else "tiny")
-    overrides = {name: getattr(arguments, name) for name in ("steps", "batch", "context", "learning_rate", "seed")}
+    names = ("steps", "batch", "context", "learning_rate", "seed", "optimizer")
+    overrides = {name: getattr(arguments, name) for name in names}
     settings = replace(MODELS[model], **{name: value for name, value in overrides.items() if value is not None})
 
     text = read_text(arguments.text, arguments.encoding) if arguments.text else python_text()

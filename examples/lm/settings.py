@@ -41,6 +41,7 @@ class Settings:
     learning_rate: float
     validation_tokens: int
     seed: int = 0
+    optimizer: str = "adamw"
 
 
 # The GPU models are wide and shallow: FP8 speeds up the GEMMs, whose share of a step grows with the width.

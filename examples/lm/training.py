@@ -11,6 +11,7 @@ import torch
 from lm import DemoError, checkpoint
 from lm.corpus import Corpus, batch_order
 from lm.model import LanguageModel
+from lm.optimizers import make_optimizer
 from lm.settings import RECIPES, Settings
 
 REPORTS = 20
@@ -60,11 +61,7 @@ class Trainer:
         torch.manual_seed(settings.seed)
         self.model = LanguageModel(settings, RECIPES[recipe](), device)
         self.parameters = list(self.model.parameters())
-        groups = [
-            {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": 0.1},
-            {"params": [p for p in self.parameters if p.ndim == 1], "weight_decay": 0.0},
-        ]
-        self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=device.type == "cuda")
+        self.optimizer = make_optimizer(settings.optimizer, recipe, self.model)
 
     def state(self) -> dict[str, Any]:
         return {
