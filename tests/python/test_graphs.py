@@ -256,11 +256,44 @@ def test_overwritten_activations_are_never_used(device, retain):
             torch.autograd.grad(loss, x)
 
 
+@each_recipe
+def test_a_pipelines_schedule(device, recipe):
+    """Two chunks, of two layers and of one, and three microbatches."""
+    order, data = [1, 1, 2, -2, 2, -1, 1, -2, -1, 2, -2, -1], batches(device)
+    model = torch.nn.Sequential(mlp(device), mlp(device), mlp(device))
+    eager = copy.deepcopy(model)
+    calls = graphed(
+        tuple(model), ((leaf(SHAPE, FP32, device),),) * 9, recipe, _order=order, _num_layers_per_chunk=[2, 1]
+    )
+
+    def run(model, calls, order):
+        results, waiting = [], {1: [], 2: []}
+        for place, chunk in enumerate(order):
+            microbatch = order[:place].count(chunk)
+            if chunk < 0:
+                waiting[-chunk].pop(0).backward(data[microbatch][1])
+                continue
+            y = data[microbatch][0].detach().requires_grad_()
+            with quantized(recipe):
+                for call in calls[2 * microbatch : 2 * microbatch + 2] if chunk == 1 else [calls[6 + microbatch]]:
+                    y = call(y)
+            waiting[chunk].append(y)
+            results.append(y)
+        return results, [p.grad for p in model.parameters()], model.state_dict()
+
+    for _ in range(2):
+        assert_same(run(model, calls, order), run(eager, [*eager[:2]] * 3 + [eager[2]] * 3, order))
+    with pytest.raises(RuntimeError, match="another replay has overwritten"):
+        run(model, calls, [1, 1, 1, -1])
+
+
 def test_what_cannot_be_captured_is_refused(device):
     model, x = mlp(device), leaf(SHAPE, FP32, device)
-    for option in "_order", "capture_time_hooks":
-        with pytest.raises(NotImplementedError, match="make_graphed_callables"):
-            graphed(model, (x,), **{option: True})
+    with pytest.raises(NotImplementedError, match="capture_time_hooks"):
+        graphed(model, (x,), capture_time_hooks=[])
+    for order in [], [1], [-1, 1], [1, 1, 1, -1], [1, 0], [1, -2], [2, -2]:
+        with pytest.raises(ValueError, match=r"_order|_num_layers_per_chunk"):
+            graphed((model,), ((x,),), _order=order)
     with pytest.raises(ValueError, match="neither an argument nor one of its parameters"):
         graphed(lambda x: model(x) * 2, (x,))
     with pytest.raises(NotImplementedError, match="delay_wgrad_compute"):

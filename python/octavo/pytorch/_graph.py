@@ -176,8 +176,8 @@ class _Graphed:
         self._parameters = list(self.module.parameters())
         self._wanted = [tensor.requires_grad for tensor in self._inputs + self._parameters]
         self._training = self.module.training
-        # Those captured after this one, whose activations lie in memory that this one uses as scratch.
-        self.later: list[_Graphed] = []
+        self.peers: list[_Graphed] = []  # all that share its memory, itself included
+        self.turns: list[int] = []  # when its forward and its backward pass were captured
         self.ticket: object = None  # names the call whose activations are intact
 
     def _forward(self, updates: _Withheld) -> list[Any]:
@@ -270,11 +270,16 @@ class _Graphed:
         if any(tensor.requires_grad and not wanted for tensor, wanted in zip(tensors, self._wanted, strict=True)):
             raise ValueError(f"{_OWNER}: an argument or parameter requires a gradient, but did not at the capture")
 
+    def _overwrite(self, turn: int) -> None:
+        """A graph spares only the activations that were alive when it was captured."""
+        for peer in self.peers:
+            if turn <= peer.turns[0] or (turn >= peer.turns[1] and not self._retain):
+                peer.ticket = None
+
     def replay_forward(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         for static, given in zip(self._inputs, tensors, strict=False):
             static.copy_(given)
-        for graphed in self.later:
-            graphed.ticket = None
+        self._overwrite(self.turns[0])
         self.ticket = object()
         self._replay_forward()
         return tuple(y.clone() for y in _tensors(self._outputs))
@@ -283,15 +288,14 @@ class _Graphed:
         if ticket is not self.ticket:
             raise RuntimeError(
                 f"{_OWNER}: another replay has overwritten the activations of this call. Run the callables in the "
-                "order given, and their backward passes in reverse before the next call. A second backward pass needs "
-                "retain_graph_in_backward=True"
+                "order given, and their backward passes in reverse before the next call, or else as `_order` says. A "
+                "second backward pass needs retain_graph_in_backward=True"
             )
         self.main_grads.prepare_replay(self._is_first_microbatch)
         for static, given in zip(self.output_gradients, gradients, strict=True):
             if static is not None:
                 static.copy_(given)
-        for graphed in [] if self._retain else [self, *self.later]:
-            graphed.ticket = None
+        self._overwrite(self.turns[1])
         self._backward_updates.schedule(updates_after_backward())
         self._replay_backward()
         cloned = len(self._gradients) if self._clone_parameter_gradients else len(self._inputs)
@@ -321,8 +325,34 @@ def _gradients_for(outputs: Sequence[Any]) -> list[Tensor | None]:
 
 def _one_each(name: str, values: Any, count: int) -> Sequence[Any]:
     fits = isinstance(values, tuple | list) and len(values) == count
-    _checks.require(fits, _OWNER, name, f"a tuple with an entry for each of the {count} callables", values)
+    _checks.require(fits, _OWNER, name, f"a tuple with an entry for each of the {count} captures", values)
     return list(values)
+
+
+def _schedule(order: Any, layers: Any, count: int) -> tuple[list[int], list[int]]:
+    """The callable of each graph, and the graphs in the order of their passes: each comes twice, forward first.
+
+    `order` has c for a forward pass of chunk c, from 1, and -c for its oldest microbatch's backward pass. Graphs are
+    numbered by chunk, then microbatch, then layer.
+    """
+    _checks.require(isinstance(order, tuple | list) and len(order) > 0, _OWNER, "_order", "a list of chunks", order)
+    chunks = _checks.size(_OWNER, "the last chunk of _order", max(order))
+    layers = [count // chunks] * chunks if layers is None else layers
+    fits = len(layers) == chunks and sum(layers) == count
+    _checks.require(fits, _OWNER, "_num_layers_per_chunk", f"{chunks} numbers that add up to {count}", layers)
+    microbatches, starts = order.count(1), [sum(layers[:chunk]) for chunk in range(chunks)]
+    expected = "a forward pass and then a backward pass of every chunk for each microbatch"
+    _checks.require(len(order) == 2 * chunks * microbatches, _OWNER, "_order", expected, order)
+    done, passes = dict.fromkeys(range(-chunks, chunks + 1), 0), list[int]()
+    for entry in order:
+        allowed = microbatches if entry > 0 else done.get(-entry, 0)
+        _checks.require(done.get(entry, allowed) < allowed, _OWNER, "_order", expected, order)
+        size = layers[abs(entry) - 1]
+        first = starts[abs(entry) - 1] * microbatches + done[entry] * size
+        passes += range(first, first + size)[:: 1 if entry > 0 else -1]
+        done[entry] += 1
+    by_chunk = [list(range(start, start + size)) * microbatches for start, size in zip(starts, layers, strict=True)]
+    return [number for numbers in by_chunk for number in numbers], passes
 
 
 def make_graphed_callables(
@@ -355,18 +385,19 @@ def make_graphed_callables(
     """Captures a module or function, or a tuple of them in the order they run, and returns the same form.
 
     A module is changed in place. Call it as before, inside an `autocast` with the same `enabled` and `recipe`. Under
-    `no_grad`, or in another training mode than that of the capture, it runs eagerly.
+    `no_grad`, or in another training mode than that of the capture, it runs eagerly. With `_order`, a pipeline's
+    schedule, modules stay as they are, and the result has a function for each chunk, microbatch and layer.
     """
-    _checks.not_yet(
-        _OWNER, capture_time_hooks=capture_time_hooks, _order=_order, _num_layers_per_chunk=_num_layers_per_chunk
-    )
+    _checks.not_yet(_OWNER, capture_time_hooks=capture_time_hooks)
     _checks.size(_OWNER, "num_warmup_iters", num_warmup_iters, least=0)
     _checks.require(recipe is None or fp8_recipe is None, _OWNER, "fp8_recipe", "None beside recipe", fp8_recipe)
     single = not isinstance(modules, tuple | list)
     functions = [modules] if single else modules
     count = _checks.size(_OWNER, "the number of callables", len(functions))
-    all_args = [sample_args] if single else _one_each("sample_args", sample_args, count)
-    all_kwargs = [sample_kwargs] * count if single or not sample_kwargs else sample_kwargs
+    numbers, passes = _schedule([1, -1] if _order is None else _order, _num_layers_per_chunk, count)
+    single &= _order is None
+    all_args = [sample_args] if single else _one_each("sample_args", sample_args, len(numbers))
+    all_kwargs = [sample_kwargs] * len(numbers) if single or not sample_kwargs else sample_kwargs
     switches = enabled or fp8_enabled
     switches = _one_each("enabled", [switches] * count if isinstance(switches, int) else switches, count)
     group = fp8_group if amax_reduction_group is None else amax_reduction_group
@@ -376,9 +407,10 @@ def make_graphed_callables(
 
     graphs = []
     options = (allow_unused_input, retain_graph_in_backward, clone_param_grads_on_return)
-    for function, args, kwargs, switch in zip(
-        functions, all_args, _one_each("sample_kwargs", all_kwargs, count), switches, strict=True
+    for number, args, kwargs in zip(
+        numbers, all_args, _one_each("sample_kwargs", all_kwargs, len(numbers)), strict=True
     ):
+        function, switch = functions[number], switches[number]
         _checks.require(isinstance(args, tuple | list), _OWNER, "sample_args", "a tuple", type(args))
         if isinstance(function, nn.Module):
             # A module has only one `forward` to replace.
@@ -387,7 +419,9 @@ def make_graphed_callables(
             delays = any(getattr(part, "delay_wgrad_compute", False) for part in function.modules())
             _checks.not_yet(_OWNER, delay_wgrad_compute=delays)
         graphs.append(_Graphed(function, _flatten(args, kwargs or {}), quantized(switch), *options))
-    _capture(graphs, pool, max(num_warmup_iters, 1), pre_warmup_hook, post_warmup_hook)
+    _capture(graphs, passes, pool, max(num_warmup_iters, 1), pre_warmup_hook, post_warmup_hook)
+    if _order is not None:
+        return tuple(graphs)
 
     results = []
     for function, graphed in zip(functions, graphs, strict=True):
@@ -397,7 +431,7 @@ def make_graphed_callables(
     return results[0] if single else tuple(results)
 
 
-def _capture(graphs: list[_Graphed], pool: Any, warmups: int, before: Any, after: Any) -> None:
+def _capture(graphs: list[_Graphed], passes: list[int], pool: Any, warmups: int, before: Any, after: Any) -> None:
     device = graphs[0].device
     capturer = _Capturer(device, pool)
     with contextlib.ExitStack() as stack:
@@ -419,10 +453,8 @@ def _capture(graphs: list[_Graphed], pool: Any, warmups: int, before: Any, after
         if after:
             after()
         # In the order of the replays, since the graphs share their memory.
-        for number, graphed in enumerate(graphs):
-            graphed.later = graphs[number + 1 :]
-            graphed.capture_forward(capturer)
-        for graphed in reversed(graphs):
-            graphed.capture_backward(capturer)
+        for turn, graphed in enumerate(graphs[number] for number in passes):
+            (graphed.capture_backward if graphed.turns else graphed.capture_forward)(capturer)
+            graphed.peers, graphed.turns = graphs, [*graphed.turns, turn]
         for graphed in graphs:
             graphed.drop_autograd_graph()
