@@ -114,6 +114,27 @@ def test_transformer_engines_scales_are_taken_over(device):
     assert results["x"].float().norm().item() < 100 * tensors["out/d:0"].float().norm().item()
 
 
+@each("form", ["pickle", "torch_file", "dict"])
+def test_older_forms_of_transformer_engines_state(form):
+    """They have no recipe, surplus inverses of the scales, and a key of their own for attention."""
+    forward, backward = (
+        torch.tensor([[2.0, 4, 1], [0, 0, 0], [224, 112, 0]]),
+        torch.tensor([[8.0, 1], [0, 0], [7168, 0]]),
+    )
+    value = {"scale_fwd": forward[0], "amax_history_fwd": forward[1:], "scale_inv_fwd": 1 / forward[0]}
+    value |= {"scale_bwd": backward[0], "amax_history_bwd": backward[1:], "scale_inv_bwd": 1 / backward[0]}
+    torch.save(value, file := io.BytesIO())
+    value = {"pickle": as_tensor(pickle.dumps(value)), "torch_file": file, "dict": value}[form]
+    module = make_layer("cpu")
+    old = {
+        "self_attention.proj._extra_state": value,
+        "self_attention.core_attention.fused_attention._extra_state": value,
+    }
+    module.load_state_dict(module.state_dict() | old)
+    expected = version_1(torch.tensor([[2.0, 4, 8], [0, 0, 0], [224, 112, 7168]]))
+    assert_same(module.state_dict()["self_attention.proj._extra_state"], expected)
+
+
 def flip(state, index):
     state[index] ^= 2
     return state

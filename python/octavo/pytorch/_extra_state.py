@@ -65,6 +65,8 @@ def decode(value: object, gemms: int, name: str) -> list[Stored]:
 def _decode(value: object, gemms: int) -> list[Stored]:
     if value is None:
         return [_FRESH] * gemms
+    if isinstance(value, dict):
+        return _from_te(value, gemms)
     if isinstance(value, io.BytesIO):
         with torch.serialization.safe_globals([(_Inert, name) for name in _TE_CLASSES]):
             return _from_te(torch.load(io.BytesIO(value.getvalue()), "cpu", weights_only=True), gemms)
@@ -108,7 +110,7 @@ class _Inert:
 
 _TE_RECIPE_NAMES = (
     "DelayedScaling Float8CurrentScaling Float8BlockScaling MXFP8BlockScaling NVFP4BlockScaling "
-    "Format _FormatHelper MMParams QParams"
+    "Format _FormatHelper _OverrideLinearPrecision MMParams QParams"
 )
 _TE_CLASSES = (
     *(f"transformer_engine.common.recipe.{name}" for name in _TE_RECIPE_NAMES.split()),
@@ -156,8 +158,8 @@ def _from_te(state: dict[str, Any], gemms: int) -> list[Stored]:
         raise TypeError(f"it must hold a dict, got {type(state).__name__}")
     if "scale_fwd" not in state or gemms == 0:
         return [_FRESH] * gemms
-    forward = torch.cat([state["scale_fwd"][None], state["amax_history_fwd"]]).float()
-    backward = torch.cat([state["scale_bwd"][None], state["amax_history_bwd"]]).float()
+    forward = torch.cat([state["scale_fwd"][None], state["amax_history_fwd"]]).float().cpu()
+    backward = torch.cat([state["scale_bwd"][None], state["amax_history_bwd"]]).float().cpu()
     if (forward.shape[1], backward.shape[1]) != (3 * gemms, 2 * gemms):
         raise ValueError(f"it holds {forward.shape[1]} forward scales, but the module has {3 * gemms}")
     variables = state.get("extra_fp8_variables", {})
