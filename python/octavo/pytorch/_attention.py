@@ -124,6 +124,10 @@ class DotProductAttention(Module):
         if self.softmax_type == "learnable":
             self.softmax_offset.zero_()
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        state_dict.pop(prefix + "fused_attention._extra_state", None)  # where Transformer Engine once kept scales
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
     def _band_options(self, prefix: str, mask_type: str, window: Window, bottom_right: bool | None) -> str:
         _checks.one_of(self, "attn_mask_type", mask_type, _MASK_TYPES)
         left = right = -1
