@@ -1,4 +1,5 @@
 // The losses as the C API offers them: `target` holds an id per row, and the output `loss` is FP32.
+// With the options `tensor_parallel.*`, each rank of that group has an equal part of the vocabulary.
 #include <algorithm>
 #include <limits>
 
@@ -17,6 +18,7 @@ constexpr int64_t kMaxChunks = 256;  // bounds the size of a plan
 struct Loss {
   CrossEntropy op;
   Shape shape;
+  Group group;
 };
 
 // The loss of the rows of `x`.
@@ -31,12 +33,15 @@ Loss read_loss(Call& call, const Tensor& x, int64_t vocabulary) {
   if (target.is_dense()) call.builder().allow_any_address(target);
   using Limits = std::numeric_limits<int64_t>;
   Options& options = call.options();
-  const CrossEntropySpec spec{.vocabulary = vocabulary,
+  const Group group = Group::read(options, "tensor_parallel");
+  const CrossEntropySpec spec{.vocabulary = count_elements({vocabulary, group.ranks}),
                               .ignored_id = options.integer("ignore_index", Limits::min(), Limits::max(), -100),
                               .smoothing = static_cast<float>(options.real("label_smoothing", 0, 1, 0)),
-                              .mean = options.flag("mean")};
+                              .mean = options.flag("mean"),
+                              .group = group};
   return {{call.builder(), spec, dense(call.builder(), target, target.dtype).reshape({x.rows()})},
-          spec.mean ? Shape{} : shape};
+          spec.mean ? Shape{} : shape,
+          group};
 }
 
 // Returns the gradient of the loss.
@@ -153,9 +158,12 @@ void plan_linear_cross_entropy(Call& call) {
     const Tensor sums = sum_rows(builder, produce(builder, Source::of(dlogits)).tile_sums, DType::kFloat32);
     copy(builder, sums, words.of(bias_parts.slice(0, by_tokens ? chunk : 0, 1).reshape({all_words.count})));
   }
-  call.gradient(x, dx.result());
+  // The sum travels in x's dtype, while the other gradients are finished.
+  std::optional<Pending> sum;
+  if (loss.group) sum = all_sum(builder, loss.group, dense(builder, dx.result(), x.dtype));
   call.gradient(weight, dweight.result());
   if (head.bias) call.gradient(call.input("bias"), sum_rows(builder, bias_parts, call.input("bias").dtype));
+  call.gradient(x, sum ? sum->wait() : dx.result());
 }
 
 }  // namespace octavo

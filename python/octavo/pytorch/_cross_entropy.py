@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from octavo import _checks
+from octavo.pytorch._collectives import Group
 from octavo.pytorch._module import Device, InitMethod, Module
+from octavo.pytorch._parallel import Cut, Spread
 from octavo.pytorch._request import Request
 
 
@@ -15,6 +17,12 @@ def _request(op: str, inp: Tensor, target: Tensor, label_smoothing: float, mean:
     request.inputs["target"] = target
     request.options.append(f"label_smoothing={float(label_smoothing)} mean={int(bool(mean))} ignore_index={ignore_idx}")
     return request
+
+
+def _share_vocabulary(request: Request, group: Group | None) -> None:
+    if group is not None:
+        Spread.of(request)
+        request.options.append(group.options("tensor_parallel"))
 
 
 def parallel_cross_entropy(
@@ -30,11 +38,10 @@ def parallel_cross_entropy(
 
     `inp` is [..., vocabulary] and is left as it is; `target` is [...]. A target outside the vocabulary raises on the
     CPU, and on a GPU makes its loss and gradient NaN. Every call can be captured in a CUDA graph.
+    With a group, each rank has an equal consecutive part of the vocabulary, and all have the same targets.
     """
-    owner = "parallel_cross_entropy"
-    shared = dist_process_group is not None and torch.distributed.get_world_size(dist_process_group) > 1
-    _checks.not_yet(owner, dist_process_group=shared)
     request = _request("cross_entropy", inp, target, label_smoothing, reduce_loss, ignore_idx)
+    _share_vocabulary(request, Group.of(dist_process_group, "parallel_cross_entropy", "dist_process_group"))
     with torch.autocast(inp.device.type, enabled=False):
         loss: Tensor = request.run()[0]
     return loss
@@ -44,6 +51,7 @@ class LinearCrossEntropy(Module):
     """The cross entropy of the logits x W^T + b, of which only about `chunk_logits` exist at a time.
 
     The backward pass computes the logits again. `autocast` does not quantize this layer.
+    With `tp_group` each rank holds a part of the vocabulary, and takes the same inputs.
     """
 
     weight: Tensor
@@ -63,10 +71,13 @@ class LinearCrossEntropy(Module):
         params_dtype: torch.dtype | None = None,
         device: Device = None,
         name: str | None = None,
+        tp_group: Any = None,
     ) -> None:
         super().__init__(name=name)
         self.in_features = _checks.size(self, "in_features", in_features)
-        self.out_features = _checks.size(self, "out_features", out_features)
+        self._join(tp_group, 1, sequence_parallel=False)
+        out_features = self.out_features = self._share("out_features", _checks.size(self, "out_features", out_features))
+        self._cut(weight=Cut(0, (out_features,)), bias=Cut(0, (out_features,)))
         self.use_bias = bias
         self.label_smoothing = _checks.rate(self, "label_smoothing", label_smoothing)
         self.reduce_loss = reduce_loss
@@ -87,6 +98,7 @@ class LinearCrossEntropy(Module):
         request.inputs["weight"] = self.weight
         if self.use_bias:
             request.inputs["bias"] = self.bias
+        _share_vocabulary(request, self._split.group if self._split else None)
         request.options.append(f"chunk_logits={self.chunk_logits}")
         loss: Tensor = request.run()[0]
         return loss

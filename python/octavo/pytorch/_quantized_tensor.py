@@ -123,7 +123,8 @@ class QuantizedTensor(Tensor):
         kwargs = kwargs or {}
         first = args[0] if args else None
         if isinstance(first, QuantizedTensor):
-            if op in (_aten.detach.default, _aten.alias.default):
+            same_view = op is _aten.as_strided.default and _is_whole(first, *args[1:], **kwargs)  # FSDP2 takes one
+            if same_view or op in (_aten.detach.default, _aten.alias.default):
                 return first._map(lambda part: part)
             if op is _aten.clone.default:
                 return first._map(Tensor.clone)
@@ -135,6 +136,10 @@ class QuantizedTensor(Tensor):
         if torch.Tag.inplace_view in op.tags:
             raise NotImplementedError(f"QuantizedTensor: {op} would change its shape or storage; dequantize it first")
         return _on_values(op, args, kwargs)
+
+
+def _is_whole(tensor: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> bool:
+    return (tuple(size), tuple(stride)) == (tensor.shape, tensor.stride()) and not storage_offset
 
 
 def _on_values(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

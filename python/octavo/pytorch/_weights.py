@@ -130,10 +130,14 @@ class Storage(NamedTuple):
     settings: _Settings
     keeps_initial_values: bool
 
-    def quantize(self, weight: Tensor, name: str | None, prefix: str) -> nn.Parameter:
+    def quantizer(self, name: str | None, prefix: str) -> Quantizer:
+        """For the linear layer with this prefix, such as "fc1.", in the module of this name."""
         by_layer = self.settings.by_layer
         settings = self.settings if by_layer is None else by_layer.settle(name, [prefix])
-        parameter = nn.Parameter(_WeightQuantizer(_quantizer_options(settings, prefix))(weight), weight.requires_grad)
+        return _WeightQuantizer(_quantizer_options(settings, prefix))
+
+    def quantize(self, weight: Tensor, name: str | None, prefix: str) -> nn.Parameter:
+        parameter = nn.Parameter(self.quantizer(name, prefix)(weight), weight.requires_grad)
         if self.keeps_initial_values:
             kept = _InitialValues(weight.detach().to("cpu", copy=True))
             vars(parameter).update(get_high_precision_init_val=kept.get, clear_high_precision_init_val=kept.clear)

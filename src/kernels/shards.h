@@ -1,0 +1,185 @@
+// The light kernels between collectives. Those with items() and apply() are written once, as in kernels/sequences.h.
+//
+// Context parallelism cuts each sequence's slot, which is its tokens and the padding after them, into 2 * ranks equal
+// chunks. Rank r holds chunks r and 2 * ranks - 1 - r, so that causal attention costs every rank the same.
+#pragma once
+
+#include "kernels/cross_entropy.h"
+#include "kernels/sequences.h"
+
+namespace octavo {
+
+// to = from^T for dense matrices of bytes. Both sizes are multiples of 16.
+struct TransposeCodesArgs {
+  int64_t rows, columns;
+  const uint8_t* from;
+  uint8_t* to;
+};
+
+// The slots of packed sequences. All are bad unless each can be cut, and keys lie where queries do.
+struct SlotsArgs {
+  int64_t batch, entries, chunks;
+  const int32_t* offsets;  // [entries]
+  const Span* query_spans;
+  const Span* key_spans;
+  Span* slots;
+
+  [[nodiscard]] OCTAVO_PORTABLE Span slot(int64_t sequence) const {
+    const Span own = query_spans[sequence], other = key_spans[sequence];
+    if (own.is_bad() || own.start != other.start || own.length != other.length || offsets[0] != 0) return Span::bad();
+    const int32_t length = offsets[lesser(sequence + 1, entries - 1)] - own.start;
+    return length % chunks == 0 ? Span{own.start, length} : Span::bad();
+  }
+};
+
+// Where the tokens of a rank's chunks lie among its own: those of its first chunk, its second, or both.
+struct ChunkSpansArgs {
+  int64_t batch, ranks, rank;
+  bool first, second;
+  const Span* slots;
+  const Span* spans;
+  Span* result;
+
+  [[nodiscard]] OCTAVO_PORTABLE int64_t items() const { return batch; }
+  OCTAVO_PORTABLE void apply(int64_t sequence, int lane, int /*lanes*/) const {
+    if (lane != 0) return;
+    const Span slot = slots[sequence];
+    const int64_t size = slot.length / (2 * ranks);
+    auto tokens = [&](int64_t chunk) {
+      return greater<int64_t>(lesser(spans[sequence].length - chunk * size, size), 0);
+    };
+    const int64_t start = slot.start / ranks + (first ? 0 : size);
+    const int64_t length = (first ? tokens(rank) : 0) + (second ? tokens(2 * ranks - 1 - rank) : 0);
+    result[sequence] = slot.is_bad() ? slot : Span{static_cast<int32_t>(start), static_cast<int32_t>(length)};
+  }
+};
+
+// Moves rows between the ranks' order, [count, lines, length, bytes] from `first_rank` on, and that of the whole
+// sequences, [lines, ranks * length, bytes]. What follows the last slot is dealt in equal runs. Bad slots give NaN.
+struct DealArgs {
+  struct alignas(16) Vector {
+    uint32_t words[4];
+  };
+
+  TokenMap slots;  // of the whole
+  int64_t ranks, first_rank, count, bytes;
+  bool to_whole;
+  const void* from;
+  void* to;
+
+  [[nodiscard]] OCTAVO_PORTABLE int64_t whole_position(int64_t rank, int64_t position) const {
+    const int64_t length = slots.length / ranks;
+    if (slots.span(0).is_bad()) return rank * length + position;
+    const Span slot = slots.span(slots.packed ? slots.locate(position * ranks).sequence : 0);
+    const int64_t index = position - slot.start / ranks, size = slot.length / (2 * ranks);
+    if (index < size) return slot.start + rank * size + index;
+    if (index < 2 * size) return slot.start + (2 * ranks - 2 - rank) * size + index;
+    const int64_t end = slot.start + slot.length;
+    return end + rank * (length - end / ranks) + index - 2 * size;
+  }
+
+  template <class T>
+  OCTAVO_PORTABLE void move(int64_t from_row, int64_t to_row, int lane, int lanes, T poison) const {
+    const int64_t width = bytes / static_cast<int64_t>(sizeof(T));
+    const bool bad = slots.span(0).is_bad();
+    for (int64_t c = lane; c < width; c += lanes) {
+      static_cast<T*>(to)[to_row * width + c] = bad ? poison : static_cast<const T*>(from)[from_row * width + c];
+    }
+  }
+
+  [[nodiscard]] OCTAVO_PORTABLE int64_t items() const { return count * slots.tokens() / ranks; }
+  OCTAVO_PORTABLE void apply(int64_t row, int lane, int lanes) const {
+    const int64_t length = slots.length / ranks, line = row / length;
+    const int64_t whole =
+        line % slots.lines() * slots.length + whole_position(first_rank + line / slots.lines(), row % length);
+    const int64_t from_row = to_whole ? row : whole, to_row = to_whole ? whole : row;
+    if ((bytes | reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(to)) % sizeof(Vector) == 0) {
+      move(from_row, to_row, lane, lanes, Vector{{~0U, ~0U, ~0U, ~0U}});
+    } else {
+      move(from_row, to_row, lane, lanes, uint8_t{0xFF});
+    }
+  }
+};
+
+// Folds a part into FP32 sums. A line has `rows` rows of `size`, of which the part holds the last `part_rows`.
+// With log-sum-exps, one for each row, both are attention over different keys, and the result is that over all:
+//
+//   lse' = log(e^lse + e^part_lse)      sum' = sum * e^(lse - lse') + part * e^(part_lse - lse')
+struct FoldArgs {
+  static constexpr float kNoKeys = 1e29F;  // attention gives padding a log-sum-exp above this
+
+  int64_t lines, rows, part_rows, size;
+  DType dtype;  // of the part
+  const void* part;
+  const float* lse;  // these three are null for a plain sum
+  const float* part_lse;
+  float* joint_lse;
+  float* sums;
+
+  [[nodiscard]] OCTAVO_PORTABLE int64_t items() const { return lines * rows; }
+  OCTAVO_PORTABLE void apply(int64_t row, int lane, int lanes) const {
+    const int64_t index = row % rows - (rows - part_rows), part_row = row / rows * part_rows + index;
+    const bool absent = index < 0 || (lse != nullptr && part_lse[part_row] > kNoKeys);
+    float kept = 1, added = 1;
+    if (lse != nullptr) {
+      float joint = lse[row];
+      if (!absent) {
+        const float other = part_lse[part_row], top = greater(joint, other);
+        kept = expf(joint - top);
+        added = expf(other - top);
+        const float total = kept + added;
+        joint = top + logf(total);
+        kept /= total;
+        added /= total;
+      }
+      if (lane == 0) joint_lse[row] = joint;
+    }
+    if (absent) return;
+    for (int64_t c = lane; c < size; c += lanes) {
+      sums[row * size + c] = sums[row * size + c] * kept + load_element(dtype, part, part_row * size + c) * added;
+    }
+  }
+};
+
+// The losses and statistics of cross entropy from each rank's partials, [ranks, rows, 4].
+struct JoinVocabularyArgs {
+  int64_t ranks, rows;
+  Labels labels;
+  const float* partials;
+  float* losses;
+  float* statistics;  // or null
+
+  [[nodiscard]] OCTAVO_PORTABLE int64_t items() const { return rows; }
+  OCTAVO_PORTABLE void apply(int64_t row, int lane, int /*lanes*/) const {
+    if (lane != 0) return;
+    losses[row] = 0;
+    if (labels[row] == labels.ignored_id) return;
+    float largest = -kLargestFloat, sum = 0, chosen = 0, total = 0;
+    for (int64_t rank = 0; rank < ranks; ++rank) largest = greater(largest, partials[(rank * rows + row) * 4]);
+    for (int64_t rank = 0; rank < ranks; ++rank) {
+      const float* partial = partials + (rank * rows + row) * 4;
+      sum += partial[1] * expf(partial[0] - largest);
+      chosen += partial[2];
+      total += partial[3];
+    }
+    losses[row] = labels.loss(largest, sum, chosen, total / static_cast<float>(labels.vocabulary));
+    if (statistics == nullptr) return;
+    statistics[2 * row] = largest;
+    statistics[2 * row + 1] = sum;
+  }
+};
+
+void run(Cpu, const TransposeCodesArgs& args);
+void run(Cuda, const TransposeCodesArgs& args);
+void run(Cpu, const SlotsArgs& args);
+void run(Cuda, const SlotsArgs& args);
+void run(Cpu, const ChunkSpansArgs& args);
+void run(Cuda, const ChunkSpansArgs& args);
+void run(Cpu, const DealArgs& args);
+void run(Cuda, const DealArgs& args);
+void run(Cpu, const FoldArgs& args);
+void run(Cuda, const FoldArgs& args);
+void run(Cpu, const JoinVocabularyArgs& args);
+void run(Cuda, const JoinVocabularyArgs& args);
+
+}  // namespace octavo

@@ -1,0 +1,192 @@
+"""Context parallelism, on real processes."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import octavo.pytorch as te
+import ranks
+from checks import FP32, NO_DROPOUT, assert_same, each, random, randomize, step
+from parallel_checks import assert_near, dtypes_on, each_size, on_ranks, summed, traffic
+
+each_exchange = each("exchange", ["p2p", "all_gather", "a2a"])
+HEADS, GROUPS, HEAD = 24, 12, 16
+# Slots of 48, 0, 24, 24 and 72 tokens, and 12 more after them. The lengths leave some chunks empty.
+OFFSETS, SUMS, TOKENS = [0, 48, 48, 72, 96, 168], [0, 48, 48, 49, 66, 107], 180
+
+
+def positions(layout):
+    """This rank's, by the definition."""
+    size, rank = dist.get_world_size(), dist.get_rank()
+    offsets, found = OFFSETS if layout == "thd" else [0, 48], []
+    for start, end in itertools.pairwise(offsets):
+        chunk = (end - start) // (2 * size)
+        found += [start + number * chunk + at for number in (rank, 2 * size - 1 - rank) for at in range(chunk)]
+    if layout == "thd":
+        found += range(168 + rank * 12 // size, 168 + (rank + 1) * 12 // size)
+    return torch.tensor(found)
+
+
+def lengths(layout, device):
+    if layout != "thd":
+        return {}
+    sums, offsets = (torch.tensor(values, dtype=torch.int32, device=device) for values in (SUMS, OFFSETS))
+    return {
+        "cu_seqlens_q": sums,
+        "cu_seqlens_kv": sums.clone(),
+        "cu_seqlens_q_padded": offsets,
+        "cu_seqlens_kv_padded": offsets,
+    }
+
+
+def compare(module, call, width, out_width, layout, exchange, dtype, device):
+    tokens = {"sbhd": (48, 2), "bshd": (2, 48), "thd": (TOKENS,)}[layout]
+    x, dy = random((*tokens, width), dtype, device), random((*tokens, out_width), dtype, device)
+
+    def mine(tensor):
+        return tensor.index_select(int(layout == "bshd"), positions(layout).to(device))
+
+    expected = {name: mine(value) if name in "xy" else value for name, value in step(module, x, dy, call=call).items()}
+    module.set_context_parallel_group(dist.group.WORLD, None, None, exchange)
+    actual = step(module, mine(x), mine(dy), call=call)
+    assert_near({name: value if name in "xy" else summed(value) for name, value in actual.items()}, expected, dtype)
+
+
+def compare_attention(device, exchange):
+    cases = [
+        ("sbhd", "causal", HEAD, {}),
+        ("bshd", "no_mask", 2 * HEAD, {}),
+        ("bshd", "causal", HEAD, {"softmax_type": "learnable"}),
+        ("thd", "padding_causal", HEAD, {"softmax_type": "off-by-one"}),
+        ("thd", "padding", HEAD, {}),
+    ]
+    if exchange != "p2p":
+        cases += [
+            ("sbhd", "causal", HEAD, {"window_size": (9, 0)}),
+            ("bshd", "no_mask", HEAD, {"window_size": (3, 20), "softmax_type": "learnable"}),
+        ]
+    if exchange == "a2a":
+        cases.append(("thd", "padding_causal", HEAD, {"window_size": (9, 0)}))
+    for dtype in dtypes_on(device):
+        for layout, mask, v_size, options in cases:
+            attention = te.DotProductAttention(HEADS, (HEAD, v_size), GROUPS, 0, layout, mask, **options)
+            randomize(attention.to(device))
+            widths = [HEADS * HEAD, GROUPS * HEAD, GROUPS * v_size]
+
+            def call(x, attention=attention, widths=widths, layout=layout):
+                heads = zip(x.split(widths, -1), (HEADS, GROUPS, GROUPS), strict=True)
+                return attention(*[part.unflatten(-1, (count, -1)) for part, count in heads], **lengths(layout, device))
+
+            compare(attention, call, sum(widths), HEADS * v_size, layout, exchange, dtype, device)
+
+
+@each_size
+@each_exchange
+def test_attention_matches_one_process(device, size, exchange):
+    on_ranks(size, compare_attention, device, exchange)
+
+
+def compare_layer(device, exchange):
+    for dtype in dtypes_on(device):
+        for layout, mask in ("sbhd", "causal"), ("thd", "padding_causal"):
+            options = {"kv_channels": HEAD, "attn_input_format": layout, "self_attn_mask_type": mask, **NO_DROPOUT}
+            layer = randomize(te.TransformerLayer(32, 48, HEADS, GROUPS, params_dtype=dtype, device=device, **options))
+            angles = te.RotaryPositionEmbedding(HEAD)(48).to(device)
+            call = functools.partial(layer, rotary_pos_emb=angles, **lengths(layout, device))
+            compare(layer, call, 32, 32, layout, exchange, dtype, device)
+
+
+@each_size
+@each_exchange
+def test_a_layer_matches_one_process(device, size, exchange):
+    on_ranks(size, compare_layer, device, exchange)
+
+
+def rotary(device):
+    angles, offsets = te.RotaryPositionEmbedding(HEAD)(72).to(device), lengths("thd", device)["cu_seqlens_q_padded"]
+    place = {"cp_size": dist.get_world_size(), "cp_rank": dist.get_rank()}
+    for layout, shape, sums in ("sbhd", (48, 2, 3, HEAD), None), ("thd", (TOKENS, 3, HEAD), offsets):
+        mine = te.distributed.context_positions(dist.group.WORLD, shape[0], sums)
+        assert_same(mine.cpu(), positions(layout))
+        turn = functools.partial(te.apply_rotary_pos_emb, freqs=angles, tensor_format=layout, cu_seqlens=sums)
+        x = random(shape, FP32, device)
+        assert_same(turn(x[mine], **place), turn(x)[mine])
+
+
+@each_size
+def test_positions_and_their_rotary_angles(device, size):
+    on_ranks(size, rotary, device)
+
+
+def dropout(device, exchange):
+    """With one-hot values the output is the dropped weights, which are also what the values' gradient is made of."""
+    for dtype in dtypes_on(device):
+        attention = te.DotProductAttention(
+            2, 32, None, 0.5, "bshd", "no_mask", cp_group=dist.group.WORLD, cp_comm_type=exchange
+        )
+        mine = te.distributed.context_positions(dist.group.WORLD, 32)
+        v = torch.eye(32, dtype=dtype, device=device)[None, mine, None].repeat(1, 1, 2, 1).requires_grad_()
+        out = attention(torch.zeros_like(v), torch.zeros_like(v), v).view(v.shape)
+        dy = random(v.shape, dtype, device)
+        out.backward(dy)
+        expected = summed(torch.einsum("bqhk,bqhd->bkhd", out.detach().float(), dy.float()))[:, mine]
+        assert_near({"dv": v.grad}, {"dv": expected}, dtype)
+    return out[0] != 0, mine
+
+
+@each_exchange
+def test_dropout_is_independent_between_ranks_and_the_same_in_both_passes(device, exchange):
+    results = on_ranks(2, dropout, device, exchange)
+    pieces = [kept[:, head, keys] for kept, _ in results for _, keys in results for head in range(2)]
+    agreements = [(one == other).float().mean() for at, one in enumerate(pieces) for other in pieces[:at]]
+    assert 0.3 < min(agreements) <= max(agreements) < 0.7  # more than 6 standard deviations of 256 draws
+
+
+def sent_bytes(device, exchange):
+    attention = te.DotProductAttention(8, HEAD, 4, cp_group=dist.group.WORLD, cp_comm_type=exchange)
+    q, k = (random((6, 1, heads, HEAD), FP32, device).requires_grad_() for heads in (8, 4))
+    with traffic() as calls:
+        attention(q, k, k).sum().backward()
+    return [(name.partition("_")[2][:2], count // k.nbytes) for name, count in calls]
+
+
+def test_what_each_exchange_sends():
+    """In units of a rank's keys, as docs/distributed.md gives it."""
+    assert ranks.run(4, sent_bytes, "cpu", "p2p")[0] == [("to", 2)] * 9
+    assert ranks.run(4, sent_bytes, "cpu", "all_gather")[0] == [("ga", 8), ("ga", 8), ("sc", 2)]
+    assert ranks.run(4, sent_bytes, "cpu", "a2a")[0] == [("to", count) for count in (2, 1, 1, 2, 2, 2, 1, 1)]
+
+
+def refusals(device):
+    make = functools.partial(te.DotProductAttention, 3, 8, cp_group=dist.group.WORLD)
+    x = torch.ones(4, 1, 3, 8, device=device)
+    with pytest.raises(ValueError, match="a multiple of the 2 ranks of cp_group"):
+        make(cp_comm_type="a2a")
+    with pytest.raises(ValueError, match="cross attention"):
+        make(attention_type="cross")
+    with pytest.raises(ValueError, match="two equal chunks"):
+        make()(x[:3], x[:3], x[:3])
+    with pytest.raises(NotImplementedError, match="window"):
+        make(window_size=(2, 0))(x, x, x)
+    with pytest.raises(NotImplementedError, match="ALiBi"):
+        make()(x, x, x, core_attention_bias_type="alibi")
+    with pytest.raises(ValueError, match="a multiple of 4"):
+        te.distributed.context_positions(dist.group.WORLD, 6)
+    for exchange in ("p2p", "all_gather", "a2a"):
+        attention = te.DotProductAttention(
+            2, 8, None, 0, "thd", "padding", cp_group=dist.group.WORLD, cp_comm_type=exchange
+        )
+        sums = torch.tensor([0, 6, 8], dtype=torch.int32, device=device)
+        call = functools.partial(attention, *[x[:, 0, :2]] * 3, cu_seqlens_q=sums)
+        if device == "cuda":
+            assert call().isnan().all()
+        else:
+            with pytest.raises(ValueError, match="multiples of 4"):
+                call()
+
+
+def test_what_cannot_be_cut_is_refused_on_every_rank(device):
+    on_ranks(2, refusals, device)

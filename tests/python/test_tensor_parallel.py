@@ -1,0 +1,322 @@
+"""Tensor and sequence parallelism, on real processes."""
+
+import copy
+import functools
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import octavo.pytorch as te
+import ranks
+from checks import BF16, FP32, NO_DROPOUT, assert_same, each, quantized, random, randomize, step
+from octavo import recipe as recipes
+from parallel_checks import RECIPES, assert_near, dtypes_on, each_size, on_ranks, own, summed, traffic
+
+HIDDEN, FFN, HEADS, GROUPS, HEAD = 32, 48, 24, 12, 8
+LAYERS = {
+    "defaults": {},
+    "llama": {"bias": False, "normalization": "RMSNorm", "activation": "swiglu", "fuse_qkv_params": True},
+    "sections": {"fuse_qkv_params": True, "qkv_weight_interleaved": False, "activation": "geglu"},
+    "head norms": {"qk_norm_type": "LayerNorm", "softmax_type": "learnable", "parallel_attention_mlp": True},
+    "post norm": {"output_layernorm": True, "apply_residual_connection_post_layernorm": True},
+    "decoder": {"layer_type": "decoder", "fuse_qkv_params": True, "qkv_weight_interleaved": False},
+}
+
+
+def share(name, whole, options):
+    """This rank's part of a parameter, by Transformer Engine's layouts."""
+    if "norm" in name.rpartition(".")[2] or "_norm." in name or name.startswith("layernorm."):
+        return whole
+    if "proj." in name or "fc2_" in name:
+        return own(whole, 1) if name.endswith("weight") else whole
+    sections = [len(whole)]
+    if "fc1_" in name and options.get("activation", "gelu").endswith("glu"):
+        sections = [FFN, FFN]
+    elif options.get("qkv_weight_interleaved") is False and ("qkv." in name or "key_value." in name):
+        sections = [HEADS * HEAD, GROUPS * HEAD, GROUPS * HEAD]["key_value" in name :]
+    return torch.cat([own(section) for section in whole.split(sections)])
+
+
+def layer_pair(device, dtype, sequence_parallel, **options):
+    make = functools.partial(
+        te.TransformerLayer, HIDDEN, FFN, HEADS, GROUPS, kv_channels=HEAD, params_dtype=dtype, device=device
+    )
+    options = NO_DROPOUT | options
+    torch.manual_seed(1)
+    whole = make(**options)
+    torch.manual_seed(1)
+    part = make(**options, tp_group=dist.group.WORLD, set_parallel_mode=True, sequence_parallel=sequence_parallel)
+    for name, parameter in part.named_parameters():
+        assert_same(parameter, share(name, whole.get_parameter(name), options))  # one seed gives one model
+    randomize(whole)
+    part.load_state_dict({name: share(name, value, options) for name, value in whole.state_dict().items()})
+    return whole, part
+
+
+def compare_layer(device, options, recipe):
+    for dtype in dtypes_on(device):
+        for sequence_parallel in (False, True):
+            whole, part = layer_pair(device, dtype, sequence_parallel, **options)
+            mine = own if sequence_parallel else lambda tensor: tensor
+            x, dy, memory = (random((48, 4, HIDDEN), dtype, device) for _ in range(3))
+            angles = te.RotaryPositionEmbedding(HEAD)(48).to(device)
+
+            def run(layer, pick, recipe, x=x, dy=dy, memory=memory, angles=angles):
+                more = {"encoder_output": pick(memory)} if "layer_type" in options else {}
+                call = functools.partial(layer, rotary_pos_emb=angles, **more)
+                return step(layer, pick(x), pick(dy), RECIPES[recipe], call)
+
+            expected, plain = (
+                {
+                    name: mine(value) if name in "xy" else share(name, value, options)
+                    for name, value in run(whole, lambda tensor: tensor, kind).items()
+                }
+                for kind in (recipe, "plain")
+            )
+            assert_near(run(part, mine, recipe), expected, dtype, plain)
+
+
+@each_size
+@each("options", LAYERS)
+def test_a_layer_matches_one_process(device, size, options):
+    on_ranks(size, compare_layer, device, LAYERS[options], "plain")
+
+
+@each("size,recipe", [(2 + number % 3, name) for number, name in enumerate(list(RECIPES)[1:])])
+def test_a_quantized_layer_matches_one_process(device, size, recipe):
+    on_ranks(2 if device == "cuda" else size, compare_layer, device, LAYERS["llama"], recipe)
+
+
+GATHERED = RECIPES | {
+    "high precision": recipes.Float8CurrentScaling(backward_override="high_precision"),
+    "dequantized": recipes.MXFP8BlockScaling(backward_override="dequantized"),
+    "squares": recipes.Float8BlockScaling(x_block_scaling_dim=2, w_block_scaling_dim=1),
+}
+
+
+def compare_bits(device, recipe):
+    """A rank's products of gathered operands are those of a plain layer that has its weight and all the tokens."""
+    size = dist.get_world_size()
+    for tokens in (256, 5, 0):
+        x, dy = random((tokens * size, 200), BF16, device), random((tokens * size, 200), BF16, device)
+        x[:tokens] *= 100  # so that the ranks' own amaxes are far apart
+        dy[:tokens] = 0
+        common = {"params_dtype": BF16, "device": device, "bias": False}
+        options = {"tp_group": dist.group.WORLD, "sequence_parallel": True, **common}
+        column = te.LayerNormLinear(200, 200 * size, parallel_mode="column", **options)
+        row = te.Linear(200 * size, 200, parallel_mode="row", **options)
+        for part, plain in (column, te.LayerNormLinear(200, 200, **common)), (row, te.Linear(200, 200, **common)):
+            plain.load_state_dict(part.state_dict())
+            for factor in (1, 3):  # delayed scales come from the first
+                expected = step(plain, x * factor, dy * factor, GATHERED[recipe])
+                inputs = (own(x), dy) if part is column else (x, own(dy))
+                actual = step(part, inputs[0] * factor, inputs[1] * factor, GATHERED[recipe])
+                for name in ("y" if part is column else "x", "weight"):
+                    assert_same(actual[name], expected[name])
+
+
+@each("recipe", GATHERED)
+def test_gathered_operands_have_the_bits_of_one_device(device, recipe):
+    on_ranks(2 if device == "cuda" else 3, compare_bits, device, recipe)
+
+
+def gathered_bytes(device, recipe):
+    options = {"tp_group": dist.group.WORLD, "sequence_parallel": True, "params_dtype": BF16, "device": device}
+    mlp = te.LayerNormMLP(256, 256, set_parallel_mode=True, **options)
+    x = random((128, 256), BF16, device).requires_grad_()
+    with traffic() as forward, quantized(RECIPES[recipe]):
+        y = mlp(x)
+    with traffic() as backward:
+        y.sum().backward()
+    return [sum(count for name, count in calls if "all_gather" in name) for calls in (forward, backward)]
+
+
+@each("recipe", ["current", "delayed", "row", "block", "mxfp8"])
+def test_an_all_gather_of_codes_moves_half_the_bytes(device, recipe):
+    (plain, _), (codes, _) = (on_ranks(2, gathered_bytes, device, name) for name in ("plain", recipe))
+    assert plain == [256 * 256 * 2, 2 * 256 * 256 * 2]
+    assert codes[0] <= 0.53 * plain[0]
+    # With block scales the gradient travels plain, since its two copies differ; with row scales the input does too.
+    assert codes[1] <= {"row": 1, "block": 0.765, "mxfp8": 0.765}.get(recipe, 0.53) * plain[1]
+
+
+def step_names(device):
+    _, part = layer_pair(device, BF16, True, **LAYERS["llama"])
+    plans = []
+    te._native.watch.observer = plans.append
+    try:
+        with te.autocast():
+            part(random((16, 4, HIDDEN), BF16, device).requires_grad_())
+    finally:
+        te._native.watch.observer = None
+    return [[name for name, _, _ in plans[0].steps(pass_)] for pass_ in (0, 1)]
+
+
+def test_collectives_run_beside_the_products_that_do_not_need_them(device):
+    forward, backward = on_ranks(2, step_names, device)[0]
+
+    assert re.search(r"fc1.all_gather (\S+ )?fc1.weight.quantize fc1.wait", " ".join(forward))
+    order = " ".join(name for name in backward if re.fullmatch(r"all_gather|reduce_scatter|wait|\w+\.[dw]grad", name))
+    for layer in ("fc1", "qkv"):
+        assert f"all_gather {layer}.dgrad reduce_scatter wait {layer}.wgrad wait" in order
+
+
+def returned_values(device):
+    options = {"return_bias": True, "return_layernorm_output": True, "device": device}
+    parallel = {"tp_size": 2, "set_parallel_mode": True, "sequence_parallel": True}
+    whole = randomize(te.LayerNormMLP(HIDDEN, FFN, **options))
+    with pytest.warns(UserWarning, match="equal parts of a weight"):
+        part = te.LayerNormMLP(HIDDEN, FFN, return_layernorm_output_gathered=True, **options, **parallel)
+    part.load_state_dict({name: share(name, value, {}) for name, value in whole.state_dict().items()})
+    x, dy = random((8, HIDDEN), FP32, device), random((8, HIDDEN), FP32, device)
+    with pytest.raises(RuntimeError, match="set_tensor_parallel_group"):
+        part(own(x))
+    part.set_tensor_parallel_group(dist.group.WORLD)
+    part = copy.deepcopy(part)
+
+    def call(module, pick, x):
+        out, bias, normed = module(x)
+        return out + bias + pick(normed) ** 2
+
+    expected = step(whole, x, dy, call=functools.partial(call, whole, lambda normed: normed))
+    expected = {name: own(value) if name in "xy" else share(name, value, {}) for name, value in expected.items()}
+    assert_near(step(part, own(x), own(dy), call=functools.partial(call, part, own)), expected, FP32)
+
+
+def test_returned_values_and_a_group_that_comes_late(device):
+    on_ranks(2, returned_values, device)
+
+
+def marks(device):
+    row = te.Linear(8, 8, tp_group=dist.group.WORLD, parallel_mode="row", sequence_parallel=True, device=device)
+    assert (row.weight.tensor_model_parallel, row.weight.partition_dim, row.weight.partition_stride) == (True, 1, 1)
+    x = torch.ones(6, 4, device=device)
+    assert step(row, x, torch.ones(3, 8, device=device))["bias"].tolist() == [6] * 8
+    row.bias.sequence_parallel = True
+    assert step(row, x, torch.ones(3, 8, device=device))["bias"].tolist() == [3] * 8
+    norm = te.LayerNorm(4, sequence_parallel=True, device=device)
+    assert norm.bias.sequence_parallel
+    assert step(norm, x, x)["bias"].tolist() == [6] * 4
+    norm.set_tensor_parallel_group(dist.group.WORLD)
+    assert not norm.bias.sequence_parallel
+    assert step(norm, x, x)["bias"].tolist() == [12] * 4
+
+
+def test_a_gradient_is_summed_unless_its_parameter_is_marked(device):
+    on_ranks(2, marks, device)
+
+
+def masks(device):
+    x = torch.ones(8, 2, HIDDEN, device=device)
+    _, replicated = layer_pair(device, FP32, False, hidden_dropout=0.5, attention_dropout=0.5)
+    _, scattered = layer_pair(device, FP32, True, hidden_dropout=0.5)
+    attention = te.DotProductAttention(4, 8, attention_dropout=0.5, tp_group=dist.group.WORLD)
+    tracker = te.CudaRNGStatesTracker()
+    tracker.add("model-parallel-rng", dist.get_rank())
+    options = {"tp_group": dist.group.WORLD, "parallel_mode": "column", "device": device}
+    tracked = te.Linear(4, 4, get_rng_state_tracker=lambda: tracker, **options)
+    heads = torch.ones(8, 2, 2, 8, device=device)
+    return replicated(x), scattered(x) == x, attention(heads, heads, heads), tracked.weight
+
+
+def test_ranks_draw_alike_only_for_what_they_share(device):
+    first, second = on_ranks(2, masks, device)
+    assert [torch.equal(*pair) for pair in zip(first, second, strict=True)] == [True, False, False, False]
+
+
+def recomputation(device):
+    _, part = layer_pair(device, FP32, False, hidden_dropout=0.2, attention_dropout=0.2)
+    x, dy = random((8, 2, HIDDEN), FP32, device), random((8, 2, HIDDEN), FP32, device)
+    options = {"distribute_saved_activations": True, "tp_group": dist.group.WORLD}
+    results = []
+    for reentrant in (None, True, False):
+        torch.manual_seed(2)
+        call = None if reentrant is None else functools.partial(te.checkpoint, part, use_reentrant=reentrant, **options)
+        with traffic() as calls:
+            results.append(step(part, x, dy, "current", call))
+        assert (("all_gather_into_tensor", x.nbytes) in calls) == (reentrant is not None)
+    assert_same(results[1:], results[:1] * 2)
+    _, part = layer_pair(device, FP32, True)
+    assert_same(step(part, x, dy, call=torch.compile(part, backend="aot_eager")), step(part, x, dy))
+
+
+def test_checkpointed_and_compiled_layers(device):
+    on_ranks(2, recomputation, device)
+
+
+def cross_entropy(device):
+    words = 5 * dist.get_world_size()
+    target = torch.randint(words, (7, 3)).to(device)
+    target[0] = -100
+    for smoothing, mean in (0.0, False), (0.1, True):
+        logits = (random((7, 3, words), FP32, device) * 30).requires_grad_()
+        expected = torch.nn.functional.cross_entropy(
+            logits.double().mT, target, reduction="mean" if mean else "none", label_smoothing=smoothing
+        )
+        dy = random(expected.shape, FP32, device)
+        (gradient,) = torch.autograd.grad(expected, logits, dy)
+        mine = own(logits, 2).detach().requires_grad_()
+        loss = te.parallel_cross_entropy(mine, target, smoothing, mean, dist.group.WORLD)
+        loss.backward(dy)
+        assert_near({"loss": loss, "logits": mine.grad}, {"loss": expected, "logits": own(gradient, 2)}, FP32)
+
+    heads = []
+    for group in (None, dist.group.WORLD):
+        torch.manual_seed(1)
+        head = te.LinearCrossEntropy(8, words, bias=True, chunk_logits=64, tp_group=group, device=device)
+        x, dy = random((7, 3, 8), FP32, device) * 30, torch.ones((), device=device)
+        heads.append(step(head, x, dy, call=lambda x, head=head: head(x, target)))
+    assert_near(heads[1], {name: value if name in "xy" else own(value) for name, value in heads[0].items()}, FP32)
+
+
+@each_size
+def test_cross_entropy_over_a_shared_vocabulary(device, size):
+    on_ranks(size, cross_entropy, device)
+
+
+def refusals(device):
+    group = {"tp_group": dist.group.WORLD, "device": device}
+    layer = {"set_parallel_mode": True, **group}
+    for argument, build in {
+        "out_features": lambda: te.Linear(6, 8, parallel_mode="column", **group),
+        "in_features": lambda: te.Linear(8, 6, parallel_mode="row", **group),
+        "parameters_split": lambda: te.Linear(6, 6, parallel_mode="column", parameters_split=("a", "b", "c"), **group),
+        "ffn_hidden_size": lambda: te.TransformerLayer(12, 8, 3, **layer),
+        "num_attention_heads": lambda: te.TransformerLayer(12, 6, 4, **layer),
+        "num_gqa_groups": lambda: te.MultiheadAttention(12, 6, num_gqa_groups=2, **layer),
+    }.items():
+        with pytest.raises(ValueError, match=f"{argument} must be a multiple of the 3 ranks"):
+            build()
+    with pytest.raises(ValueError, match="set_parallel_mode"):
+        te.TransformerLayer(12, 6, 3, **group)
+    with pytest.raises(ValueError, match="a norm needs all features"):
+        te.LayerNormLinear(6, 6, parallel_mode="row", **group)
+    with pytest.raises(ValueError, match="tp_group must be of 1 ranks"):
+        te.Linear(6, 6, parallel_mode="row").set_tensor_parallel_group(dist.group.WORLD)
+    with pytest.raises(ValueError, match="a multiple of the 3 ranks"):
+        te.Linear(6, 6, parallel_mode="row", sequence_parallel=True, **group)(torch.ones(4, 2, device=device))
+    with pytest.raises(NotImplementedError, match="drop_path"):
+        te.TransformerLayer(12, 6, 3, drop_path_rate=0.1, sequence_parallel=True, **layer)(torch.ones(2, 2, 12))
+    return summed(torch.ones(1))  # the group still works
+
+
+def test_sizes_that_do_not_divide_raise_on_every_rank():
+    assert ranks.run(3, refusals, "cpu") == [3] * 3
+
+
+def alone(device):
+    group = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
+    layer = te.TransformerLayer(
+        HIDDEN, FFN, 4, tp_group=group, sequence_parallel=True, set_parallel_mode=True, device=device
+    )
+    layer.set_tensor_parallel_group(group)
+    layer.set_context_parallel_group(group, [dist.get_rank()], None)
+    with traffic() as calls, te.autocast(recipe=RECIPES["delayed"], amax_reduction_group=group):
+        layer(random((4, 2, HIDDEN), FP32, device)).sum().backward()
+    return calls
+
+
+def test_groups_of_one_rank_exchange_nothing(device):
+    assert on_ranks(2, alone, device) == [[], []]
