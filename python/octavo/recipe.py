@@ -70,6 +70,7 @@ class _History(NamedTuple):
     most_recent: bool
     targets: tuple[float, float]  # what an amax is scaled to, forward and backward
     custom: _Custom | None = None
+    reduces: bool = True  # over the group that autocast names
 
 
 class _Settings(NamedTuple):
@@ -256,6 +257,7 @@ class DelayedScaling(Recipe):
             most_recent=algorithm == "most_recent",
             targets=(maxima.max_fwd / 2**self.margin, maxima.max_bwd / 2**self.margin),
             custom=_Custom(self) if callable(algorithm) or scaler is not None else None,
+            reduces=bool(self.reduce_amax),
         )
         return _Settings(" ".join(options), history)
 

@@ -10,6 +10,8 @@
 #include <string>
 #include <vector>
 
+#include "ops/exchange.h"
+
 namespace {
 
 constexpr const char* kPlanCapsule = "octavo_plan";
@@ -36,6 +38,7 @@ T* checked(T* result) {
 }
 
 void check(octavo_status status) {
+  if (status != OCTAVO_OK && PyErr_Occurred() != nullptr) throw Raised{};  // by a collective
   switch (status) {
     case OCTAVO_OK:
       return;
@@ -217,6 +220,22 @@ PyObject* run(PyObject* arguments) {
   return Py_NewRef(Py_None);
 }
 
+PyObject* set_exchange(PyObject* arguments) {
+  static PyObject* function = nullptr;
+  parse(arguments, "O", &function);
+  Py_INCREF(function);
+  octavo::set_exchange_handler([](const octavo::Exchange& e) {
+    const PyGILState_STATE lock = PyGILState_Ensure();
+    const bool done =
+        Owned(PyObject_CallFunction(function, "iLLsNLNLiN", static_cast<int>(e.collective), e.group, e.distance,
+                                    e.dtype, PyLong_FromVoidPtr(e.from), e.from_bytes, PyLong_FromVoidPtr(e.to),
+                                    e.to_bytes, e.gpu, PyLong_FromVoidPtr(e.stream))) != nullptr;
+    PyGILState_Release(lock);
+    return done;
+  });
+  return Py_NewRef(Py_None);
+}
+
 PyObject* set_threads(PyObject* arguments) {
   int count = 0;
   parse(arguments, "i", &count);
@@ -268,6 +287,7 @@ PyMODINIT_FUNC PyInit__core() {  // NOLINT(bugprone-reserved-identifier): Python
                                   method<ports>("ports"),
                                   method<steps>("steps"),
                                   method<run>("run"),
+                                  method<set_exchange>("set_exchange"),
                                   method<set_threads>("set_threads"),
                                   method<version>("version"),
                                   method<describe>("describe"),

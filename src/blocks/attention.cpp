@@ -50,8 +50,8 @@ MultiheadAttention::MultiheadAttention(Call& call, std::string name, const Shape
       name_(std::move(name)),
       order_(call.options()),
       memory_(kind == Kind::kCross ? call.operand("encoder_output") : Tensor{}),
-      query_tokens_(order_.token_axes("x", shape)),
-      key_tokens_(memory_ ? order_.token_axes("encoder_output", memory_.shape) : query_tokens_),
+      query_tokens_(order_.token_axes("x", gathered_shape(call, shape))),
+      key_tokens_(memory_ ? order_.token_axes("encoder_output", gathered_shape(call, memory_.shape)) : query_tokens_),
       heads_(call.options().integer(within(name_, "heads"), 1, kMaxHeads)),
       groups_(call.options().integer(within(name_, "groups"), 1, heads_, heads_)),
       head_size_(call.options().integer(within(name_, "head_size"), 1, kMaxHeads)),
@@ -72,7 +72,8 @@ MultiheadAttention::MultiheadAttention(Call& call, std::string name, const Shape
     key_value_->linear().expect_out_features(2 * groups_ * head_size_);
   }
   const Builder::Scope scope(builder_, name_);
-  spec_ = read_attention(call, name_, query_lines, key_lines, heads_);
+  spec_ = read_attention(call, name_, spread_.whole(query_lines), spread_.whole(key_lines), heads_);
+  spread_.cut(within(name_, "cu_seqlens_q"), spec_.queries, spec_.keys);
   if (q_norm_.is_l2()) spec_.product_scale = static_cast<float>(1 / static_cast<double>(head_size_));
   read_angles();
   turns_last_ = q_norm_ && call.options().flag(within(name_, "qk_norm_before_rope")) && query_angles_;
@@ -83,12 +84,12 @@ MultiheadAttention::MultiheadAttention(Call& call, std::string name, const Shape
 void MultiheadAttention::read_angles() {
   const std::string of_queries = within(name_, "query_angles"), of_keys = within(name_, "key_angles");
   if (!call_.has(of_queries)) return;
-  query_angles_ = checked_angles(builder_, call_.floats(of_queries), spec_.queries, head_size_);
+  query_angles_ = spread_.own_angles(checked_angles(builder_, call_.floats(of_queries), spec_.queries, head_size_));
   if (!call_.has(of_keys) && !memory_ && spec_.has_same_lengths()) {
     key_angles_ = query_angles_;
   } else {
-    key_angles_ =
-        checked_angles(builder_, call_.floats(call_.has(of_keys) ? of_keys : of_queries), spec_.keys, head_size_);
+    key_angles_ = spread_.own_angles(
+        checked_angles(builder_, call_.floats(call_.has(of_keys) ? of_keys : of_queries), spec_.keys, head_size_));
   }
 }
 
@@ -157,8 +158,8 @@ Tensor MultiheadAttention::forward(const Tensor& x, const Residual& residual) {
   if (repacks_) move(unpack(projected), heads, !turns_last_, OCTAVO_FORWARD);
   if (q_norm_) heads = normalize(heads);
 
-  context_ = builder_.temporary(call_.dtype(), {x.rows(), heads_ * head_size_});
-  attention_.emplace(builder_, spec_, merge_groups(heads), merge_groups(as_heads(context_, false)),
+  context_ = builder_.temporary(call_.dtype(), {projected.q.rows(), heads_ * head_size_});
+  attention_.emplace(spread_, spec_, merge_groups(heads), merge_groups(as_heads(context_, false)),
                      merge_groups(d_heads_));
   {
     const Builder::Scope scope(builder_, name_);

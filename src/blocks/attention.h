@@ -11,6 +11,7 @@
 
 #include "blocks/attention_spec.h"
 #include "blocks/branch.h"
+#include "blocks/context_parallel.h"
 
 namespace octavo {
 
@@ -74,6 +75,7 @@ class MultiheadAttention {
   Shape query_tokens_, key_tokens_;
   int64_t heads_, groups_, head_size_;
   bool interleaved_, rope_interleaved_;
+  ContextParallel spread_{call_};
   AttentionSpec spec_;
   Projection first_;  // qkv or query
   std::optional<Projection> key_value_;
@@ -85,7 +87,7 @@ class MultiheadAttention {
   Projected d_projected_;
   Heads d_heads_;
   Operand quantized_context_;
-  std::optional<Attention> attention_;
+  std::optional<SpreadAttention> attention_;
 };
 
 }  // namespace octavo

@@ -1,6 +1,7 @@
 // Attention and rotary embeddings as single ops of the C API.
 #include "blocks/attention_spec.h"
 #include "blocks/catalog.h"
+#include "blocks/context_parallel.h"
 #include "ops/copy.h"
 #include "ops/rope.h"
 
@@ -35,9 +36,12 @@ void plan_rope(Call& call) {
   const TokenOrder order(call.options());
   const Tensor x = heads_of(call, order, "x", input);
   const bool interleaved = call.options().flag("rope_interleaved");
-  const Sequences sequences = order.packed() ? read_sequences(call, "", "", lines_of(order, x)) : lines_of(order, x);
-  const Tensor angles = checked_angles(builder, call.floats("angles"), sequences, x.columns(),
-                                       read_start_positions(call, sequences.batch));
+  ContextParallel spread(call);
+  const Sequences lines = spread.whole(lines_of(order, x));
+  const Sequences sequences = order.packed() ? read_sequences(call, "", "", lines) : lines;
+  spread.cut("cu_seqlens", sequences, sequences);
+  const Tensor angles = spread.own_angles(checked_angles(builder, call.floats("angles"), sequences, x.columns(),
+                                                         read_start_positions(call, sequences.batch)));
   auto turn = [&](const Tensor& from, octavo_pass pass) {
     Tensor to = builder.temporary(x.dtype, x.shape);
     auto grouped = [&](const Tensor& heads) {
@@ -72,15 +76,19 @@ void plan_attention(Call& call) {
   require(heads.v.shape == Shape{k[0], k[1], k[2], v_size}, "v must have k's shape but for the last axis; got k ",
           given.k.shape, " and v ", given.v.shape);
 
-  AttentionSpec spec = read_attention(call, "", lines_of(order, given.q), lines_of(order, given.k), q[2]);
+  ContextParallel spread(call);
+  AttentionSpec spec =
+      read_attention(call, "", spread.whole(lines_of(order, given.q)), spread.whole(lines_of(order, given.k)), q[2]);
+  spread.cut("cu_seqlens_q", spec.queries, spec.keys);
   spec.max_logits = call.options().flag("max_logits");
   Shape shape = given.q.shape;
   shape.back() = v_size;
   const Tensor output = builder.temporary(call.dtype(), shape);
   auto like = [&](const Tensor& tensor) { return builder.temporary(call.dtype(), tensor.shape); };
   const Heads gradients{like(given.q), like(given.k), like(given.v)};
-  Attention attention(builder, spec, heads, order.batch_first(output),
-                      {order.batch_first(gradients.q), order.batch_first(gradients.k), order.batch_first(gradients.v)});
+  SpreadAttention attention(
+      spread, spec, heads, order.batch_first(output),
+      {order.batch_first(gradients.q), order.batch_first(gradients.k), order.batch_first(gradients.v)});
   const Tensor max_logits = attention.forward();
   shape.pop_back();
   shape.back() *= v_size;

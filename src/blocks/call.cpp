@@ -95,7 +95,8 @@ DropoutSite Call::dropout(const std::string& name) {
   const double rate = options_.real(name, 0, 1, 0);
   if (rate == 0) return {};
   require(has("seed"), "input seed is required, since ", name, " is not 0");
-  return {state("seed", DType::kInt64, {2}), dropout_sites_++, rate};
+  const Tensor shared = state("seed", DType::kInt64, {2}), own = state(name + ".seed", DType::kInt64, {2});
+  return {own ? own : shared, dropout_sites_++, rate};
 }
 
 RoundingSite Call::rounding() {

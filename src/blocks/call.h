@@ -55,7 +55,7 @@ class Call {
   // shape [rows] + row_shape. Empty if there is none.
   std::vector<Tensor> parts(const std::string& name, const Shape& row_shape);
 
-  // Takes the rate from the option `name`, and the input `seed` if the rate is not 0.
+  // Takes the rate from the option `name`, and the input `seed` if the rate is not 0. <name>.seed comes before that.
   DropoutSite dropout(const std::string& name);
   // Takes the input `seed`, for stochastic rounding.
   RoundingSite rounding();

@@ -26,8 +26,8 @@ class Dense {
 template <class Branch>
 void plan_alone(Call& call, const Tensor& x, Branch branch) {
   const bool return_normed = call.options().flag("return_normed");
+  Shape shape = scattered_or_gathered_shape(call, x.shape);
   const Tensor y = branch.forward(call.matrix(x));
-  Shape shape = x.shape;
   shape.back() = y.columns();
   call.output("y", y, shape);
   if (return_normed) call.output("normed", branch.normed(), x.shape);
@@ -55,6 +55,9 @@ class Stream {
   // residual + drop_path(x), or x alone if the joint has no drop path.
   Tensor drop(const Joint& joint, const Tensor& x, const Tensor& residual = {}) {
     if (!joint.path) return x;
+    if (attention_.sequences().lines() * attention_.sequences().length != x.rows()) {
+      fail(OCTAVO_UNSUPPORTED, "drop_path cannot be combined with sequence or context parallelism");
+    }
     return drop_path(call_.builder(), attention_.sequences(), attention_.order().sequence_first(), x, joint.path,
                      residual);
   }

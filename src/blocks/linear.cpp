@@ -23,21 +23,47 @@ void Linear::expect_out_features(int64_t expected) const {
   require(out_features_ == expected, within(name_, "weight"), " must have ", expected, " rows, got ", out_features_);
 }
 
-Tensor Linear::forward(const Operand& x, const Tensor& residual, const DropoutSite& dropout) {
+std::pair<Operand, Factor> Linear::factors(const Operand& own) {
+  const auto arrival = parallel_.gather(Slot::kInput, own, quantization_of_whole(Slot::kInput));
+  const Factor weight = weight_.forward(quantization(Slot::kWeight));
+  const Operand x = arrival();
+  input_again_ = x.again();
+  return {x, weight};
+}
+
+Tensor Linear::forward(const Operand& own, const Tensor& residual, const DropoutSite& dropout) {
   const Builder::Scope scope(builder_, name_);
   dropout_ = dropout;
-  const Factor weight = weight_.forward(quantization(Slot::kWeight));
+  const auto [x, weight] = factors(own);
   const GemmSpec spec{.dtype = call_.dtype(),
                       .bias = biases_.empty() ? Tensor{} : concatenate(builder_, biases_, call_.dtype()),
                       .residual = dropout ? Tensor{} : residual,
                       .fast_accumulation = recipe_.fast_fprop};
+  if (parallel_.is_row()) {
+    const GemmSpec bare{.dtype = spec.dtype, .fast_accumulation = spec.fast_accumulation};
+    const Tensor sum = parallel_.reduce(gemm(builder_, "fprop", over_columns(x), weight, bare)).wait();
+    return produce(builder_, Source::combination(sum, spec.bias, dropout, residual)).plain;
+  }
   const Tensor y = gemm(builder_, "fprop", over_columns(x), weight, spec);
   return dropout ? produce(builder_, Source::combination(y, {}, dropout, residual)).plain : y;
 }
 
 Operand Linear::output_gradient(const Tensor& gradient) {
   const Builder::Scope scope(builder_, within(name_, "gradient"));
-  return produce(builder_, Source::combination(gradient, {}, dropout_, {}), quantization(Slot::kGradient));
+  const Operand own = produce(builder_, Source::combination(gradient, {}, dropout_, {}), quantization(Slot::kGradient));
+  return parallel_.gather(Slot::kGradient, own, quantization_of_whole(Slot::kGradient))();
+}
+
+// In a column layer, x travels during the first product and dx during the second.
+Tensor Linear::backward(const Operand& dy, const Operand& x, const Tensor& residual) {
+  if (!parallel_.is_column()) {
+    parameter_gradients(dy, x);
+    return input_gradient(dy, residual);
+  }
+  const auto arrival = parallel_.gather_again(x, input_again_, recipe_.backward);
+  const Pending dx = parallel_.reduce(input_gradient(dy));
+  parameter_gradients(dy, arrival());
+  return produce(builder_, Source::combination(dx.wait(), {}, {}, residual)).plain;
 }
 
 Tensor Linear::input_gradient(const Operand& dy, const Tensor& residual) {

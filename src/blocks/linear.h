@@ -7,6 +7,7 @@
 
 #include "blocks/call.h"
 #include "blocks/recipe.h"
+#include "blocks/tensor_parallel.h"
 #include "blocks/weight.h"
 #include "ops/produce.h"
 
@@ -19,7 +20,9 @@ class Linear {
   [[nodiscard]] int64_t out_features() const { return out_features_; }
   // Refuses a weight with another number of rows.
   void expect_out_features(int64_t expected) const;
-  [[nodiscard]] Quantization quantization(Slot slot) const { return recipe_.quantization(slot, scaling_, rounding_); }
+  [[nodiscard]] Quantization quantization(Slot slot) const {
+    return parallel_.gathers(slot) ? Quantization{} : quantization_of_whole(slot);
+  }
 
   // residual + dropout(y).
   Tensor forward(const Operand& x, const Tensor& residual = {}, const DropoutSite& dropout = {});
@@ -29,12 +32,22 @@ class Linear {
   // dx + residual.
   Tensor input_gradient(const Operand& dy, const Tensor& residual = {});
   void parameter_gradients(const Operand& dy, const Operand& x);
+  // Both, and returns the first.
+  Tensor backward(const Operand& dy, const Operand& x, const Tensor& residual);
 
  private:
+  [[nodiscard]] Quantization quantization_of_whole(Slot slot) const {
+    return recipe_.quantization(slot, scaling_, rounding_);
+  }
+  // The input with every rank's tokens, and the weight, which is cast while those travel.
+  std::pair<Operand, Factor> factors(const Operand& own);
+
   Call& call_;
   Builder& builder_;
   std::string name_;
   Recipe recipe_;
+  TensorParallel parallel_{call_, name_};
+  Quantization input_again_;
   Weight weight_;
   std::vector<Tensor> biases_;
   Tensor scaling_;

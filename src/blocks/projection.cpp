@@ -20,10 +20,10 @@ Tensor Projection::forward(const Tensor& x) {
 
 // A norm keeps its input anyway, so its output is computed again. Without one, the quantized input is what is kept.
 Tensor Projection::backward(const Operand& dy, const Bypass& bypass) {
-  linear_.parameter_gradients(dy, norm_ ? norm_->recompute() : input_);
-  if (norm_) return norm_->backward(linear_.input_gradient(dy, bypass.normed), bypass.input);
-  if (!bypass.normed) return linear_.input_gradient(dy, bypass.input);
-  return linear_.input_gradient(dy, produce(builder_, Source::combination(bypass.normed, {}, {}, bypass.input)).plain);
+  if (norm_) return norm_->backward(linear_.backward(dy, norm_->recompute(), bypass.normed), bypass.input);
+  if (!bypass.normed) return linear_.backward(dy, input_, bypass.input);
+  return linear_.backward(dy, input_,
+                          produce(builder_, Source::combination(bypass.normed, {}, {}, bypass.input)).plain);
 }
 
 }  // namespace octavo

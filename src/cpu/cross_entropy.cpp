@@ -36,23 +36,19 @@ float largest_of(const float* values, int64_t count) {
 
 void run(Cpu /*cpu*/, const CrossEntropyArgs& args) {
   const Labels& labels = args.labels;
-  const int64_t columns = labels.vocabulary;
+  const int64_t columns = args.columns;
   for (int64_t row = 0; row < args.rows; ++row) {
     require(labels[row] == labels.ignored_id || labels.in_vocabulary(labels[row]), "target must hold ids from 0 to ",
-            columns - 1, " or the ignored ", labels.ignored_id, ", got ", labels[row]);
+            labels.vocabulary - 1, " or the ignored ", labels.ignored_id, ", got ", labels[row]);
   }
   cpu::for_each_row(args.rows, columns, [&](int64_t row, float* x) {
-    args.losses[row] = 0;
+    if (args.losses != nullptr) args.losses[row] = 0;
     if (labels[row] == labels.ignored_id) return;
     cpu::load(args.dtype, args.logits, row * columns, columns, x);
     const float largest = cpu::largest_of(x, columns);
     const auto sum = static_cast<float>(cpu::sum_of(columns, [=](int64_t i) { return exponential(x[i] - largest); }));
     const double total = labels.smoothing > 0 ? cpu::sum_of(columns, [=](int64_t i) { return x[i]; }) : 0;
-    const auto mean = static_cast<float>(total / static_cast<double>(columns));
-    args.losses[row] = labels.loss(largest, sum, x[labels[row]], mean);
-    if (args.statistics == nullptr) return;
-    args.statistics[2 * row] = largest;
-    args.statistics[2 * row + 1] = sum;
+    args.store(row, largest, sum, args.holds(labels[row]) ? x[labels[row] - args.first_column] : 0, total);
   });
 }
 

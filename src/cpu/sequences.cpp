@@ -1,23 +1,10 @@
 // The light kernels on sequences and on attention's rows. Bad lengths and positions are errors here.
+#include "cpu/items.h"
 #include "kernels/attention_rows.h"
 #include "runtime/error.h"
-#include "runtime/threads.h"
 
 namespace octavo {
 namespace {
-
-template <class Body>
-void for_each_item(int64_t items, const Body& body) {
-  constexpr int64_t kTaskItems = 128;
-  parallel_for(ceil_div(items, kTaskItems), [&](int64_t task) {
-    for (int64_t item = task * kTaskItems; item < lesser(items, (task + 1) * kTaskItems); ++item) body(item);
-  });
-}
-
-template <class Args>
-void apply_to_items(const Args& args) {
-  for_each_item(args.items(), [&](int64_t item) { args.apply(item, 0, 1); });
-}
 
 Span from_padding(const MeasureArgs& args, int64_t sequence) {
   int32_t length = 0;

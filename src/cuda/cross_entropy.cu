@@ -63,11 +63,11 @@ __global__ void __launch_bounds__(kThreads) cross_entropy_kernel(const CrossEntr
   const Labels& labels = args.labels;
   const int64_t index = blockIdx.x, id = labels[index];
   if (id == labels.ignored_id) {
-    if (threadIdx.x == 0) args.losses[index] = 0;
+    if (threadIdx.x == 0 && args.losses != nullptr) args.losses[index] = 0;
     return;
   }
   const T* logits = static_cast<const T*>(args.logits);
-  const Row row(index, labels.vocabulary);
+  const Row row(index, args.columns);
   Partial partial = Partial::empty();
   if (const int64_t place = row.single(); place >= 0) {
     const auto logit = static_cast<float>(logits[place]);
@@ -94,11 +94,8 @@ __global__ void __launch_bounds__(kThreads) cross_entropy_kernel(const CrossEntr
 
   const bool valid = labels.in_vocabulary(id);
   const float sum = valid ? partial.sum : NAN;  // which reaches the loss and every gradient of the row
-  const float chosen = valid ? static_cast<float>(logits[row.begin + id]) : 0;
-  args.losses[index] = labels.loss(partial.largest, sum, chosen, partial.total / static_cast<float>(labels.vocabulary));
-  if (args.statistics == nullptr) return;
-  args.statistics[2 * index] = partial.largest;
-  args.statistics[2 * index + 1] = sum;
+  const float chosen = args.holds(id) ? static_cast<float>(logits[row.begin + id - args.first_column]) : 0;
+  args.store(index, partial.largest, sum, chosen, partial.total);
 }
 
 // One block, which sums in FP64 and in a fixed order.

@@ -1,24 +1,11 @@
 // The light kernels on sequences and on attention's rows. Most give a warp to each item.
-#include "cuda/common.cuh"
+#include "cuda/items.cuh"
 #include "kernels/attention_rows.h"
 
 namespace octavo {
 namespace {
 
-constexpr int kThreads = 256, kWarps = kThreads / 32;
-
-__device__ __forceinline__ int64_t own_item() { return int64_t{blockIdx.x} * kWarps + threadIdx.x / 32; }
-Launch warp_per_item(int64_t items) { return {blocks_for(ceil_div(items, kWarps)), kThreads}; }
-
-template <class Args>
-__global__ void __launch_bounds__(kThreads) items_kernel(const __grid_constant__ Args args) {
-  if (own_item() < args.items()) args.apply(own_item(), static_cast<int>(threadIdx.x % 32), 32);
-}
-
-template <class Args>
-void apply_to_items(Cuda cuda, const char* name, const Args& args) {
-  launch(cuda, name, items_kernel<Args>, warp_per_item(args.items()), args);
-}
+constexpr int kThreads = kItemThreads;
 
 // One block, so that all its threads learn of a bad entry.
 __global__ void __launch_bounds__(kThreads) sums_kernel(const __grid_constant__ MeasureArgs args) {

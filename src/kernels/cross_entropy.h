@@ -35,11 +35,30 @@ struct Labels {
 // the sum beside a large logit.
 struct CrossEntropyArgs {
   DType dtype;
-  int64_t rows;
-  const void* logits;  // dense [rows, vocabulary]
+  int64_t rows, columns, first_column;
+  const void* logits;  // dense [rows, columns]
   Labels labels;
   float* losses;
   float* statistics;  // or null
+  // Instead of those two, for a part of the vocabulary: the statistics, the target's logit or 0, and the logits' sum.
+  float* partials;
+
+  [[nodiscard]] OCTAVO_PORTABLE bool holds(int64_t id) const {
+    return id >= first_column && id < first_column + columns;
+  }
+  OCTAVO_PORTABLE void store(int64_t row, float largest, float sum, float chosen, double total) const {
+    if (float* to = partials != nullptr ? partials + 4 * row : nullptr) {
+      to[0] = largest;
+      to[1] = sum;
+      to[2] = chosen;
+      to[3] = static_cast<float>(total);
+      return;
+    }
+    losses[row] = labels.loss(largest, sum, chosen, static_cast<float>(total / static_cast<double>(columns)));
+    if (statistics == nullptr) return;
+    statistics[2 * row] = largest;
+    statistics[2 * row + 1] = sum;
+  }
 };
 
 // The mean over the rows that are not ignored, and 1 / their number. Both are 0 if there is none.

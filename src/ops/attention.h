@@ -51,6 +51,8 @@ class Attention {
   Tensor forward();
   // `output_gradient` has the strides of the output.
   Gradients backward(const Tensor& output_gradient);
+  // FP32 [lines, positions, heads, 1]: what forward() writes and backward() reads, besides the output.
+  [[nodiscard]] const Tensor& lse() const { return lse_; }
 
  private:
   Tensor per_row();

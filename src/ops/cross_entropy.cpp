@@ -1,5 +1,7 @@
 #include "ops/cross_entropy.h"
 
+#include "kernels/shards.h"
+
 namespace octavo {
 
 CrossEntropy::CrossEntropy(Builder& builder, const CrossEntropySpec& spec, Tensor ids)
@@ -8,7 +10,8 @@ CrossEntropy::CrossEntropy(Builder& builder, const CrossEntropySpec& spec, Tenso
       ids_(std::move(ids)),
       losses_(builder.temporary(DType::kFloat32, ids_.shape)),
       statistics_(builder.temporary(DType::kFloat32, {ids_.shape[0], 2})),
-      share_(spec.mean ? builder.temporary(DType::kFloat32, {1}) : Tensor{}) {}
+      share_(spec.mean ? builder.temporary(DType::kFloat32, {1}) : Tensor{}),
+      partials_(builder.temporary(DType::kFloat32, {ids_.shape[0], 4})) {}
 
 template <class Args>
 void CrossEntropy::bind_labels(Kernel<Args>& kernel, int64_t first_row, int64_t rows) const {
@@ -23,12 +26,27 @@ void CrossEntropy::forward(const Tensor& logits, int64_t first_row) {
   kernel->dtype = logits.dtype;
   bind_labels(kernel, first_row, rows);
   kernel.read(kernel->logits, logits);
-  kernel.write(kernel->losses, losses_.slice(0, first_row, rows));
-  kernel.offer(kernel->statistics, statistics_.slice(0, first_row, rows));
+  kernel->columns = logits.columns();
+  kernel->first_column = spec_.group.rank * logits.columns();
+  if (spec_.group) {
+    kernel.write(kernel->partials, partials_.slice(0, first_row, rows));
+  } else {
+    kernel.write(kernel->losses, losses_.slice(0, first_row, rows));
+    kernel.offer(kernel->statistics, statistics_.slice(0, first_row, rows));
+  }
   kernel.record(builder_, "cross_entropy");
 }
 
 Tensor CrossEntropy::loss() {
+  if (spec_.group) {
+    Kernel<JoinVocabularyArgs> join;
+    join->ranks = spec_.group.ranks;
+    bind_labels(join, 0, ids_.shape[0]);
+    join.read(join->partials, all_gather(builder_, spec_.group, partials_).wait());
+    join.write(join->losses, losses_);
+    join.offer(join->statistics, statistics_);
+    join.record(builder_, "join_vocabulary");
+  }
   if (!spec_.mean) return losses_;
   Tensor mean = builder_.temporary(DType::kFloat32, {1});
   Kernel<MeanLossArgs> kernel;
@@ -46,7 +64,7 @@ Tensor CrossEntropy::backward(const Tensor& dy, const Tensor& logits, int64_t fi
   Kernel<CrossEntropyBackwardArgs> kernel;
   kernel->dtype = logits.dtype;
   kernel->columns = logits.columns();
-  kernel->first_column = first_column;
+  kernel->first_column = spec_.vocabulary / spec_.group.ranks * spec_.group.rank + first_column;
   bind_labels(kernel, first_row, rows);
   kernel.read(kernel->logits, logits);
   kernel.read(kernel->statistics, statistics_.slice(0, first_row, rows));

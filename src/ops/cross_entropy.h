@@ -2,14 +2,15 @@
 #pragma once
 
 #include "kernels/cross_entropy.h"
-#include "plan/builder.h"
+#include "ops/collectives.h"
 
 namespace octavo {
 
 struct CrossEntropySpec {
   int64_t vocabulary, ignored_id;
   float smoothing;
-  bool mean;  // over the rows that are not ignored, instead of a loss per row
+  bool mean;    // over the rows that are not ignored, instead of a loss per row
+  Group group;  // whose ranks have equal consecutive parts of the vocabulary; columns then count within this one's
 };
 
 class CrossEntropy {
@@ -30,7 +31,7 @@ class CrossEntropy {
 
   Builder& builder_;
   CrossEntropySpec spec_;
-  Tensor ids_, losses_, statistics_, share_;
+  Tensor ids_, losses_, statistics_, share_, partials_;
 };
 
 }  // namespace octavo

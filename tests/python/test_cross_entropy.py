@@ -105,7 +105,7 @@ def test_no_autocast_changes_the_loss_of_given_logits(device):
     assert_same(loss, te.parallel_cross_entropy(x, target))
 
 
-def test_wrong_arguments(monkeypatch):
+def test_wrong_arguments():
     x, target = torch.zeros(2, 3, 8), torch.zeros(2, 3, dtype=torch.int64)
     with pytest.raises(ValueError, match=r"cross_entropy: target must have shape \[2, 3\], got \[3, 2\]"):
         te.parallel_cross_entropy(x, target.T)
@@ -117,8 +117,7 @@ def test_wrong_arguments(monkeypatch):
         te.parallel_cross_entropy(x[..., :0], target)
     with pytest.raises(ValueError, match=r"weight must have shape \[vocabulary, 8\] to fit the input, got \[5, 4\]"):
         te.LinearCrossEntropy(4, 5, device="cpu")(x, target)
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda group: 2)
-    with pytest.raises(NotImplementedError, match="dist_process_group"):
+    with pytest.raises(TypeError, match="dist_process_group"):
         te.parallel_cross_entropy(x, target, dist_process_group=object())
 
 

@@ -30,10 +30,7 @@ def inputs_of(name):
 @each(
     "name,argument,value",
     [
-        ("Linear", "tp_size", 2),
-        ("LayerNormMLP", "tp_size", 2),
-        ("DotProductAttention", "cp_group", "group"),
-        ("TransformerLayer", "tp_size", 2),
+        ("DotProductAttention", "cp_comm_type", "a2a+p2p"),
     ],
 )
 def test_unsupported_constructor_arguments(name, argument, value):

@@ -1,6 +1,6 @@
 """Octavo's layers for PyTorch, with Transformer Engine's arguments, parameter names and layouts."""
 
-from octavo.pytorch import attention, optimizers
+from octavo.pytorch import attention, distributed, optimizers
 from octavo.pytorch._attention import DotProductAttention
 from octavo.pytorch._autocast import autocast, fp8_autocast
 from octavo.pytorch._checkpoint import checkpoint
@@ -72,6 +72,7 @@ __all__ = [
     "check_mxfp8_support",
     "check_nvfp4_support",
     "checkpoint",
+    "distributed",
     "explain",
     "fp8_autocast",
     "fp8_model_init",

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from octavo import _checks
 from octavo.pytorch import _fp8_ends
-from octavo.pytorch._module import Device, Module, check_single_device
+from octavo.pytorch._collectives import Group
+from octavo.pytorch._module import Device, Module
+from octavo.pytorch._parallel import ContextSplit, Cut, Spread
 from octavo.pytorch._quantized_tensor import QuantizedTensor
 from octavo.pytorch._request import Request, RngTracker
 
@@ -89,14 +91,15 @@ class DotProductAttention(Module):
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
-        check_single_device(self, tp_group, tp_size)
-        _checks.not_yet(self, cp_group=cp_group)
+        self._join(tp_group, tp_size, sequence_parallel)
         self.softmax_type = _checks.one_of(self, "softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
         self.return_max_logit = return_max_logit
         heads = self.num_attention_heads = _checks.size(self, "num_attention_heads", num_attention_heads)
         groups = heads if num_gqa_groups is None else _checks.size(self, "num_gqa_groups", num_gqa_groups)
         _checks.require(heads % groups == 0, self, "num_gqa_groups", f"a divisor of the {heads} heads", groups)
-        self.num_gqa_groups = groups
+        self.num_attention_heads = self._share("num_attention_heads", heads)
+        self.num_gqa_groups = self._share("num_gqa_groups", groups)
+        self._cut(softmax_offset=Cut(0, (self.num_attention_heads,)))
         qk_size, v_size = kv_channels if isinstance(kv_channels, tuple | list) else (kv_channels, kv_channels)
         self.hidden_size_per_attention_head_k = _checks.size(self, "kv_channels", qk_size)
         self.hidden_size_per_attention_head_v = _checks.size(self, "kv_channels", v_size)
@@ -113,6 +116,26 @@ class DotProductAttention(Module):
         _checks.one_of(self, "qkv_format", qkv_format, ("sbhd", "bshd", "thd"))
         self._band_options("", attn_mask_type, window_size, bottom_right_diagonal)
         self._place(None)
+        DotProductAttention.set_context_parallel_group(self, cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+
+    def set_context_parallel_group(
+        self, cp_group: Any, cp_global_ranks: list[int] | None = None, cp_stream: Any = None, cp_comm_type: str = "p2p"
+    ) -> None:
+        """Spreads each sequence over the group, or with None over none. The group brings its own ranks and stream."""
+        _checks.not_yet(self, cp_comm_type=cp_comm_type == "a2a+p2p")
+        group = Group.of(cp_group, self, "cp_group")
+        if group is not None:
+            _checks.one_of(self, "cp_comm_type", cp_comm_type, ("p2p", "all_gather", "a2a"))
+            _checks.require(self.attention_type == "self", self, "cp_group", "None in cross attention", cp_group)
+            fits = cp_comm_type != "a2a" or self.num_gqa_groups % group.ranks == 0
+            _checks.require(
+                fits,
+                self,
+                "a rank's num_gqa_groups",
+                f"a multiple of the {group.ranks} ranks of cp_group under a2a",
+                self.num_gqa_groups,
+            )
+        self._context = None if group is None else ContextSplit(group, cp_comm_type)
 
     def _place(self, device: Device) -> None:
         """Makes the parameter, if there is one, on this device."""
@@ -219,6 +242,12 @@ class DotProductAttention(Module):
             request.options.append(f"{prefix}softmax_scale={float(self.softmax_scale)}")
         if torch.are_deterministic_algorithms_enabled() or _NONDETERMINISM_FORBIDDEN:
             request.options.append(prefix + "deterministic=1")
+        if self._context is not None:
+            self._context.add_to(request)
+        if self._split is not None:
+            Spread.of(request).tensor = self._split.group
+            known = bias.kind != "alibi" or bias.alibi_slopes is not None
+            _checks.require(known, self, "alibi_slopes", "given for this rank's heads under tensor parallelism", None)
         if self.training:
             request.add_dropout(prefix + "attention_dropout", self.attention_dropout, self.get_rng_state_tracker)
 

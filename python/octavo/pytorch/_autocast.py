@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from octavo import _checks
+from octavo.pytorch._collectives import Group
 from octavo.pytorch._scaling import Updates
 from octavo.recipe import Float8CurrentScaling, Recipe, _Settings
 
@@ -20,12 +20,17 @@ class Scope:
     grad_enabled: bool  # when the outermost was entered
     backward_task: int  # the backward pass it was entered in, or -1
     calibrating: bool = False
+    amax_group: Group | None = None
 
     @property
     def needs_python(self) -> bool:
         """Whether a compiled graph could not describe it."""
         history = None if self.settings is None else self.settings.history
-        return self.calibrating or (history is not None and history.custom is not None)
+        return (
+            self.calibrating
+            or (history is not None and self.amax_group is not None)
+            or (history is not None and history.custom is not None)
+        )
 
 
 class _Local(threading.local):
@@ -53,8 +58,7 @@ def autocast(
     """
     if recipe is not None and not isinstance(recipe, Recipe):
         raise TypeError(f"autocast: recipe must be an instance of a class in octavo.recipe, got {recipe!r}")
-    shared = amax_reduction_group is not None and torch.distributed.get_world_size(amax_reduction_group) > 1
-    _checks.not_yet("autocast", amax_reduction_group=shared)
+    group = None if amax_reduction_group is None else Group.of(amax_reduction_group, "autocast", "amax_reduction_group")
     settings = (Float8CurrentScaling() if recipe is None else recipe)._settings() if enabled or calibrating else None
     if settings is not None and not enabled:
         settings = settings._replace(options=settings.options + " calibrate=1") if settings.history else None
@@ -62,7 +66,7 @@ def autocast(
     updates, grad_enabled = (outer.updates, outer.grad_enabled) if outer else (Updates(), torch.is_grad_enabled())
     traced = torch.compiler.is_compiling()
     local.scope = Scope(
-        settings, updates, grad_enabled, -1 if traced else torch._C._current_graph_task_id(), bool(calibrating)
+        settings, updates, grad_enabled, -1 if traced else torch._C._current_graph_task_id(), bool(calibrating), group
     )
     try:
         yield

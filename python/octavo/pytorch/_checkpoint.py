@@ -11,6 +11,8 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import noop_context_fn
 
 from octavo import _checks
+from octavo.pytorch._collectives import Group
+from octavo.pytorch._parallel import split_while_saved
 from octavo.pytorch._request import RngTracker
 
 Contexts = Callable[[], tuple[contextlib.AbstractContextManager[Any], contextlib.AbstractContextManager[Any]]]
@@ -58,10 +60,15 @@ def checkpoint(
 
     The second call has the first's random numbers, recipe and scales, and adds nothing to an amax history.
     """
-    shared = tp_group is not None and torch.distributed.get_world_size(tp_group) > 1
-    _checks.not_yet("checkpoint", distribute_saved_activations=distribute_saved_activations and shared)
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
+    if distribute_saved_activations and (group := Group.of(tp_group, "checkpoint", "tp_group")):
+        _checks.require(
+            bool(args) and isinstance(args[0], Tensor), "checkpoint", "the first argument", "a tensor", args
+        )
+        kwargs.update(use_reentrant=use_reentrant, get_rng_state_tracker=get_rng_state_tracker, context_fn=context_fn)
+        with split_while_saved(args[0], group):
+            return checkpoint(function, *args, determinism_check=determinism_check, debug=debug, **kwargs)
     # The reentrant form misses tensors inside containers, and without an argument that wants a gradient it would
     # give the parameters none.
     leaves, structure = pytree.tree_flatten((args, kwargs))

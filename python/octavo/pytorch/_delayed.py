@@ -48,6 +48,7 @@ def add_scaling(
             head = state.for_training(settings.history, device)
             if scope:  # an autocast inside a compiled function is gone by now, and the backward pass updates alone
                 scope.updates.add(state, settings)
+                state.amax_group = scope.amax_group if settings.history.reduces else None
         else:
             head = state.for_validation(settings.history, device)
         if head is not None:

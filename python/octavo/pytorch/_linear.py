@@ -8,7 +8,8 @@ from torch import Tensor
 
 from octavo import _checks
 from octavo.pytorch import _fp8_ends
-from octavo.pytorch._module import Device, InitMethod, Module, NormedModule, check_single_device, run_branch
+from octavo.pytorch._module import Device, InitMethod, Module, NormedModule, run_branch
+from octavo.pytorch._parallel import Cut
 from octavo.pytorch._request import Request, RngTracker
 
 Split = Sequence[str] | Mapping[str, int] | None
@@ -53,8 +54,20 @@ class Projection(Module):
         _checks.require(fits, self, "parameters_split", f"distinct names that share {self.out_features} rows", split)
         return rows
 
-    def _new_weights(self, split: Split, dtype: torch.dtype | None, device: Device) -> None:
-        rows = self._split_rows(split)
+    def _take_share(self, rows: dict[str, int], sections: Sequence[int]) -> dict[str, int]:
+        """This rank's rows. `sections` are those of a single weight that are each cut apart, such as Q, K and V."""
+        if self.parallel_mode == "row":
+            self.in_features = self._share("in_features", self.in_features)
+            self._cut(**{prefix + "weight": Cut(1, (self.in_features,)) for prefix in rows})
+            return rows
+        self.out_features = self._share("out_features", self.out_features)
+        for prefix, count in rows.items():
+            cut = Cut(0, tuple(self._share("parameters_split", size) for size in sections or [count]))
+            self._cut(**{prefix + "weight": cut, prefix + "bias": cut})
+        return {prefix: self._share("parameters_split", count) for prefix, count in rows.items()}
+
+    def _new_weights(self, split: Split, dtype: torch.dtype | None, device: Device, sections: Sequence[int]) -> None:
+        rows = self._take_share(self._split_rows(split), sections)
         whole = len(rows) == 1 or not self.fuse_wgrad_accumulation
         _checks.require(whole, self, "fuse_wgrad_accumulation", "False for split or unfused QKV parameters", True)
         self.weight_names = [prefix + "weight" for prefix in rows]
@@ -78,6 +91,8 @@ class Projection(Module):
         weights = [getattr(self, name) for name in self.weight_names]
         biases = self._biases() if add_bias and self.use_bias else []
         request.add_linear(prefix, weights, biases, self._scaling[0], self.fuse_wgrad_accumulation)
+        if self._split is not None:
+            self._split.add_to(request, prefix, str(self.parallel_mode))
 
     def _returned_bias(self, wanted: bool) -> Tensor | None:
         if not wanted:
@@ -131,13 +146,15 @@ class Linear(Projection):
         symmetric_ar_type: str | None = None,
         save_original_input: bool = False,
         name: str | None = None,
+        *,
+        _sections: Sequence[int] = (),
     ) -> None:
         tracker = (get_rng_state_tracker, rng_tracker_name)
         super().__init__(in_features, out_features, bias, return_bias, parallel_mode, init_method, *tracker, name)
-        check_single_device(self, tp_group, tp_size)
+        self._join(tp_group, tp_size, sequence_parallel, splits=parallel_mode is not None)
         self.delay_wgrad_compute = delay_wgrad_compute
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
-        self._new_weights(parameters_split, params_dtype, device)
+        self._new_weights(parameters_split, params_dtype, device, _sections)
 
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
@@ -178,15 +195,20 @@ class LayerNormLinear(Projection, NormedModule):
         delay_wgrad_compute: bool = False,
         symmetric_ar_type: str | None = None,
         name: str | None = None,
+        *,
+        _sections: Sequence[int] = (),
     ) -> None:
         tracker = (get_rng_state_tracker, None)
         super().__init__(in_features, out_features, bias, return_bias, parallel_mode, init_method, *tracker, name)
-        check_single_device(self, tp_group, tp_size)
+        self._join(tp_group, tp_size, sequence_parallel, splits=parallel_mode is not None)
         self.delay_wgrad_compute = delay_wgrad_compute
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self.return_layernorm_output = return_layernorm_output
+        self.return_layernorm_output_gathered = return_layernorm_output_gathered
+        whole = self._split is None or parallel_mode != "row"
+        _checks.require(whole, self, "parallel_mode", "None or column, since a norm needs all features", parallel_mode)
         self._new_norm(in_features, normalization, eps, zero_centered_gamma, params_dtype, device)
-        self._new_weights(parameters_split, params_dtype, device)
+        self._new_weights(parameters_split, params_dtype, device, _sections)
 
     def _initialize(self) -> None:
         self._initialize_norm()

@@ -7,7 +7,8 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from octavo import _checks
-from octavo.pytorch._module import Device, InitMethod, NormedModule, check_single_device, run_branch
+from octavo.pytorch._module import Device, InitMethod, NormedModule, run_branch
+from octavo.pytorch._parallel import Cut
 from octavo.pytorch._request import Request, RngTracker
 
 _UNGATED = ("gelu", "qgelu", "relu", "srelu", "silu")
@@ -62,7 +63,8 @@ class LayerNormMLP(NormedModule):
         checkpoint: bool = False,
     ) -> None:
         super().__init__(gemms=2, name=name)
-        check_single_device(self, tp_group, tp_size)
+        self._join(tp_group, tp_size, sequence_parallel)
+        _checks.require(set_parallel_mode or self.tp_size == 1, self, "set_parallel_mode", "True on many ranks", False)
         self.delay_wgrad_compute = delay_wgrad_compute
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self.hidden_size = _checks.size(self, "hidden_size", hidden_size)
@@ -75,12 +77,16 @@ class LayerNormMLP(NormedModule):
         self.use_bias = bias
         self.return_bias = return_bias
         self.return_layernorm_output = return_layernorm_output
+        self.return_layernorm_output_gathered = return_layernorm_output_gathered
         self.checkpoint = checkpoint
         self.init_method = init_method
         self.output_layer_init_method = output_layer_init_method
         self.get_rng_state_tracker = get_rng_state_tracker
 
-        fc1_rows = ffn_hidden_size * (2 if activation in _GATED else 1)
+        ffn_hidden_size = self._share("ffn_hidden_size", ffn_hidden_size)
+        fc1 = Cut(0, (ffn_hidden_size,) * (2 if activation in _GATED else 1))
+        self._cut(fc1_weight=fc1, fc1_bias=fc1, fc2_weight=Cut(1, (ffn_hidden_size,)))
+        fc1_rows = sum(fc1.sections)
         self._new_norm(hidden_size, normalization, eps, zero_centered_gamma, params_dtype, device)
         self._new_parameter("fc1_weight", (fc1_rows, hidden_size), params_dtype, device)
         self._new_bias("fc1_bias", fc1_rows, bias, params_dtype, device)
@@ -101,6 +107,9 @@ class LayerNormMLP(NormedModule):
         fc2_biases = [self.fc2_bias] if self.use_bias and add_bias else ()
         request.add_linear("fc1.", [self.fc1_weight], fc1_biases, self._scaling[0], self.fuse_wgrad_accumulation)
         request.add_linear("fc2.", [self.fc2_weight], fc2_biases, self._scaling[1], self.fuse_wgrad_accumulation)
+        if self._split is not None:
+            self._split.add_to(request, "fc1.", "column")
+            self._split.add_to(request, "fc2.", "row")
         request.options.append(f"activation={self.activation}")
         request.options += [f"{key}={float(value)}" for key, value in self.activation_params.items()]
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from octavo import _checks
-from octavo.pytorch import _extra_state, _weights
+from octavo.pytorch import _extra_state, _parallel, _weights
 from octavo.pytorch._backlog import Backlog
+from octavo.pytorch._collectives import Group
 from octavo.pytorch._quantized_tensor import QuantizedTensor
 from octavo.pytorch._recompute import Visits
 from octavo.pytorch._request import Request, RngTracker, forked
@@ -30,16 +31,12 @@ def resolve_device(device: Device) -> torch.device:
     return torch.device("cuda") if default.type == "cpu" and torch.cuda.is_available() else default
 
 
-def check_single_device(owner: object, tp_group: Any, tp_size: int) -> None:
-    """On one device the other parallel options, such as `sequence_parallel`, have nothing to change."""
-    shared = tp_group is not None and torch.distributed.get_world_size(tp_group) > 1
-    _checks.not_yet(owner, tp_size=tp_size != 1, tp_group=shared)
-
-
 class Module(nn.Module):
     """A module whose `gemms` linear layers each have a scaling state."""
 
     delay_wgrad_compute = False
+    tp_size = 1
+    _split: _parallel.TensorSplit | None = None  # if the ranks of tensor parallelism each hold a part
 
     def __init__(self, gemms: int = 0, name: str | None = None) -> None:
         super().__init__()
@@ -48,6 +45,39 @@ class Module(nn.Module):
         self._visits = Visits()
         self._backlog = Backlog()
         self._storage = _weights.local.storage if gemms else None
+
+    def _join(self, tp_group: Any, tp_size: int, sequence_parallel: bool, splits: bool = True) -> None:
+        """A group's size comes before `tp_size`. With a single rank the module is as on one device."""
+        group = Group.of(tp_group, self, "tp_group")
+        self.tp_size = _checks.size(self, "tp_size", tp_size if tp_group is None else tp_group.size())
+        shared = group is not None or self.tp_size > 1
+        self.sequence_parallel = bool(sequence_parallel) and shared
+        if shared and splits:
+            self._split = _parallel.TensorSplit(self.tp_size, self.sequence_parallel, group)
+
+    def _share(self, argument: str, size: int) -> int:
+        return size if self._split is None else self._split.share(self, argument, size)
+
+    def _cut(self, **cuts: _parallel.Cut) -> None:
+        if self._split is not None:
+            self._split.cuts.update(cuts)
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        """Gives this module and its parts the group that `tp_size` announced."""
+        group = Group.of(tp_group, self, "tp_group")
+        ranks = 1 if group is None else group.ranks
+        _checks.require(tp_group is None or ranks == self.tp_size, self, "tp_group", f"of {self.tp_size} ranks", ranks)
+        for part in self.modules():
+            if isinstance(part, Module) and part._split is not None:
+                part._split.group = group
+
+    def _mark_parameters(self) -> None:
+        """The attributes by which a trainer tells sharded parameters, and those whose gradients it must sum."""
+        for name, parameter in self.named_parameters(recurse=False):
+            if self._split is not None and (cut := self._split.cuts.get(name)):
+                vars(parameter).update(tensor_model_parallel=True, partition_dim=cut.axis, partition_stride=1)
+            elif self._split is None and getattr(self, "sequence_parallel", False):
+                vars(parameter).update(sequence_parallel=True)
 
     def _new_parameter(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None, device: Device) -> None:
         floats = (None, torch.float32, torch.float16, torch.bfloat16)
@@ -64,18 +94,22 @@ class Module(nn.Module):
     def reset_parameters(self, defer_init: bool = False) -> None:
         """Initializes the parameters, those of its parts too, and forgets the scales. Meta ones get a real device."""
         if defer_init:
+            self._mark_parameters()
             return
         for part in self.children():
             if isinstance(part, Module):
                 part.reset_parameters()
         for name, parameter in list(self.named_parameters(recurse=False)):
             if parameter.is_meta:
-                real = torch.empty_like(parameter, device="cuda" if torch.cuda.is_available() else "cpu")
+                mesh = getattr(parameter, "device_mesh", None)
+                device = mesh.device_type if mesh is not None else "cuda" if torch.cuda.is_available() else "cpu"
+                real = torch.empty_like(parameter, device=device)
                 setattr(self, name, nn.Parameter(real, parameter.requires_grad))
         with torch.no_grad():
             self._initialize()
             if self._storage is not None:
                 self._quantize_weights(self._storage)
+        self._mark_parameters()
         for state in self._scaling:
             state.assign(None, (0, 0))
 
@@ -87,19 +121,19 @@ class Module(nn.Module):
         whole = len(weights) == len(self._scaling)
         _checks.require(whole, self, "quantized weights", "whole, as with fuse_qkv_params=True", list(weights))
         for name, weight in weights.items():
-            if not isinstance(weight, QuantizedTensor):
+            if not isinstance(weight, QuantizedTensor) and not _parallel.is_dtensor(weight):
                 setattr(self, name, storage.quantize(weight, self.name, name.removesuffix("weight").replace("_", ".")))
 
     def _finish_construction(self, device: Device) -> None:
         self.reset_parameters(defer_init=resolve_device(device).type == "meta")
 
-    @staticmethod
-    def _initialize_weight(weight: Tensor, method: InitMethod, tracker: RngTracker, name: str | None = None) -> None:
+    def _initialize_weight(
+        self, weight: Tensor, method: InitMethod, tracker: RngTracker, name: str | None = None
+    ) -> None:
+        own = next((key for key, parameter in self._parameters.items() if parameter is weight), "")
         with forked(tracker, name):
-            if method is None:
-                weight.normal_(0, 0.023)
-            else:
-                method(weight)
+            fill = method or (lambda values: values.normal_(0, 0.023))
+            _parallel.initialize(weight, self._split, own, tracker is not None, fill)
 
     def _part(self, name: str, kind: type[_Part]) -> _Part:
         """A child whose work is done in this module's native call, so that its own `forward` never runs."""
@@ -207,6 +241,8 @@ def run_branch(request: Request, module: Module, bias: Tensor | None, return_nor
     if module.delay_wgrad_compute:
         request.backlog = module._backlog
     out, *rest = request.run(module._visits)
+    if request.spread is not None:
+        bias, rest = request.spread.returned(bias, rest, getattr(module, "return_layernorm_output_gathered", False))
     if bias is not None:
         rest.insert(0, bias.to(out.dtype))
     return (out, *rest) if rest else out

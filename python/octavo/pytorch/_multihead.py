@@ -80,10 +80,12 @@ class MultiheadAttention(Module):
         softmax_type: str = "vanilla",
     ) -> None:
         super().__init__(name=name)
+        self._join(tp_group, tp_size, sequence_parallel, splits=False)
+        _checks.require(set_parallel_mode or self.tp_size == 1, self, "set_parallel_mode", "True on many ranks", False)
         if qk_norm_type is not None:
             _checks.one_of(self, "qk_norm_type", qk_norm_type, ("RMSNorm", "LayerNorm", "L2Normalization"))
         self.hidden_size = _checks.size(self, "hidden_size", hidden_size)
-        heads = self.num_attention_heads = _checks.size(self, "num_attention_heads", num_attention_heads)
+        heads = _checks.size(self, "num_attention_heads", num_attention_heads)
         head_size = _checks.size(self, "kv_channels", hidden_size // heads if kv_channels is None else kv_channels)
         core_attention = DotProductAttention(
             heads,
@@ -94,13 +96,19 @@ class MultiheadAttention(Module):
             attn_mask_type,
             window_size,
             bottom_right_diagonal,
+            tp_size=tp_size,
+            tp_group=tp_group,
             get_rng_state_tracker=get_rng_state_tracker,
             layer_number=layer_number,
             attention_type=attention_type,
             softmax_type=softmax_type,
         )
         core_attention._place(device)
-        groups = self.num_gqa_groups = core_attention.num_gqa_groups
+        self.num_attention_heads, self.num_gqa_groups = (
+            core_attention.num_attention_heads,
+            core_attention.num_gqa_groups,
+        )
+        groups = self.num_gqa_groups * self.tp_size
         self.hidden_size_per_attention_head = head_size
         self.attention_type = attention_type
         self.qk_norm_type = qk_norm_type
@@ -115,6 +123,7 @@ class MultiheadAttention(Module):
             "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
             "tp_group": tp_group,
             "tp_size": tp_size,
+            "sequence_parallel": sequence_parallel,
             "get_rng_state_tracker": get_rng_state_tracker,
             "bias": bias,
             "params_dtype": params_dtype,
@@ -129,6 +138,9 @@ class MultiheadAttention(Module):
 
         def project(rows: dict[str, int], normed: bool, split: bool = not fuse_qkv_params) -> Projection:
             options = {**shared, "init_method": init_method, "parameters_split": rows if split else None}
+            options.update(
+                parallel_mode="column", _sections=() if split or self.qkv_weight_interleaved else [*rows.values()]
+            )
             if not normed:
                 return Linear(hidden_size, sum(rows.values()), **options)
             options.update(normalization=normalization, zero_centered_gamma=zero_centered_gamma)
@@ -143,7 +155,15 @@ class MultiheadAttention(Module):
             self.add_module(self._first, project(query, input_layernorm, input_layernorm and not fuse_qkv_params))
             self.key_value = project(key_value, normed=False)
         self.core_attention = core_attention
-        self.proj = Linear(heads * head_size, hidden_size, init_method=output_layer_init_method, **shared)
+        self.proj = Linear(
+            heads * head_size, hidden_size, init_method=output_layer_init_method, parallel_mode="row", **shared
+        )
+
+    def set_context_parallel_group(
+        self, cp_group: Any, cp_global_ranks: list[int] | None = None, cp_stream: Any = None, cp_comm_type: str = "p2p"
+    ) -> None:
+        """As in `DotProductAttention`."""
+        self.core_attention.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
 
     def _add_qk_norm(self, request: Request, prefix: str) -> None:
         if self.qk_norm_type == "L2Normalization":

@@ -2,12 +2,14 @@
 
 import numbers
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from octavo import _checks
 from octavo.pytorch._module import Device, Module, add_norm, initialize_norm
+from octavo.pytorch._parallel import Spread
 from octavo.pytorch._request import Request
 
 
@@ -38,10 +40,17 @@ class _Norm(Module):
         self.normalized_shape = tuple(_checks.size(self, "normalized_shape", size) for size in sizes)
         self.eps = eps
         self.zero_centered_gamma = zero_centered_gamma
-        self.sequence_parallel = sequence_parallel
+        self.sequence_parallel = bool(sequence_parallel)
         for name in ("weight", "bias") if self.normalization == "LayerNorm" else ("weight",):
             self._new_parameter(name, self.normalized_shape, dtype or params_dtype, device)
         self._finish_construction(device)
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        """Under `sequence_parallel`, lets the norm sum its parameters' gradients instead of the caller."""
+        if tp_group is not None:
+            self._join(tp_group, 1, self.sequence_parallel)
+            for parameter in self.parameters():
+                vars(parameter).update(sequence_parallel=False)
 
     @property
     def _beta(self) -> Tensor | None:
@@ -62,6 +71,9 @@ class _Norm(Module):
         if axes > 1:
             request.inputs["x"] = input.flatten(-axes)
         self._add_to(request, "")
+        if self._split is not None and self.sequence_parallel:
+            spread = Spread.of(request)
+            spread.tensor, spread.sequence_parallel = self._split.group, True
         (out,) = request.run()
         return out.view(input.shape) if axes > 1 else out
 

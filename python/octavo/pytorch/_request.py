@@ -11,6 +11,7 @@ from octavo.pytorch import _autocast, _compiled, _native, _weights
 from octavo.pytorch._backlog import Backlog
 from octavo.pytorch._delayed import Delayed, add_scaling
 from octavo.pytorch._function import Accumulation, Function
+from octavo.pytorch._parallel import Spread
 from octavo.pytorch._quantized_tensor import QuantizedTensor
 from octavo.pytorch._recompute import Visits, inside_function
 from octavo.pytorch._scaling import ScalingState
@@ -31,6 +32,8 @@ def forked(tracker: RngTracker, name: str | None = None) -> contextlib.AbstractC
 
 class Request:
     """The inputs and options of one op. Its first input sets the device."""
+
+    spread: Spread | None = None  # if other ranks take part
 
     def __init__(self, op: str, name: str, first: Tensor, is_first_microbatch: bool | None = None) -> None:
         if not isinstance(first, Tensor):
@@ -104,7 +107,8 @@ class Request:
         if not torch.compiler.is_compiling():
             return self._run_eagerly(visits)
         scope = _autocast.local.scope
-        if self._accumulating or self.backlog is not None or (scope is not None and scope.needs_python):
+        needs_python = self._accumulating or self.backlog is not None or self.spread is not None
+        if needs_python or (scope is not None and scope.needs_python):
             return _run_outside_graph(self, visits)
         settings = scope.settings if scope is not None and visits is not None else None
         settings = self._add_recipe(settings, torch.is_grad_enabled())
@@ -127,6 +131,8 @@ class Request:
 
     def _run_eagerly(self, visits: Visits | None) -> Sequence[Tensor]:
         delayed = None if visits is None else self._quantize(visits)
+        if self.spread is not None:
+            self.spread.finish(self)
         inputs = {name: x.resolve_neg() if isinstance(x, Tensor) else x for name, x in self.inputs.items()}
         wanted = [getattr(x, "requires_grad", False) for x in inputs.values()] if torch.is_grad_enabled() else []
         accumulations = self._add_main_grads(inputs, wanted) if self._accumulating and wanted else []

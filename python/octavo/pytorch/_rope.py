@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from octavo import _checks
+from octavo.pytorch._collectives import Group
 from octavo.pytorch._module import resolve_device
 from octavo.pytorch._request import Request
 
@@ -79,10 +80,10 @@ def apply_rotary_pos_emb(
     """Turns pairs of channels of each head of `t` by the angles `freqs`. Channels past their width stay as they are.
 
     Positions count from each sequence's first token, plus its entry in `start_positions`.
+    Under context parallelism `t` holds this rank's chunks, and `freqs` and `cu_seqlens` describe the whole.
     """
     owner = "apply_rotary_pos_emb"
     _checks.one_of(owner, "tensor_format", tensor_format, ("sbhd", "bshd", "thd"))
-    _checks.not_yet(owner, cp_size=cp_size != 1)
     fits = (cu_seqlens is not None) == (tensor_format == "thd")
     _checks.require(fits, owner, "cu_seqlens", "given exactly if tensor_format is thd", tensor_format)
     request = Request("rope", "x", t)
@@ -92,5 +93,8 @@ def apply_rotary_pos_emb(
     if start_positions is not None:
         request.inputs["start_positions"] = start_positions
     request.options.append(f"layout={tensor_format} rope_interleaved={bool(interleaved):d}")
+    if cp_size != 1:
+        _checks.require(0 <= cp_rank < cp_size, owner, "cp_rank", f"from 0 to cp_size - 1 = {cp_size - 1}", cp_rank)
+        request.options.append(Group(0, cp_size, cp_rank).options("context_parallel"))  # it exchanges nothing
     with torch.autocast(t.device.type, enabled=False):
         return request.run()[0]

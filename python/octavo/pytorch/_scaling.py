@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from octavo.pytorch import _native
+from octavo.pytorch._collectives import Group
 from octavo.pytorch._handles import handle_of
+from octavo.pytorch._parallel import reduce_amaxes
 from octavo.recipe import _History, _Settings
 
 SLOTS = 3  # input, weight, gradient
@@ -28,6 +30,8 @@ class ScalingState:
 
     It is no buffer of its module, so that `.to(dtype)` cannot round it and DDP cannot overwrite it.
     """
+
+    amax_group: Group | None = None  # that of its latest training call
 
     def __init__(self) -> None:
         self.handle = handle_of(self)
@@ -128,13 +132,15 @@ class Updates:
 
     def __call__(self) -> None:
         """Updates them, with one kernel per recipe and device."""
-        groups: dict[tuple[_Settings, torch.device], list[ScalingState]] = {}
+        groups: dict[tuple[_Settings, torch.device, Group | None], list[ScalingState]] = {}
         for state, settings in self._pending.items():
             if state.tensor is not None and settings.history and state._fits(settings.history, state.tensor.device):
-                groups.setdefault((settings, state.tensor.device), []).append(state)
+                groups.setdefault((settings, state.tensor.device, state.amax_group), []).append(state)
         self._pending.clear()
-        for ((options, history, *_), _), states in groups.items():
+        for ((options, history, *_), _, group), states in groups.items():
             assert history is not None
+            if group is not None:
+                reduce_amaxes([state.tensor for state in states if state.tensor is not None], group)
             if history.custom is not None:
                 for state in states:
                     state.update_with(history)

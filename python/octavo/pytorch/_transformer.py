@@ -76,6 +76,7 @@ class TransformerLayer(Module):
         softmax_type: str = "vanilla",
     ) -> None:
         super().__init__(name=name)
+        self._join(tp_group, tp_size, sequence_parallel, splits=False)
         self.layer_type = _checks.one_of(self, "layer_type", layer_type, ("encoder", "decoder"))
         needs_sequence = apply_residual_connection_post_layernorm or output_layernorm or layer_type == "decoder"
         _checks.require(
@@ -98,6 +99,8 @@ class TransformerLayer(Module):
             "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
             "tp_group": tp_group,
             "tp_size": tp_size,
+            "sequence_parallel": sequence_parallel,
+            "set_parallel_mode": set_parallel_mode,
             "get_rng_state_tracker": get_rng_state_tracker,
             "bias": bias,
             "normalization": normalization,
@@ -153,6 +156,13 @@ class TransformerLayer(Module):
                 dtype=params_dtype,
                 device=device,
             )
+
+    def set_context_parallel_group(
+        self, cp_group: Any, cp_global_ranks: list[int] | None = None, cp_stream: Any = None, cp_comm_type: str = "p2p"
+    ) -> None:
+        """As in `DotProductAttention`."""
+        for name in ("inter_attention", "self_attention")[self.layer_type != "decoder" :]:
+            getattr(self, name).set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
 
     def forward(
         self,
