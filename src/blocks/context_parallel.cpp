@@ -103,6 +103,7 @@ SpreadAttention::SpreadAttention(const ContextParallel& context, AttentionSpec s
             group_.ranks, " ranks, got ", inputs_.k.shape[2]);
     return;
   }
+  if (spec_.fp8) fail(OCTAVO_UNSUPPORTED, "under context parallelism FP8 attention needs the exchange a2a");
   if (spec_.left >= 0 || spec_.right > 0) {
     if (mode_ == Mode::kRing || spec_.queries.packed) {
       fail(OCTAVO_UNSUPPORTED, "under context parallelism a window needs the exchange a2a, or all_gather without thd");

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from octavo import _checks
 from octavo.pytorch._collectives import all_max
 from octavo.pytorch._module import Module
-from octavo.pytorch._parallel import Shard, is_dtensor
+from octavo.pytorch._parallel import Shard
 from octavo.pytorch._quantized_tensor import QuantizedTensor
+from octavo.pytorch._sharded_matrices import is_dtensor
 from octavo.pytorch._weights import Storage
 from octavo.recipe import Float8CurrentScaling, Recipe
 

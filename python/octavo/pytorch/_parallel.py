@@ -1,6 +1,5 @@
 """What tensor, sequence and context parallelism add to a module and to its calls. The core does the rest."""
 
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from octavo import _checks
 from octavo.pytorch._collectives import Group, all_max
+from octavo.pytorch._sharded_matrices import is_dtensor, local
 
 if TYPE_CHECKING:
     from octavo.pytorch._request import Request
@@ -18,11 +18,6 @@ if TYPE_CHECKING:
 _ATTENTION_DROPOUTS = ("attention_dropout", "cross.attention_dropout")
 # Steps between the seeds of ranks and of a ring's pieces. They keep a seed's words multiples of 4.
 _TENSOR_STEP, _CONTEXT_STEP, _PIECE_STEP = 4 << 8, 4 << 24, 4 << 40
-
-
-def is_dtensor(tensor: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # which takes seconds to import
-    return module is not None and isinstance(tensor, module.DTensor)
 
 
 class Cut(NamedTuple):
@@ -42,7 +37,7 @@ class Shard(NamedTuple):
     def of(parameter: Tensor, cut: Cut | None, group: Group | None) -> "Shard":
         size, corner = list(parameter.shape), [0] * parameter.dim()
         if is_dtensor(parameter):
-            (chunk,) = parameter.__create_chunk_list__()  # type: ignore[attr-defined]
+            (chunk,) = parameter.__create_chunk_list__()
             size, corner = list(chunk.sizes), list(chunk.offsets)
         whole = list(parameter.shape)
         if cut is None or group is None:
@@ -62,9 +57,8 @@ class Shard(NamedTuple):
 
     def views(self, own: Tensor) -> Iterator[tuple[Tensor, list[int]]]:
         """Each box of a tensor that is laid out like the parameter, and its corner in the whole."""
-        local = own.to_local() if is_dtensor(own) else own  # type: ignore[attr-defined]
         for here, there, size in self.boxes:
-            yield box(local, here, size), there
+            yield box(local(own).detach(), here, size), there
 
 
 def box(tensor: Tensor, corner: list[int], size: Any) -> Tensor:

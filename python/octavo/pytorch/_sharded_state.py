@@ -11,9 +11,12 @@ A place is <rank>of<world size>tp<ranks of tensor parallelism>. Tensors that are
 """
 
 import collections
+import contextlib
 import io
 import os
 import re
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +27,9 @@ from torch import Tensor, nn
 from octavo import _checks
 from octavo.pytorch import _extra_state
 from octavo.pytorch._module import Module
-from octavo.pytorch._parallel import Shard, is_dtensor
+from octavo.pytorch._parallel import Shard
 from octavo.pytorch._scaling import ScalingState
+from octavo.pytorch._sharded_matrices import is_dtensor
 
 _VERSION = 1
 _COMPLETE = ".metadata"  # which is written last, and atomically
@@ -138,6 +142,13 @@ class _Run:
         return {f"model.{key}": self.entry(key, value) for key, value in self.state.items()}
 
 
+@contextlib.contextmanager
+def _as_meant() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is .*single process")
+        yield
+
+
 def _steps(folder: Path) -> list[int]:
     found = [re.fullmatch(r"step-(0|[1-9][0-9]*)", path.parent.name) for path in folder.glob(f"step-*/{_COMPLETE}")]
     return sorted(int(match[1]) for match in found if match)
@@ -178,7 +189,8 @@ def save_checkpoint(
             entries |= {f"optimizer.{key}.{name}": run.entry(key, value) for name, value in tensors.items()}
             rest = {name: value for name, value in state.items() if name not in tensors}
             entries[f"settings.{key}"] = _serialized([settings, rest])
-    dcp.save(entries, checkpoint_id=path, no_dist=not dist.is_initialized())  # type: ignore[attr-defined]
+    with _as_meant():
+        dcp.save(entries, checkpoint_id=path, no_dist=not dist.is_initialized())  # type: ignore[attr-defined]
 
 
 def load_checkpoint(
@@ -209,7 +221,8 @@ def load_checkpoint(
 
     def read(entries: dict[str, Tensor]) -> dict[str, Tensor]:
         # Each rank finds its own boxes in the files, so none needs another.
-        dcp.load(entries, storage_reader=reader, no_dist=True)  # type: ignore[attr-defined]
+        with _as_meant():
+            dcp.load(entries, storage_reader=reader, no_dist=True)  # type: ignore[attr-defined]
         return entries
 
     version = (
