@@ -14,6 +14,7 @@ from octavo.pytorch._quantized_tensor import QuantizedTensor
 from octavo.pytorch._recompute import Visits
 from octavo.pytorch._request import Request, RngTracker, forked
 from octavo.pytorch._scaling import ScalingState
+from octavo.pytorch._sharded_matrices import is_dtensor
 from octavo.recipe import Recipe
 
 Device = torch.device | str | int | None
@@ -121,7 +122,7 @@ class Module(nn.Module):
         whole = len(weights) == len(self._scaling)
         _checks.require(whole, self, "quantized weights", "whole, as with fuse_qkv_params=True", list(weights))
         for name, weight in weights.items():
-            if not isinstance(weight, QuantizedTensor) and not _parallel.is_dtensor(weight):
+            if not isinstance(weight, QuantizedTensor) and not is_dtensor(weight):
                 setattr(self, name, storage.quantize(weight, self.name, name.removesuffix("weight").replace("_", ".")))
 
     def _finish_construction(self, device: Device) -> None:
