@@ -86,7 +86,12 @@ void Linear::parameter_gradients(const Operand& dy, const Operand& x) {
     receivers = {main_grad};
   }
   const Factor input = recipe_.backward_factor(builder_, x, call_.dtype());
-  call_.gradient(receivers, gemm(builder_, "wgrad", over_rows(dy), input, spec));
+  if (weight_.transposed()) {
+    require(!call_.has(within(name_, "main_grad")), "option transposed_weights cannot be combined with main_grad");
+    call_.gradient(receivers[0], gemm(builder_, "wgrad", input, over_rows(dy), spec));
+  } else {
+    call_.gradient(receivers, gemm(builder_, "wgrad", over_rows(dy), input, spec));
+  }
   if (!biases_.empty()) call_.gradient(biases_, sum_rows(builder_, dy.tile_sums, widest_dtype(biases_)));
 }
 

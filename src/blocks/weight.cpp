@@ -13,6 +13,23 @@ bool decodes_alike(const Quantizer& a, const Quantizer& b) {
          a.rule.power_of_two == b.rule.power_of_two;
 }
 
+Tensor read_transposed(Call& call, const std::string& name, int64_t columns) {
+  const Tensor weight = call.operand(name);
+  require(weight.rank() == 2 && weight.shape[0] == columns, name, " must be a matrix with ", columns,
+          " rows to fit the input, got shape ", weight.shape);
+  return weight.swap_axes(0, 1);
+}
+
+// Each quantized copy of a matrix is the other one of its transpose.
+Operand transpose(Operand operand) {
+  std::swap(operand.rows, operand.columns);
+  std::swap(operand.rowwise, operand.columnwise);
+  std::swap(operand.rowwise_scales, operand.columnwise_scales);
+  operand.plain = operand.plain.swap_axes(0, 1);
+  operand.tile_sums = {};
+  return operand;
+}
+
 }  // namespace
 
 int64_t count_rows(const std::vector<Tensor>& parts) {
@@ -29,7 +46,10 @@ DType widest_dtype(const std::vector<Tensor>& parts) {
 }
 
 Weight::Weight(Call& call, const std::string& name, int64_t columns)
-    : call_(call), columns_(columns), parts_(call.parts(name, {columns})) {
+    : call_(call),
+      columns_(columns),
+      transposed_(call.options().flag("transposed_weights")),
+      parts_(transposed_ ? std::vector{read_transposed(call, name, columns)} : call.parts(name, {columns})) {
   require(!parts_.empty(), "input ", name, " is required");
   rowwise_ = read_copy(within(name, "rowwise"), rows(), columns);
   if (!rowwise_) return;
@@ -52,6 +72,9 @@ Operand Weight::load(const Quantization& quantization) {
   const Builder::Scope scope(builder, "weight");
   if (!quantized_only_ || !rowwise_) {
     const DType dtype = quantization.quantizer ? widest_dtype(parts_) : call_.dtype();
+    if (transposed_ && !(quantization.quantizer && quantization.quantizer->row_scaled)) {
+      return transpose(produce(builder, Source::of(dense(builder, parts_[0].swap_axes(0, 1), dtype)), quantization));
+    }
     return produce(builder, Source::of(concatenate(builder, parts_, dtype)), quantization);
   }
   const DType dtype = quantization.quantizer ? DType::kFloat32 : call_.dtype();

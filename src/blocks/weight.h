@@ -3,6 +3,8 @@
 // The input <name> holds its values. With <name>.rowwise, and optionally <name>.columnwise, as `quantize` gives them,
 // it comes quantized already. If those are all there is, the option <name>.quantized_only says that <name> is never to
 // be read: it then only gives the shape and dtype of the gradient.
+//
+// With the option transposed_weights, <name> and its gradient are [in, out], as JAX keeps them.
 #pragma once
 
 #include "blocks/recipe.h"
@@ -20,6 +22,7 @@ class Weight {
 
   [[nodiscard]] const std::vector<Tensor>& parts() const { return parts_; }
   [[nodiscard]] int64_t rows() const { return count_rows(parts_); }
+  [[nodiscard]] bool transposed() const { return transposed_; }
 
   Factor forward(const Quantization& quantization);
   Factor backward(const Recipe& recipe);
@@ -30,7 +33,8 @@ class Weight {
 
   Call& call_;
   int64_t columns_;
-  std::vector<Tensor> parts_;
+  bool transposed_;
+  std::vector<Tensor> parts_;  // [out, in], as a view if transposed
   std::optional<Factor> rowwise_, columnwise_;
   bool quantized_only_ = false;
   bool takes_copies_ = false;  // they are of the kind that the recipe asks for
