@@ -16,6 +16,9 @@ def limit_capability(capability: int, /) -> None: ...
 def describe() -> str:
     """The build, the driver, the GPUs and NVIDIA's libraries, as JSON."""
 
+def xla_handlers() -> dict[str, object]:
+    """By XLA's name for the platform. Empty in a build without them."""
+
 def signature(exporter: object, tensors: list[Any], /) -> bytes:
     """Equal for lists that agree in devices, dtypes, shapes and strides."""
 

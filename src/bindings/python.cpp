@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "bindings/xla.h"
 #include "ops/exchange.h"
 
 namespace {
@@ -263,6 +264,15 @@ PyObject* describe(PyObject* /*arguments*/) {
   return PyUnicode_DecodeFSDefault(json);
 }
 
+PyObject* xla_handlers(PyObject* /*arguments*/) {
+#if OCTAVO_WITH_JAX
+  auto capsule = [](bool cuda) { return Owned(checked(PyCapsule_New(octavo::xla_handler(cuda), nullptr, nullptr))); };
+  return Py_BuildValue("{sOsO}", "cpu", capsule(false).get(), "CUDA", capsule(true).get());
+#else
+  return PyDict_New();
+#endif
+}
+
 PyObject* version(PyObject* /*arguments*/) { return PyUnicode_FromString(octavo_version()); }
 
 template <PyObject* (*kFunction)(PyObject*)>
@@ -289,6 +299,7 @@ PyMODINIT_FUNC PyInit__core() {  // NOLINT(bugprone-reserved-identifier): Python
                                   method<run>("run"),
                                   method<set_exchange>("set_exchange"),
                                   method<set_threads>("set_threads"),
+                                  method<xla_handlers>("xla_handlers"),
                                   method<version>("version"),
                                   method<describe>("describe"),
                                   method<add_package_folder>("add_package_folder"),
