@@ -1,0 +1,197 @@
+"""One op of the core on one device, as a differentiable JAX function."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
+
+from octavo import _core
+from octavo.jax import _jaxlib
+
+FORWARD, BACKWARD = range(2)
+INPUT, OUTPUT, OUTPUT_GRADIENT, INPUT_GRADIENT, SAVED, WORKSPACE = range(6)
+_CPU, _CUDA = 1, 2  # DLPack's numbers, like the type codes
+_CODES = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}
+_KINDS = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
+_INT64 = (0, 64)
+
+Arrays = dict[str, Array]
+
+
+def _dlpack(dtype: Any) -> tuple[int, int]:
+    dtype = np.dtype(dtype)
+    return _CODES.get(dtype.name, _KINDS.get(dtype.kind, 3)), 8 * dtype.itemsize
+
+
+_DTYPES = {_dlpack(name): np.dtype(name) for name in ("float32", "float16", "uint8", "bool", "int32", *_CODES)}
+
+
+def is_state(name: str) -> bool:
+    """Whether an input is a `scaling`, whose gradient stands for the amaxes that both passes record."""
+    return name.rpartition(".")[2] == "scaling"
+
+
+class Op(NamedTuple):
+    name: str
+    options: str
+    checkpoint_names: tuple[str, ...] = ()  # for `jax.checkpoint` policies: of what is saved, and of the outputs
+    refusal: str = ""  # why it cannot be differentiated
+    before_backward: Callable[["Op", Arrays, Arrays], Arrays] | None = None  # new inputs, from these and the gradients
+
+
+class _Input(NamedTuple):
+    name: str
+    dtype: tuple[int, int]
+    shape: tuple[int, ...]
+    wanted: bool
+
+
+class _Port(NamedTuple):
+    name: str
+    role: int
+    number: int
+    kind: jax.ShapeDtypeStruct
+    written: bool
+
+
+def _devices() -> tuple[int, ...]:
+    """Where a program that is traced now may run. Only its lowering will tell, which is too late for shapes."""
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    platform = jax.default_backend() if default is None else getattr(default, "platform", default)
+    return (_CUDA, _CPU) if platform in ("gpu", "cuda") else (_CPU,)
+
+
+@jax.tree_util.register_static
+class Plan:
+    """The ports of both passes, with enough of them, and enough bytes to save, for each of the devices."""
+
+    def __init__(self, op: str, options: str, inputs: tuple[_Input, ...], devices: tuple[int, ...]) -> None:
+        self.inputs = inputs
+        self.ports: list[dict[tuple[int, int], _Port]] = [{}, {}]
+        names, wanted = tuple(given.name for given in inputs), tuple(given.wanted for given in inputs)
+        for device in devices:
+            tensors = [(device, 0, *dtype, shape, _strides(shape)) for _, dtype, shape, _ in inputs]
+            plan = _core.plan(op, options, names, None, tensors, wanted)
+            for pass_, ports in enumerate(self.ports):
+                for name, role, number, dtype, shape, _, _, written in _core.ports(plan, pass_):
+                    known = ports.get((role, number))
+                    if known is None or (role == SAVED and shape[0] > known.kind.shape[0]):
+                        kind = jax.ShapeDtypeStruct(shape, _DTYPES.get(dtype, np.dtype("uint32")))
+                        ports[role, number] = _Port(name, role, number, kind, written)
+        self._head = f"{op}\n{options}\n"
+        self._described = " ".join(
+            " ".join(map(str, (name, *dtype, int(wanted), len(shape), *shape))) for name, dtype, shape, wanted in inputs
+        )
+
+    def of(self, pass_: int, role: int) -> list[_Port]:
+        return [port for port in self.ports[pass_].values() if port.role == role]
+
+    def run(self, pass_: int, given: Mapping[int, Arrays]) -> dict[int, Arrays]:
+        """Arrays go in and come out by role and name. An input that the pass updates comes out as well."""
+        ports = list(self.ports[pass_].values())
+        read = [port for port in ports if port.role in given]
+        updated = [port for port in read if port.role == INPUT and port.written]
+        results = updated + [port for port in ports if port.role not in given]
+        table = " ".join(f"{port.role} {port.number}" for port in read + results)
+        operands = [given[port.role][port.name] for port in read]
+        names = _jaxlib.varying(*operands)
+        call = jax.ffi.ffi_call(
+            _jaxlib.TARGET,
+            [port.kind for port in results],
+            vmap_method="sequential",
+            input_output_aliases={read.index(port): place for place, port in enumerate(updated)},
+        )
+        request = f"{self._head}{pass_} {len(self.inputs)} {self._described} {table}"
+        made: dict[int, Arrays] = {role: {} for role in range(WORKSPACE + 1)}
+        for port, array in zip(
+            results, call(*(_jaxlib.vary(x, names) for x in operands), request=request), strict=True
+        ):
+            made[port.role][port.name] = _jaxlib.vary(array, names)
+        return made
+
+
+def _strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(int(np.prod(shape[axis + 1 :])) for axis in range(len(shape)))
+
+
+_cached_plan = functools.lru_cache(maxsize=1024)(Plan)
+
+
+def plan(op: Op, inputs: Arrays, wanted: Sequence[str] = ()) -> Plan:
+    # A seed comes as four uint32, since JAX has no int64 by default.
+    described = tuple(
+        _Input(name, *((_INT64, (2,)) if name == "seed" else (_dlpack(x.dtype), x.shape)), name in wanted)
+        for name, x in inputs.items()
+    )
+    return _cached_plan(op.name, op.options, described, _devices())
+
+
+def update(op: Op, inputs: Arrays) -> Arrays:
+    """The inputs that an op changes, as they are afterwards."""
+    return plan(op, inputs).run(FORWARD, {INPUT: inputs})[INPUT]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _call(op: Op, inputs: Arrays) -> Arrays:
+    return plan(op, inputs).run(FORWARD, {INPUT: inputs})[OUTPUT]
+
+
+def _forward(op: Op, primals: dict[str, Any]) -> tuple[Arrays, Any]:
+    if op.refusal:
+        raise ValueError(f"{op.name}: {op.refusal}")
+    inputs = {name: primal.value for name, primal in primals.items()}
+    moved = [name for name, x in primals.items() if x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating)]
+    planned = plan(op, inputs, [name for name in moved if not is_state(name)])
+    made = planned.run(FORWARD, {INPUT: inputs})
+    for role, tag in zip((SAVED, OUTPUT), op.checkpoint_names, strict=False):
+        made[role] = {name: checkpoint_name(array, tag) for name, array in made[role].items()}
+    states = {name: inputs[name] for name in moved if is_state(name)}
+    needed = {port.name for port in planned.of(BACKWARD, INPUT)} | set(filter(is_state, inputs))
+    kept = {
+        INPUT: {name: array for name, array in (inputs | made[INPUT]).items() if name in needed},
+        OUTPUT: {port.name: made[OUTPUT][port.name] for port in planned.of(BACKWARD, OUTPUT)},
+        SAVED: made[SAVED],
+    }
+    return made[OUTPUT], (planned, kept, states)
+
+
+@jax.custom_batching.custom_vmap
+def _recorded(state: Array, amaxes: Array) -> Array:
+    """`amaxes`. Under `vmap` it is their maximum if the state is shared, where JAX would take their sum."""
+    return amaxes
+
+
+@_recorded.def_vmap
+def _recorded_in_batch(size: int, batched: Sequence[bool], state: Array, amaxes: Array) -> tuple[Array, bool]:
+    if batched[0]:
+        return _recorded(state, amaxes), batched[1]
+    return _recorded(state, amaxes.max(0, initial=0) if batched[1] else amaxes), False
+
+
+def _backward(op: Op, residuals: Any, cotangents: dict[str, Any]) -> tuple[dict[str, Array | None]]:
+    planned, kept, states = residuals
+    gradients = {
+        name: jnp.zeros(given.shape, given.dtype) if isinstance(given, SymbolicZero) else given
+        for name, given in cotangents.items()
+    }
+    inputs = kept[INPUT] | (op.before_backward(op, kept[INPUT], gradients) if op.before_backward else {})
+    results: dict[str, Array | None] = dict.fromkeys(given.name for given in planned.inputs)
+    if planned.of(BACKWARD, INPUT_GRADIENT):
+        made = planned.run(BACKWARD, kept | {INPUT: inputs, OUTPUT_GRADIENT: gradients})
+        inputs |= made[INPUT]
+        results |= made[INPUT_GRADIENT]
+    return (results | {name: _recorded(state, inputs[name]) for name, state in states.items()},)
+
+
+_call.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def call(op: Op, inputs: Arrays) -> Arrays:
+    """The outputs by name. Inside `shard_map`, all inputs must differ along the same axes."""
+    return _call(op, inputs)

@@ -1,0 +1,173 @@
+"""How one array, or the three operands of a GEMM, are quantized."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from octavo import _checks
+from octavo.jax import _autocast, _scaling
+from octavo.jax._native import Arrays
+from octavo.jax._placement import Placement
+from octavo.jax._request import Request
+from octavo.recipe import Recipe, _Quantizer, _Settings
+
+_DECODING = ("scheme", "square", "row_scaled", "power_of_two")
+
+
+@dataclass(frozen=True)
+class Quantizer(_Quantizer):
+    """A format, and what shares a scale. The fields are the C API's options. A `CustomRecipe` may return one."""
+
+    format: str = "e4m3"
+    scheme: str = "tensor"
+    _: dataclasses.KW_ONLY
+    square: bool = False
+    power_of_two: bool = False
+    amax_epsilon: float = 0.0
+    margin: float = 0.0
+    hadamard: bool = False
+    stochastic: bool = False
+    row_scaled: bool = False
+    four_over_six: str = ""
+    largest_scale: float = 0.0
+
+    def __post_init__(self) -> None:
+        _checks.one_of(self, "scheme", self.scheme, ("tensor", "row", "block", "mx", "nv"))
+        _checks.one_of(self, "format", self.format, ("e2m1",) if self.scheme == "nv" else ("e4m3", "e5m2"))
+
+    def _translate(self) -> dict[str, str | float]:
+        return {name: value for name, value in vars(self).items() if value}
+
+    def round(self, x: Array, key: Array | None = None) -> Array:
+        """`x` quantized and decoded again. The gradient passes straight through."""
+        x = jnp.asarray(x)
+        return quantize(x, self, columnwise=False, key=key).dequantize() + (x - lax.stop_gradient(x))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class QuantizedArray:
+    """An array's codes and scales in `parts`, named like the outputs of the C API's `quantize`."""
+
+    parts: Arrays
+    quantizer: Quantizer = field(metadata={"static": True})
+    shape: tuple[int, ...] = field(metadata={"static": True})
+    dtype: Any = field(metadata={"static": True})
+
+    def dequantize(self) -> Array:
+        copy = "rowwise" if "rowwise" in self.parts else "columnwise"
+        if copy == "columnwise" and self.quantizer.hadamard:
+            raise NotImplementedError("dequantize: a column-wise copy holds the Hadamard transform of the values")
+        sizes = (math.prod(self.shape[:-1]), self.shape[-1])[:: 1 if copy == "rowwise" else -1]
+        request = Request("dequantize", Placement(self.parts[copy]))
+        request.add("x", self.parts[copy])
+        request.add("x.scale_inv", self.parts.get("scale_inv", self.parts.get(f"{copy}.scale_inv")))
+        request.add("x.block_scales", self.parts.get(f"{copy}.block_scales"))
+        decoding = {name: getattr(self.quantizer, name) for name in _DECODING}
+        decoding["row_scaled"] &= copy == "rowwise"
+        request.add_options("x.", rows=sizes[0], columns=sizes[1], **decoding)
+        request.add_options(dtype=self.dtype)
+        y = request.run()["y"]
+        return (y if copy == "rowwise" else y.T).reshape(self.shape)
+
+
+def quantize(
+    x: Array, quantizer: Quantizer, *, rowwise: bool = True, columnwise: bool = True, key: Array | None = None
+) -> QuantizedArray:
+    """Quantizes `x` as a matrix whose columns are its last axis. Like `jnp.round`, it has a gradient of zero.
+
+    `key` is for stochastic rounding.
+    """
+    _checks.require(isinstance(quantizer, Quantizer), "quantize", "quantizer", "a Quantizer", quantizer)
+    _checks.require(rowwise or columnwise, "quantize", "rowwise or columnwise", "True", False)
+    _checks.require(key is not None or not quantizer.stochastic, "quantize", "key", "given to round at random", key)
+    x = lax.stop_gradient(jnp.asarray(x))
+    request = Request("quantize", Placement(x))
+    request.add("x", x)
+    request.add_seed(key if quantizer.stochastic else None)
+    request.add_options(rowwise=int(rowwise), columnwise=int(columnwise), **quantizer._translate())
+    return QuantizedArray(request.run(), quantizer, x.shape, x.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class QuantizerSet:
+    """The recipe of one GEMM, with its `state` under delayed scaling and its `key` under stochastic rounding.
+
+    It is a pytree, and its gradient is the set for the next step.
+    """
+
+    state: Arrays = field(default_factory=dict)
+    key: Array | None = None
+    _settings: _Settings | None = field(default=None, metadata={"static": True})
+
+    @classmethod
+    def create(cls, recipe: Recipe | None = None, *, key: Array | None = None, name: str = "") -> "QuantizerSet":
+        """A new set for `recipe`, by default that of `autocast`. A `CustomRecipe` is asked about `name`."""
+        settings = _autocast.scope.get().settings if recipe is None else _autocast.settings_of("QuantizerSet", recipe)
+        if settings is not None and settings.by_layer is not None:
+            settings = settings.by_layer.settle(name, [""])
+        state = _scaling.new_state(settings.history) if settings and settings.history else {}
+        return cls(state, key if settings and settings.stochastic else None, settings)
+
+    def _options(self) -> dict[str, str]:
+        return dict(option.split("=") for option in self._settings.options.split()) if self._settings else {}
+
+    def _quantizer(self, operand: str) -> Quantizer | None:
+        kinds = {entry.name: type(entry.default) for entry in dataclasses.fields(Quantizer)}
+        own = {key.partition(".")[2]: value for key, value in self._options().items() if key.startswith(operand + ".")}
+        return Quantizer(**{key: kinds[key](value) for key, value in own.items()}) if own else None
+
+    @property
+    def x(self) -> Quantizer | None:
+        return self._quantizer("input")
+
+    @property
+    def kernel(self) -> Quantizer | None:
+        return self._quantizer("weight")
+
+    @property
+    def dgrad(self) -> Quantizer | None:
+        return self._quantizer("gradient")
+
+    def _measures_tensors(self) -> bool:
+        """Whether each operand takes one scale from all its values."""
+        schemes = {quantizer and quantizer.scheme for quantizer in (self.x, self.kernel, self.dgrad)}
+        return schemes == {"tensor"} and not self.state
+
+    def _split_options(self) -> tuple[dict[str, str], dict[str, str]]:
+        """The options that a layer may have for itself, and those that all layers of a call share."""
+        options = self._options()
+        own = {key: value for key, value in options.items() if key.startswith(("input.", "weight.", "gradient."))}
+        return own, {key: value for key, value in options.items() if key not in own}
+
+    def _add_to(self, request: Request, prefix: str) -> None:
+        if self._settings is None:
+            return
+        own, shared = self._split_options()
+        request.add_options(prefix, **own)
+        request.add_options(**shared)
+        if self.state:
+            request.add(prefix + "scaling", _scaling.head(self._settings, self.state))
+        if self._settings.stochastic and "seed" not in request.arrays:
+            request.add_seed(jax.random.key(0) if self.key is None else self.key)
+            if self.key is None:  # only gradients need it
+                refusal = "stochastic rounding needs a key: pass one to QuantizerSet.create, or in Flax the RNG sr_rng"
+                request.op = request.op._replace(refusal=refusal)
+
+
+noop_quantizer_set = QuantizerSet()
+
+
+def chosen(quantizer_set: QuantizerSet | None) -> QuantizerSet:
+    """What was given, or else the recipe of `autocast` with no state."""
+    if quantizer_set is None:
+        return dataclasses.replace(QuantizerSet.create(), state={})
+    valid = isinstance(quantizer_set, QuantizerSet)
+    _checks.require(valid, "octavo.jax", "quantizer_set", "a QuantizerSet", quantizer_set)
+    return quantizer_set

@@ -1,0 +1,163 @@
+"""One native call: layers add their arrays and options, and it runs on each device's share of them.
+
+The core holds no collective, so they are here. An output is summed over the mesh axes that split the work but not the
+output, and JAX sums the gradient of an input over those that do not split the input.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from octavo.jax import _jaxlib, _native, _scaling
+from octavo.jax._native import Arrays, Op
+from octavo.jax._placement import Names, Placement, without
+
+Local = Callable[[Op, Arrays], Arrays]
+
+
+class Output(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    split: tuple[Names, ...] = ()
+    scattered: tuple[Names, ...] = ()  # axes of the sum whose devices each get a part of it
+
+
+class _Input(NamedTuple):
+    name: str
+    split: tuple[Names, ...]
+    gathered: tuple[Names, ...]
+    merged: tuple[int, ...]
+
+
+class _Call(NamedTuple):
+    op: Op
+    local: Local
+    inputs: tuple[_Input, ...]
+    outputs: tuple[Output, ...]
+    mesh: Any
+    free: frozenset[str]
+    explicit: frozenset[str]
+
+    @property
+    def names(self) -> Names:
+        """The mesh axes that split the work."""
+        return tuple(dict.fromkeys(name for given in self.inputs for names in given.split for name in names))
+
+
+def _joined(major: Sequence[Names], minor: Sequence[Names]) -> list[Names]:
+    return [first + second for first, second in itertools.zip_longest(major, minor, fillvalue=())]
+
+
+def _spec(split: Sequence[Names]) -> PartitionSpec:
+    return PartitionSpec(*(names or None for names in split))
+
+
+def _prepared(call: _Call, given: _Input, array: Array, varying: frozenset[str]) -> Array:
+    if _native.is_state(given.name):
+        return _scaling.spread(array, tuple(sorted(varying - _jaxlib.varying(array))))
+    array = _jaxlib.vary(array, varying)
+    if given.name == "seed" and call.names:  # or every device would draw the same mask
+        array = array + 4 * _jaxlib.vary(lax.axis_index(call.names).astype(array.dtype), varying)
+    for axis, names in enumerate(given.gathered):
+        array = lax.all_gather(array, names, axis=axis, tiled=True) if names else array
+    sizes = iter(array.shape)
+    shape = [math.prod(itertools.islice(sizes, count)) for count in given.merged]
+    return array.reshape(*shape, *sizes) if shape else array
+
+
+def _finished(call: _Call, output: Output, array: Array) -> Array:
+    counts = [math.prod(call.mesh.shape[name] for name in names) for names in output.split]
+    array = array.reshape([size // count for size, count in itertools.zip_longest(output.shape, counts, fillvalue=1)])
+    for axis, names in enumerate(output.scattered):
+        array = lax.psum_scatter(array, names, scatter_dimension=axis, tiled=True) if names else array
+    summed = without(call.names, sum(output.split + output.scattered, ()))
+    return lax.psum(array, summed) if summed else array
+
+
+def _run_locally(call: _Call, *arrays: Array) -> Arrays:
+    varying = _jaxlib.varying(*arrays)
+    inputs = {given.name: _prepared(call, given, x, varying) for given, x in zip(call.inputs, arrays, strict=True)}
+    results = call.local(call.op, inputs)
+    return {output.name: _finished(call, output, results[output.name]) for output in call.outputs} or results
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(call: _Call, *arrays: Array) -> Arrays:
+    if call.mesh is None:
+        return _run_locally(call, *arrays)
+    splits = [_joined(given.split, given.gathered) for given in call.inputs]
+    if call.explicit:
+        automatic = set(call.free - call.explicit)
+        typed = [_spec([without(names, automatic) for names in split]) for split in splits]
+        arrays = tuple(map(_jaxlib.reshard, arrays, [NamedSharding(call.mesh, spec) for spec in typed]))
+    specs = {output.name: _spec(_joined(output.split, output.scattered)) for output in call.outputs}
+    results: Arrays = jax.shard_map(
+        functools.partial(_run_locally, call),
+        mesh=call.mesh,
+        in_specs=tuple(map(_spec, splits)),
+        out_specs=specs or PartitionSpec(),
+        axis_names=call.free,
+    )(*arrays)
+    return results
+
+
+class Request:
+    """The inputs and options of one op."""
+
+    def __init__(self, op: str, placement: Placement) -> None:
+        self.op = Op(op, "")
+        self.placement = placement
+        self.local: Local = _native.call
+        self.options: dict[str, object] = {}
+        self.arrays: Arrays = {}
+        self._inputs: dict[str, _Input] = {}
+
+    def add(
+        self,
+        name: str,
+        array: Array | None,
+        split: Sequence[Names] = (),
+        *,
+        gathered: Sequence[Names] = (),
+        merged: Sequence[int] = (),
+    ) -> None:
+        """Adds an input, unless it is None.
+
+        The op takes it `split` over mesh axes. It is stored with a further split, which is `gathered` first. `merged`
+        counts the axes that make up each of the first axes that the core sees.
+        """
+        if array is not None:
+            self.arrays[name] = jnp.asarray(array)
+            self._inputs[name] = _Input(name, tuple(split), tuple(gathered), tuple(merged))
+
+    def add_options(self, prefix: str = "", /, **options: object) -> None:
+        """Leaves out those that are None or False."""
+        for key, value in options.items():
+            if value is not None and value is not False:
+                self.options[prefix + key] = 1 if value is True else value
+
+    def add_seed(self, key: Array | None) -> None:
+        if key is not None:
+            # Two int64 that are positive multiples of 4, as cuDNN's generator wants them.
+            self.add("seed", jax.random.bits(key, (4,), jnp.uint32) >> 4 << 2)
+
+    def run(self, *outputs: Output) -> Arrays:
+        """The results by name. Without `outputs` nothing may be split, and they come as the core shapes them."""
+        placement = self.placement
+        working = {name for given in self._inputs.values() for names in given.split for name in names}
+        idle = set(placement.free - working)  # XLA gathers over these, and the devices along them all do the same
+        inputs = tuple(
+            given._replace(gathered=tuple(without(names, idle) for names in given.gathered))
+            for given in self._inputs.values()
+        )
+        op = self.op._replace(options=" ".join(f"{key}={value}" for key, value in self.options.items()))
+        call = _Call(op, self.local, inputs, outputs, placement.mesh, placement.free, placement.explicit)
+        results: Arrays = _run(call, *self.arrays.values())
+        return results

@@ -1,0 +1,156 @@
+"""Scales that do not come from one device's values: those of delayed scaling, and those that devices share.
+
+A state has a scale and a history for each operand of a GEMM, and its gradient is its next value. The first entry of a
+history counts the updates that went into it. It is 1, or 0 in a new state. Any other count shows that states were
+summed, and such a state is taken as new.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from octavo import _checks
+from octavo.jax import _jaxlib, _native
+from octavo.jax._native import Arrays, Op
+from octavo.recipe import _History, _Settings
+
+OPERANDS = ("x", "kernel", "grad")
+
+
+def new_state(history: _History) -> Arrays:
+    sizes = {"scale": 1, "amax_history": history.length}
+    return {f"{operand}_{part}": jnp.zeros(size, jnp.float32) for operand in OPERANDS for part, size in sizes.items()}
+
+
+def _updated(options: str, table: Array, most_recent: bool = False) -> Array:
+    options += f" history={len(table) - 1} most_recent={most_recent:d}"
+    return _native.update(Op("update_scales", options), {"state.0": table})["state.0"]
+
+
+def _own_scales(history: _History, table: Array) -> Array:
+    """The next scales by the recipe's functions. They see the forward operands, and then the gradient."""
+    assert history.custom is not None
+    recipe, scales = history.custom.recipe, []
+    for columns, largest, target in zip((slice(2), slice(2, 3)), recipe.fp8_format.value, history.targets, strict=True):
+        old, amaxes = table[0, columns], table[1:, columns]
+        if callable(recipe.amax_compute_algo):
+            amax = recipe.amax_compute_algo(amaxes)
+        else:
+            amax = amaxes[0] if history.most_recent else amaxes.max(0)
+        if recipe.scaling_factor_compute_algo is None:
+            new = target / amax
+        else:
+            new = recipe.scaling_factor_compute_algo(amax, jnp.where(old > 0, old, 1), largest, recipe)
+        ran = jnp.isfinite(amaxes[0]) & (amaxes[0] > 0)
+        scales.append(jnp.where(ran & jnp.isfinite(new) & (new > 0), new, old))
+    return jnp.concatenate(scales)
+
+
+def _table(state: Arrays) -> Array:
+    """The state as the core lays it out, with no present amaxes."""
+    columns = [jnp.concatenate([state[f"{name}_scale"], state[f"{name}_amax_history"]]) for name in OPERANDS]
+    table = jnp.stack(columns, axis=1)
+    return jnp.where(((table[1] == 0) | (table[1] == 1)) & (jnp.arange(len(table)) != 1)[:, None], table, 0)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _head(settings: _Settings, negates: bool, state: Arrays) -> Array:
+    return _table(state)[:2]
+
+
+def _next_state(settings: _Settings, negates: bool, state: Arrays, recorded: Array) -> tuple[Arrays]:
+    assert settings.history is not None
+    before = _table(state).at[1].set(recorded[1])
+    after = _updated(settings.options, before, settings.history.most_recent).at[1].set(1)
+    scales = after[0] if settings.history.custom is None else _own_scales(settings.history, before)
+    result = {}
+    for column, name in enumerate(OPERANDS):
+        result[f"{name}_scale"] = (-scales if negates else scales)[column : column + 1]
+        result[f"{name}_amax_history"] = after[1:, column]
+    return (result,)
+
+
+_head.defvjp(lambda settings, negates, state: (_table(state)[:2], state), _next_state)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _plain(leaf: Array, dtype: Any) -> Array:
+    """From the dtype of `combine_by_max`. JAX's own rule fails to transpose this conversion."""
+    return lax.convert_element_type(leaf, jnp.float32)
+
+
+_plain.defvjp(
+    lambda leaf, dtype: (_plain(leaf, dtype), None), lambda dtype, _, found: (lax.convert_element_type(found, dtype),)
+)
+
+
+def head(settings: _Settings, state: Arrays) -> Array:
+    """The input `scaling` of a linear layer."""
+    assert settings.history is not None
+    combined = any(jnp.issubdtype(leaf.dtype, jax.dtypes.extended) for leaf in state.values())
+    if combined:
+        state = {name: _plain(leaf, leaf.dtype) for name, leaf in state.items()}
+    for name, size in (("scale", 1), ("amax_history", settings.history.length)):
+        for operand in OPERANDS:
+            leaf = state.get(f"{operand}_{name}")
+            found = None if leaf is None else f"{leaf.dtype}{list(leaf.shape)}"
+            expected = f"float32[{size}]"
+            _checks.require(found == expected, "DelayedScaling", f"the state's {operand}_{name}", expected, found)
+    return _head(settings, combined, state)
+
+
+@jax.custom_vjp
+def _decoded(leaf: Array) -> Array:
+    return leaf
+
+
+# Scales come negated, so that their maximum is the smallest. Minus infinity is the maximum of nothing.
+_decoded.defvjp(lambda leaf: (leaf, None), lambda _, found: (jnp.where(jnp.isneginf(found), 0, jnp.abs(found)),))
+
+
+def combine_by_max(state: Any) -> Any:
+    """Readies a pytree of delayed-scaling state for several uses, whose amaxes then combine by max.
+
+    Call it inside the function that is differentiated, and outside the loop.
+    """
+    from flax.linen.fp8_ops import fp32_max_grad
+
+    return jax.tree.map(lambda leaf: lax.convert_element_type(_decoded(leaf), fp32_max_grad), state)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def spread(scaling: Array, names: tuple[str, ...]) -> Array:
+    """Hands a `scaling` to the devices along these mesh axes, whose amaxes combine by max."""
+    return _jaxlib.vary(scaling, names)
+
+
+def _largest(amaxes: Array, names: tuple[str, ...]) -> Array:
+    """A collective may pass over NaN. Infinity marks an overflow just as well."""
+    return lax.pmax(jnp.where(jnp.isnan(amaxes), jnp.inf, amaxes), names) if names else amaxes
+
+
+spread.defvjp(lambda scaling, names: (spread(scaling, names), None), lambda names, _, found: (_largest(found, names),))
+
+
+def _measured(op: Op, names: tuple[str, ...], operands: list[Array | None]) -> Array:
+    """A `scaling` with the scales that one device would take from these operands."""
+    amaxes = [jnp.abs(lax.stop_gradient(x)).max(initial=0).astype(jnp.float32) for x in operands if x is not None]
+    largest = iter(_largest(jnp.stack(amaxes), names))
+    row = jnp.stack([jnp.float32(0) if x is None else next(largest) for x in operands])
+    recipe = " ".join(option for option in op.options.split() if option.startswith(("input.", "weight.", "gradient.")))
+    return _updated(recipe, jnp.stack([jnp.zeros_like(row), row]))
+
+
+def call_with_shared_scales(names: tuple[str, ...], op: Op, inputs: Arrays) -> Arrays:
+    """Runs `linear` under current scaling with the amaxes of all devices along these mesh axes."""
+    varying = _jaxlib.varying(*inputs.values())
+
+    def add_gradient_scale(op: Op, kept: Arrays, gradients: Arrays) -> Arrays:
+        return {"scaling": kept["scaling"] + _jaxlib.vary(_measured(op, names, [None, None, gradients["y"]]), varying)}
+
+    scaling = _jaxlib.vary(_measured(op, names, [inputs["x"], inputs["weight"], None]), varying)
+    op = op._replace(options=op.options + " record_amax=0", before_backward=add_gradient_scale)
+    return _native.call(op, inputs | {"scaling": scaling})

@@ -1,0 +1,132 @@
+"""Attention and rotary embeddings as native calls."""
+
+from enum import Enum
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from octavo import _checks
+from octavo.jax import _blocks
+from octavo.jax._placement import BATCH, HEAD, Names, Placement, without
+from octavo.jax._request import Output, Request
+from octavo.jax._sequences import SequenceDescriptor, call_with_lengths
+
+
+class AttnBiasType(Enum):
+    NO_BIAS = "no_bias"
+    PRE_SCALE_BIAS = "pre_scale_bias"
+    POST_SCALE_BIAS = "post_scale_bias"
+
+
+class AttnMaskType(Enum):
+    NO_MASK = "no_mask"
+    PADDING_MASK = "padding"
+    CAUSAL_MASK = "causal"
+    PADDING_CAUSAL_MASK = "padding_causal"
+    CAUSAL_BOTTOM_RIGHT_MASK = "causal_bottom_right"
+    PADDING_CAUSAL_BOTTOM_RIGHT_MASK = "padding_causal_bottom_right"
+
+
+class AttnSoftmaxType(Enum):
+    VANILLA_SOFTMAX = "vanilla"
+    OFF_BY_ONE_SOFTMAX = "off_by_one"
+    LEARNABLE_SOFTMAX = "learnable"
+
+
+def word(argument: str, given: Enum | str, kind: type[Enum]) -> str:
+    """The value of a member, which may also be given in any of Transformer Engine's spellings."""
+    text = str(given.value if isinstance(given, Enum) else given).lower().replace("-", "_").replace(",", "_")
+    text = text.replace("causal_padding", "padding_causal")
+    return _checks.one_of("attention", argument, text, [member.value for member in kind])
+
+
+class Scores(NamedTuple):
+    """All that shapes attention's weights, besides the queries and keys."""
+
+    scale: float
+    mask_type: str
+    window: tuple[int, int] | None = None
+    lengths: SequenceDescriptor | None = None
+    mask: Array | None = None  # True hides
+    bias: Array | None = None
+    bias_type: str = "no_bias"
+    softmax_type: str = "vanilla"
+    softmax_offset: Array | None = None
+    dropout: float = 0.0
+    key: Array | None = None
+    segments: int | None = None  # the most that a row holds, if rows are packed
+
+    def add_to(self, request: Request, prefix: str, shapes: list[tuple[int, int]], batch: Names, heads: Names) -> None:
+        """`shapes` are [batch, length] of the queries and of the keys."""
+        for name, value, wanted in (
+            ("bias", self.bias, self.bias_type != "no_bias"),
+            ("softmax_offset", self.softmax_offset, self.softmax_type == "learnable"),
+        ):
+            kind = self.bias_type if name == "bias" else self.softmax_type
+            if (value is not None) != wanted:
+                raise ValueError(f"attention: {name} must be {'given' if wanted else 'None'} for the type {kind}")
+        left, right = self.window or (-1, -1)
+        causal = "causal" in self.mask_type
+        _checks.require(not causal or right <= 0, "attention", "window_size", "(left, 0) if causal", self.window)
+        request.add_options(
+            prefix,
+            softmax_scale=float(self.scale),
+            window_left=left,
+            window_right=0 if causal else right,
+            bottom_right="bottom_right" in self.mask_type,
+            pre_scale_bias=self.bias_type == "pre_scale_bias",
+            off_by_one=self.softmax_type == "off_by_one",
+            attention_dropout=_checks.rate("attention", "the dropout rate", self.dropout) or None,
+        )
+        if self.dropout:
+            _checks.require(self.key is not None, "attention", "seed", "a key, since there is dropout", None)
+            request.add_seed(self.key)
+        for name, term in ("attention_mask", self.mask), ("attention_bias", self.bias):
+            if term is not None:
+                term = jnp.expand_dims(term if name == "attention_bias" else term != 0, range(4 - term.ndim))
+                request.add(prefix + name, term, [batch * (term.shape[0] > 1), heads * (term.shape[1] > 1)])
+        if self.softmax_offset is not None:
+            request.add(prefix + "softmax_offset", self.softmax_offset.ravel(), [heads])
+        if self.lengths is not None:
+            request.local = call_with_lengths
+            for name, array in self.lengths._inputs(shapes, self.segments).items():
+                request.add(prefix + name, array, [batch])
+
+
+def line_shape(x: Array, sequence_first: bool) -> tuple[int, int]:
+    """Batch and length."""
+    return (x.shape[1], x.shape[0]) if sequence_first else (x.shape[0], x.shape[1])
+
+
+def _split_heads(placement: Placement, q: Array, groups: int, sequence_first: bool) -> tuple[Names, Names, list[Names]]:
+    batch = placement.of(q, int(sequence_first), BATCH)
+    heads = without(placement.of(q, 2, HEAD, groups), batch)
+    return batch, heads, [(), batch, heads] if sequence_first else [batch, (), heads]
+
+
+def attend(q: Array, k: Array, v: Array, scores: Scores, sequence_first: bool = False, name: str = "context") -> Array:
+    """Heads are [batch, sequence, heads, size], or sequence first, and so is the result."""
+    shapes = [x.shape for x in (q, k, v)]
+    _checks.require({q.ndim, k.ndim, v.ndim} == {4}, "attention", "q, k and v", "of four axes each", shapes)
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(f"attention: q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
+    placement = Placement(q, k)
+    batch, heads, split = _split_heads(placement, q, k.shape[2], sequence_first)
+    request = _blocks.start("attention", placement, q)
+    request.op = request.op._replace(checkpoint_names=(name, name))
+    for port, x in zip("qkv", (q, k, v), strict=True):
+        request.add(port, x, split)
+    request.add_options(layout="thd" if scores.segments else "sbhd" if sequence_first else "bshd")
+    scores.add_to(request, "", [line_shape(x, sequence_first) for x in (q, k)], batch, heads)
+    return request.run(Output("y", (*q.shape[:3], v.shape[3]), tuple(split)))["y"]
+
+
+def rotate(x: Array, angles: Array, interleaved: bool, groups: int, sequence_first: bool) -> Array:
+    placement = Placement(x)
+    split = _split_heads(placement, x, groups, sequence_first)[2]
+    request = _blocks.start("rope", placement, x)
+    request.add("x", x, split)
+    request.add("angles", angles)
+    request.add_options(layout="sbhd" if sequence_first else "bshd", rope_interleaved=interleaved)
+    return request.run(Output("y", x.shape, tuple(split)))["y"]

@@ -1,0 +1,336 @@
+"""Attention modules. In a mask, True hides."""
+
+import functools
+import math
+import warnings
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import linen as nn
+from flax.core import Scope
+from jax import Array, lax
+
+from octavo import _checks
+from octavo.jax import _blocks, _scores, attention
+from octavo.jax._placement import HEAD, W_FSDP, W_JOINED, W_NO_SHARD, W_TP
+from octavo.jax._quantizers import noop_quantizer_set
+from octavo.jax._scores import Scores, word
+from octavo.jax._sequences import SequenceDescriptor
+from octavo.jax._transformer import Multihead
+from octavo.jax.flax import _variables
+from octavo.jax.flax._variables import Axes, Initializer, scope_of
+
+Mask = Array | SequenceDescriptor | None
+
+# Which of the projections of q, k and v, the output's projection and the MLP get adapters.
+ADAPTED = {
+    "none": (),
+    "all": ("qkv", "out", "mlp"),
+    "qkv_proj": ("qkv",),
+    "output_proj": ("out",),
+    "mlp": ("mlp",),
+    "exclude_qkv_proj": ("out", "mlp"),
+    "exclude_output_proj": ("qkv", "mlp"),
+    "exclude_mlp": ("qkv", "out"),
+}
+
+
+def _scores_of(module: Any, scope: Scope, scale: float, mask: Mask, bias: Array | None, deterministic: bool) -> Scores:
+    """From the fields that both attention modules have."""
+    mask_type = word("attn_mask_type", module.attn_mask_type, attention.AttnMaskType)
+    if mask is not None and "padding" not in mask_type:
+        warnings.warn(f"The mask is ignored, since the mask type is {mask_type}. Use a padding type.", stacklevel=2)
+        mask = None
+    softmax_type, offset = word("softmax_type", module.softmax_type, attention.AttnSoftmaxType), None
+    if softmax_type == "learnable":
+        shape, axes = (1, module.num_attention_heads, 1, 1), (None, HEAD, None, None)
+        offset = _variables.parameter(scope, "softmax_offset", nn.initializers.zeros, shape, jnp.float32, axes)
+    bias_type = module.attn_bias_type or ("no_bias" if bias is None else "post_scale_bias")
+    rate = 0.0 if deterministic else module.attention_dropout
+    return Scores(
+        scale,
+        mask_type,
+        module.window_size,
+        lengths=mask if isinstance(mask, SequenceDescriptor) else None,
+        mask=None if isinstance(mask, SequenceDescriptor) else mask,
+        bias=bias,
+        bias_type=word("attn_bias_type", bias_type, attention.AttnBiasType),
+        softmax_type=softmax_type,
+        softmax_offset=offset,
+        dropout=rate,
+        key=_variables.dropout_key(scope, module.dropout_rng_name, rate),
+    )
+
+
+class DotProductAttention(nn.Module):
+    """Attention on heads, [batch, sequence, heads, size], which the result keeps. Scores are always in FP32."""
+
+    head_dim: int
+    num_attention_heads: int
+    num_gqa_groups: int | None = None
+    attention_dropout: float = 0.0
+    attn_mask_type: str = "causal"
+    attn_bias_type: str | None = None
+    dropout_rng_name: str = "dropout"
+    float32_logits: bool = False
+    qkv_layout: str = "bshd_bshd_bshd"
+    scale_factor: float | None = None
+    transpose_batch_sequence: bool = False
+    window_size: tuple[int, int] | None = None
+    max_segments_per_seq: int = 1
+    context_parallel_causal_load_balanced: bool = False
+    context_parallel_axis: str = ""
+    context_parallel_strategy: str = "DEFAULT"
+    softmax_type: str = "vanilla"
+
+    @nn.nowrap
+    def _declare(
+        self, scope: Scope, mask: Mask = None, bias: Array | None = None, deterministic: bool = True
+    ) -> Scores:
+        _checks.not_yet(
+            self,
+            context_parallel_causal_load_balanced=self.context_parallel_causal_load_balanced,
+            context_parallel_axis=self.context_parallel_axis or None,
+            context_parallel_strategy=self.context_parallel_strategy.upper() != "DEFAULT",
+        )
+        scale = self.head_dim**-0.5 if self.scale_factor is None else self.scale_factor
+        return _scores_of(self, scope, scale, mask, bias, deterministic)
+
+    @nn.compact
+    def __call__(
+        self,
+        query: Array,
+        key: Array | None,
+        value: Array | None,
+        sequence_descriptor: Mask = None,
+        bias: Array | None = None,
+        *,
+        deterministic: bool = False,
+        mask: Mask = None,
+    ) -> Array:
+        _checks.require(mask is None or sequence_descriptor is None, self, "mask", "None beside a descriptor", "both")
+        scores = self._declare(scope_of(self), sequence_descriptor if mask is None else mask, bias, deterministic)
+        layout = word("qkv_layout", self.qkv_layout, attention.QKVLayout)
+        q, k, v = attention._unstacked([x for x in (query, key, value) if x is not None], layout)
+        expected = (self.num_attention_heads, self.num_gqa_groups or self.num_attention_heads, self.head_dim)
+        found = (q.shape[2], k.shape[2], q.shape[3])
+        _checks.require(found == expected, self, "the heads, groups and head size", f"{expected}", found)
+        if layout.startswith("t"):
+            fits = scores.lengths is not None and not self.transpose_batch_sequence
+            needs = "given a padding mask type, a SequenceDescriptor and the batch first"
+            _checks.require(fits, self, "a THD layout", needs, scores.mask_type)
+            scores = scores._replace(segments=_checks.size(self, "max_segments_per_seq", self.max_segments_per_seq))
+        return _scores.attend(q, k, v, scores, self.transpose_batch_sequence)
+
+
+class AttentionFields(_variables.Parameters, kw_only=True):
+    """What `TransformerLayer` hands on to `MultiHeadAttention`."""
+
+    num_gqa_groups: int | None = None
+    dropout_rng_name: str = "dropout"
+    layernorm_type: str = "layernorm"
+    layernorm_epsilon: float = 1e-6
+    zero_centered_gamma: bool = False
+    use_bias: bool = False
+    enable_rotary_pos_emb: bool = False
+    rotary_pos_emb_windows: tuple[int, int] = (1, 10000)
+    rotary_pos_emb_group_method: str = "consecutive"
+    low_rank_adaptation_scope: str = "none"
+    fuse_qkv_params: bool = True
+    enable_sequence_parallel: bool = False
+    scale_attn_logits: bool = False
+    scaled_query_init: bool = True
+    window_size: tuple[int, int] | None = None
+    softmax_type: str = "vanilla"
+
+    @nn.nowrap
+    def _adapts(self, part: str) -> bool:
+        return (
+            part in ADAPTED[_checks.one_of(self, "low_rank_adaptation_scope", self.low_rank_adaptation_scope, ADAPTED)]
+        )
+
+
+class MultiHeadAttention(AttentionFields):
+    """A norm, projections and attention. It gives the result, and the norm's output or None.
+
+    It is self attention if `inputs_kv` is `inputs_q`. As in T5, scores are scaled only with `scale_attn_logits`.
+    """
+
+    head_dim: int
+    num_attention_heads: int
+    attention_dropout: float = 0.0
+    input_layernorm: bool = True
+    return_layernorm_output: bool = False
+    kernel_init: Initializer | None = None
+    attn_mask_type: str = "causal"
+    attn_bias_type: str | None = None
+    float32_logits: bool = False
+
+    @nn.nowrap
+    def _angles(self, count: int, start: Array | int = 0) -> Array:
+        shortest, longest = self.rotary_pos_emb_windows
+        periods = shortest * (longest / shortest) ** (np.arange(0, self.head_dim, 2) / self.head_dim)
+        rates = (
+            np.repeat(1 / periods, 2) if self.rotary_pos_emb_group_method == "consecutive" else np.tile(1 / periods, 2)
+        )
+        return jnp.outer((start + jnp.arange(count)).astype(jnp.float32), rates.astype(np.float32))
+
+    @nn.nowrap
+    def _declare(
+        self,
+        scope: Scope,
+        size: int,
+        memory_size: int | None = None,
+        mask: Mask = None,
+        bias: Array | None = None,
+        deterministic: bool = True,
+    ) -> Multihead:
+        heads, groups = self.num_attention_heads, self.num_gqa_groups or self.num_attention_heads
+        _checks.require(groups > 0 and heads % groups == 0, self, "num_gqa_groups", f"a divisor of {heads}", groups)
+        method = self.rotary_pos_emb_group_method
+        _checks.one_of(self, "rotary_pos_emb_group_method", method, ("consecutive", "alternate"))
+        init = self.kernel_init or _variables.fan_in("normal")
+
+        def query_init(*arguments: Any) -> Array:
+            return init(*arguments) / (math.sqrt(self.head_dim) if self.scaled_query_init else 1)
+
+        children: dict[str, tuple[int, list[Initializer]]] = {"query": (heads, [query_init])}
+        if not self.fuse_qkv_params:
+            children |= {"key": (groups, [init]), "value": (groups, [init])}
+        elif memory_size is None and groups == heads:
+            children = {"qkv": (heads, [query_init, init, init])}
+        else:
+            children["kv"] = (groups, [init, init])
+        norm, linears = None, []
+        for place, (name, (count, inits)) in enumerate(children.items()):
+            child, width, stacks = scope.push(name), count * self.head_dim, len(inits) > 1
+            if place == 0 and self.input_layernorm:
+                norm = _variables.norm(child, size, self, self.layernorm_epsilon)
+            inner = size if place == 0 or memory_size is None else memory_size
+            outer_axes = (W_JOINED, W_TP) if stacks else (W_TP,)
+            # The projections of one input are one GEMM, whose state the first keeps.
+            leads = place == 0 or (place == 1 and memory_size is not None)
+            linear = self._linear(
+                child,
+                ((inner,), (len(inits), width) if stacks else (width,)),
+                _variables.stacked(inits) if stacks else inits[0],
+                ((W_FSDP, *outer_axes), outer_axes if self.use_bias else None),
+                self._adapts("qkv"),
+                _variables.quantizers(child) if leads else noop_quantizer_set,
+            )
+            linears.append(linear)
+        child, axes = scope.push("out"), ((W_TP, W_FSDP), (W_NO_SHARD,) if self.use_bias else None)
+        shapes = (heads * self.head_dim,), (size,)
+        out = self._linear(child, shapes, init, axes, self._adapts("out"), _variables.quantizers(child))
+        scale = self.head_dim**-0.5 if self.scale_attn_logits else 1.0
+        own = len(linears) if memory_size is None else 1
+        return Multihead(
+            norm,
+            linears[:own],
+            linears[own:],
+            out,
+            heads,
+            groups,
+            self.head_dim,
+            _scores_of(self, scope, scale, mask, bias, deterministic),
+            self._angles if self.enable_rotary_pos_emb else None,
+            interleaved=self.enable_rotary_pos_emb and method == "consecutive",
+        )
+
+    @nn.nowrap
+    def _declare_cache(self, scope: Scope, tokens: tuple[int, ...], dtype: Any) -> list[Any]:
+        """`tokens` are the first two sizes of the longest input."""
+        shape = (*tokens, self.num_gqa_groups or self.num_attention_heads, self.head_dim)
+        stores = [scope.variable("cache", name, jnp.zeros, shape, dtype) for name in ("cached_key", "cached_value")]
+        return [*stores, scope.variable("cache", "cache_index", jnp.zeros, (), jnp.int32)]
+
+    @nn.nowrap
+    def _decoding(self, scope: Scope, block: Multihead, x: Array) -> Multihead:
+        """The block that appends to the cache. The call that creates the cache, for its own length, leaves it empty."""
+        created = not scope.has_variable("cache", "cached_key")
+        *stores, index = self._declare_cache(scope, x.shape[:2], x.dtype)
+        if created:
+            return block
+        axis, scores, start = 0 if self.transpose_batch_sequence else 1, block.scores, index.value
+        batch, count = _scores.line_shape(x, self.transpose_batch_sequence)
+        held, capacity = _scores.line_shape(stores[0].value, self.transpose_batch_sequence)
+        _checks.require(batch == held and count <= capacity, self, "the input", f"at most {held} x {capacity}", x.shape)
+        _checks.not_yet(self, **{"a SequenceDescriptor with decode": scores.lengths})
+
+        def remember(*new: Array) -> tuple[Array, Array]:
+            for store, heads in zip(stores, new, strict=True):
+                store.value = lax.dynamic_update_slice_in_dim(store.value, heads.astype(store.value.dtype), start, axis)
+            index.value = start + count
+            return stores[0].value.astype(x.dtype), stores[1].value.astype(x.dtype)
+
+        def present_rows(term: Array | None) -> Array | None:
+            whole = term is not None and term.ndim >= 2 and term.shape[-2] == capacity
+            return lax.dynamic_slice_in_dim(term, start, count, term.ndim - 2) if whole and term is not None else term
+
+        # The core refuses a length past the cache's end.
+        lengths = SequenceDescriptor.from_seqlens((jnp.full(batch, count), jnp.full(batch, start + count)))
+        scores = scores._replace(
+            mask_type="padding_causal_bottom_right",
+            lengths=lengths,
+            mask=present_rows(scores.mask),
+            bias=present_rows(scores.bias),
+        )
+        angles = functools.partial(self._angles, start=start) if block.angles else None
+        return block._replace(scores=scores, angles=angles, remember=remember)
+
+    @nn.compact
+    def __call__(
+        self,
+        inputs_q: Array,
+        inputs_kv: Array,
+        mask: Mask = None,
+        bias: Array | None = None,
+        *,
+        decode: bool = False,
+        deterministic: bool = False,
+    ) -> tuple[Array, Array | None]:
+        memory = None if inputs_kv is inputs_q else jnp.asarray(inputs_kv)
+        shapes = inputs_q.shape, inputs_kv.shape
+        _checks.require(inputs_q.ndim == inputs_kv.ndim == 3, self, "the inputs", "of three axes", shapes)
+        scope, x = scope_of(self), jnp.asarray(inputs_q)
+        block = self._declare(
+            scope, x.shape[-1], None if memory is None else memory.shape[-1], mask, bias, deterministic
+        )
+        if decode:
+            _checks.require(memory is None, self, "inputs_kv", "inputs_q itself with decode", "another array")
+            block = self._decoding(scope, block, x)
+        return block(x, memory, _blocks.Tokens(self.transpose_batch_sequence), self.return_layernorm_output)
+
+
+class RelativePositionBiases(nn.Module):
+    """T5's learned bias for each head and bucket of distances, as [1, heads, queries, keys]."""
+
+    num_buckets: int
+    max_distance: int
+    num_attention_heads: int
+    embedding_init: Initializer = nn.linear.default_embed_init
+    embedding_axes: Axes = ("heads", "relpos_buckets")
+    dtype: Any = jnp.float32
+
+    @nn.nowrap
+    def _declare(self, scope: Scope) -> Array:
+        shape = self.num_attention_heads, self.num_buckets
+        return _variables.parameter(scope, "rel_embedding", self.embedding_init, shape, self.dtype, self.embedding_axes)
+
+    @nn.nowrap
+    def _biases(self, table: Array, queries: int, keys: int, bidirectional: bool) -> Array:
+        ahead = np.arange(1 - queries, keys)  # of the key, from the query
+        buckets = self.num_buckets // 2 if bidirectional else self.num_buckets
+        distance, exact = np.abs(ahead) if bidirectional else np.maximum(-ahead, 0), buckets // 2
+        # T5 adds this epsilon, which decides the bucket of a distance on a boundary.
+        growth = np.log(distance.astype(np.float32) / exact + np.finfo(np.float32).eps) / np.log(
+            self.max_distance / exact
+        )
+        far = np.minimum(exact + (growth * (buckets - exact)).astype(np.int32), buckets - 1)
+        bucket = np.where(distance < exact, distance, far) + buckets * (bidirectional & (ahead > 0))
+        return table[:, bucket][None, :, jnp.arange(keys)[None] - jnp.arange(queries)[:, None] + queries - 1]
+
+    @nn.compact
+    def __call__(self, q_seqlen: int, k_seqlen: int, bidirectional: bool = True) -> Array:
+        return self._biases(self._declare(scope_of(self)), q_seqlen, k_seqlen, bidirectional)

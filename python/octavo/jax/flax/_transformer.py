@@ -1,0 +1,176 @@
+"""The transformer layer."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import Any
+
+import jax.numpy as jnp
+from flax import linen as nn
+from flax.core import Scope
+from jax import Array
+
+from octavo import _checks
+from octavo.jax import _blocks, _transformer
+from octavo.jax._placement import W_FSDP, W_JOINED, W_NO_SHARD, W_TP
+from octavo.jax.flax import _variables
+from octavo.jax.flax._attention import AttentionFields, Mask, MultiHeadAttention, RelativePositionBiases
+from octavo.jax.flax._dense import LayerNormMLP
+from octavo.jax.flax._variables import Initializer, scope_of
+
+
+class TransformerLayerType(Enum):
+    """A decoder also attends to an encoder's output. A decoder-only model is made of causal ENCODER layers."""
+
+    ENCODER = "encoder"
+    DECODER = "decoder"
+
+
+class TransformerLayer(AttentionFields):
+    """Self attention, in a decoder cross attention, and an MLP, each added to the stream."""
+
+    hidden_size: int = 512
+    mlp_hidden_size: int = 2048
+    num_attention_heads: int = 8
+    hidden_dropout: float = 0.1
+    hidden_dropout_dims: Sequence[int] = ()
+    attention_dropout: float = 0.1
+    intermediate_dropout: float = 0.0
+    intermediate_dropout_dims: Sequence[int] = ()
+    mha_kernel_init: Initializer | None = None
+    mlp_kernel_init: Initializer | None = None
+    mlp_activations: Sequence[str] = ("gelu",)
+    mlp_activation_params: Mapping[str, float] | None = None
+    apply_residual_connection_post_layernorm: bool = False
+    output_layernorm: bool = False
+    float32_attention_logits: bool = False
+    layer_type: TransformerLayerType = TransformerLayerType.ENCODER
+    self_attn_mask_type: str = "causal"
+    self_attn_bias_type: str | None = None
+    enable_relative_embedding: bool = True
+    relative_embedding: nn.Module | None = None
+    drop_path: float = 0.0
+
+    @nn.nowrap
+    def _shared(self, base: type[nn.Module]) -> dict[str, Any]:
+        """The fields of a base class, for a child that no scope is bound to."""
+        names = [field.name for field in dataclasses.fields(base) if field.name not in ("parent", "name")]
+        return {name: getattr(self, name) for name in names} | {"parent": None}
+
+    @nn.nowrap
+    def _is_decoder(self) -> bool:
+        return TransformerLayerType(self.layer_type) is TransformerLayerType.DECODER
+
+    @nn.nowrap
+    def _self_attention(self, scope: Scope) -> tuple[MultiHeadAttention, Scope]:
+        heads = _checks.size(self, "num_attention_heads", self.num_attention_heads)
+        _checks.require(self.hidden_size % heads == 0, self, "hidden_size", f"a multiple of {heads}", self.hidden_size)
+        module = MultiHeadAttention(
+            self.hidden_size // heads,
+            heads,
+            attention_dropout=self.attention_dropout,
+            input_layernorm=not self.output_layernorm,
+            kernel_init=self.mha_kernel_init,
+            attn_mask_type=self.self_attn_mask_type,
+            attn_bias_type=self.self_attn_bias_type,
+            **self._shared(AttentionFields),
+        )
+        return module, scope.push("self_attention" if self._is_decoder() else "attention")
+
+    @nn.nowrap
+    def _mlp(self) -> LayerNormMLP:
+        return LayerNormMLP(
+            intermediate_dim=self.mlp_hidden_size,
+            activations=self.mlp_activations,
+            activation_params=self.mlp_activation_params,
+            kernel_axes_1=(W_FSDP, W_JOINED, W_TP),
+            kernel_axes_2=(W_TP, W_FSDP),
+            bias_axes_1=(W_JOINED, W_TP),
+            bias_axes_2=(W_NO_SHARD,),
+            scale_axes=(W_NO_SHARD,),
+            ln_bias_axes=(W_NO_SHARD,),
+            intermediate_dropout_rate=self.intermediate_dropout,
+            intermediate_dropout_rng_name=self.dropout_rng_name,
+            intermediate_hidden_dropout_dims=self.intermediate_dropout_dims,
+            epsilon=self.layernorm_epsilon,
+            layernorm_type=self.layernorm_type,
+            zero_centered_gamma=self.zero_centered_gamma,
+            kernel_init=self.mlp_kernel_init,
+            use_bias=self.use_bias,
+            enable_low_rank_adaptation=self._adapts("mlp"),
+            **self._shared(_variables.Parameters),
+        )
+
+    @nn.nowrap
+    def _relative_bias(self, scope: Scope, length: int, dtype: Any) -> Array | None:
+        if not self.enable_relative_embedding:
+            return None
+        if self.relative_embedding is not None:
+            return jnp.asarray(self.relative_embedding(length, length, not self._is_decoder()), dtype)
+        init = nn.initializers.variance_scaling(1.0, "fan_avg", "uniform")
+        module = RelativePositionBiases(32, 128, self.num_attention_heads, init, dtype=self.dtype, parent=None)
+        table = module._declare(scope.push("relpos_bias"))
+        return module._biases(table, length, length, not self._is_decoder()).astype(dtype)
+
+    @nn.nowrap
+    def _declare(
+        self,
+        scope: Scope,
+        memory_size: int | None = None,
+        masks: tuple[Mask, Mask] = (None, None),
+        bias: Array | None = None,
+        deterministic: bool = True,
+        decoded: Array | None = None,
+    ) -> _transformer.Layer:
+        size, cross, output_norm = self.hidden_size, None, None
+        module, child = self._self_attention(scope)
+        attention = module._declare(child, size, None, masks[0], bias, deterministic)
+        if decoded is not None:
+            attention = module._decoding(child, attention, decoded)
+        if self._is_decoder():
+            module = module.clone(input_layernorm=True, attn_mask_type="padding", attn_bias_type="no_bias")
+            child = scope.push("encoder_decoder_attention")
+            cross = module._declare(child, size, memory_size or size, masks[1], None, deterministic)
+            if decoded is not None:
+                _checks.not_yet(
+                    self, **{"decode with a window or rotary embeddings in a DECODER": cross.angles or self.window_size}
+                )
+        mlp = self._mlp()._declare(scope.push("mlp"), size, deterministic)
+        if self.output_layernorm:
+            output_norm = _variables.norm(scope.push("output_layernorm"), size, self, self.layernorm_epsilon)
+        dropout, drop_path = (0.0, 0.0) if deterministic else (self.hidden_dropout, self.drop_path)
+        key = _variables.dropout_key(scope, self.dropout_rng_name, dropout, drop_path)
+        normed_residual, shared_axes = self.apply_residual_connection_post_layernorm, self.hidden_dropout_dims
+        return _transformer.Layer(
+            attention, cross, mlp, output_norm, normed_residual, dropout, shared_axes, drop_path, key
+        )
+
+    @nn.compact
+    def __call__(
+        self,
+        inputs: Array,
+        encoded: Array | None = None,
+        attention_mask: Mask = None,
+        encoder_decoder_mask: Mask = None,
+        deterministic: bool = False,
+        decode: bool = False,
+        max_decode_length: int | None = None,
+    ) -> Array:
+        scope, x = scope_of(self), jnp.asarray(inputs)
+        fits = x.ndim == 3 and x.shape[-1] == self.hidden_size
+        _checks.require(fits, self, "inputs", f"of three axes, the last of size {self.hidden_size}", x.shape)
+        if (encoded is not None) != self._is_decoder() or (encoded is None and encoder_decoder_mask is not None):
+            raise ValueError("TransformerLayer: encoded and its mask must be given to a DECODER, and to no other")
+        axis = 0 if self.transpose_batch_sequence else 1
+        length = x.shape[axis]
+        cache = scope.get_variable("cache", "self_attention" if self._is_decoder() else "attention") if decode else None
+        if cache is not None:
+            length = cache["cached_key"].shape[axis]
+            _checks.require(
+                max_decode_length in (None, length), self, "max_decode_length", f"{length}", max_decode_length
+            )
+        bias = self._relative_bias(scope, length, x.dtype)
+        memory_size = None if encoded is None else encoded.shape[-1]
+        masks = attention_mask, encoder_decoder_mask
+        layer = self._declare(scope, memory_size, masks, bias, deterministic, x if decode else None)
+        return layer(x, encoded, _blocks.Tokens(self.transpose_batch_sequence))
