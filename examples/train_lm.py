@@ -17,9 +17,10 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 import torch
 
 from lm import DemoError, checkpoint, report
-from lm.corpus import Corpus, python_text, read_text, split
+from lm.corpus import Corpus, split
 from lm.optimizers import OPTIMIZERS
 from lm.settings import BASELINE, MODELS, RECIPES, Settings
+from lm.text import python_text, read_text
 from lm.training import History, Trainer, identity
 
 PROMPT_BYTES = 24

@@ -1,66 +1,13 @@
-"""Text as bytes: reading it, holding some of it out, and putting the rest in batches."""
+"""Holding some of a text out, and putting the rest in batches."""
 
-import codecs
 import hashlib
-import os
-import sysconfig
 from dataclasses import dataclass
-from pathlib import Path
-from pydoc_data.topics import topics
 
 import torch
 
 from lm import DemoError
 
 HOLD_OUT_EVERY = 20
-
-# Installed packages and test suites differ between machines, `encodings` is tables, and the topics are added as prose.
-_SKIPPED_FOLDERS = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
-
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-
-
-def python_text() -> bytes:
-    """This interpreter's documentation topics and standard-library sources, in a fixed order."""
-    parts = [topics[name].encode() for name in sorted(topics)]
-    for folder, children, files in os.walk(sysconfig.get_path("stdlib")):
-        children[:] = sorted(set(children) - _SKIPPED_FOLDERS)
-        paths = (Path(folder, name) for name in sorted(files) if name.endswith(".py"))
-        parts += [path.read_bytes() for path in paths if path.is_file()]
-    return b"\n".join(parts).replace(b"\r\n", b"\n")
-
-
-def read_text(path: Path, encoding: str | None = None) -> bytes:
-    """The file's text as UTF-8 with LF line ends, so that how it was saved does not change what is learnt."""
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise DemoError(f"--text: cannot read {path}: {error.strerror}") from error
-    encoding = encoding or next((name for mark, name in _BYTE_ORDER_MARKS.items() if raw.startswith(mark)), "utf-8")
-    try:
-        text = raw.decode(encoding)
-    except LookupError as error:
-        raise DemoError(f"--encoding: expected a text encoding such as cp1252, got {encoding!r}") from error
-    except UnicodeError as error:
-        raise DemoError(
-            f"--text: {path} is not {encoding} text ({error}); name its encoding, as in --encoding cp1252"
-        ) from error
-    if "\0" in text:
-        raise DemoError(
-            f"--text: {path} holds NUL bytes, so it is binary or UTF-16 without a byte-order mark; "
-            "for the latter pass --encoding utf-16-le or utf-16-be"
-        )
-    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if not text.strip():
-        raise DemoError(f"--text: {path} is empty")
-    return text.encode(errors="replace")
 
 
 @dataclass(frozen=True)

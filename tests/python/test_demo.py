@@ -18,6 +18,7 @@ train_lm = importlib.import_module("train_lm")
 checkpoint, corpus, report, settings, training = (
     importlib.import_module(f"lm.{name}") for name in ("checkpoint", "corpus", "report", "settings", "training")
 )
+reading = importlib.import_module("lm.text")
 
 CPU = torch.device("cpu")
 WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog", "café\n"]
@@ -217,18 +218,18 @@ def test_shortest_text_trains(demo, text, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 def test_marked_encodings_and_line_ends_read_alike(text, encoding, newline):
     text.write_bytes(("\ufeff" + TEXT.replace("\n", newline)).encode(encoding))
-    assert corpus.read_text(text) == TEXT.encode()
+    assert reading.read_text(text) == TEXT.encode()
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-be"])
 def test_named_encoding_is_used(text, encoding):
     text.write_bytes(TEXT.encode(encoding))
-    assert corpus.read_text(text, encoding) == TEXT.encode()
+    assert reading.read_text(text, encoding) == TEXT.encode()
 
 
 def test_default_text_lasts_the_100m_model_about_one_pass():
     model = settings.MODELS["100m"]
-    rows = corpus.split(corpus.python_text(), model.context, model.validation_tokens, CPU)
+    rows = corpus.split(reading.python_text(), model.context, model.validation_tokens, CPU)
     assert model.steps * model.batch < 1.2 * len(rows.train)
 
 
