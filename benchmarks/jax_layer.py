@@ -129,7 +129,7 @@ def largest_error(x: Array, results: Any, expected: Any) -> Array:
     def parts(y: Array, dx: Array, gradients: Any) -> list[Array]:
         return [y.astype(jnp.float32) - x, *(leaf.astype(jnp.float32) for leaf in jax.tree.leaves((dx, gradients)))]
 
-    pairs = zip(parts(*results[:2], plain_parameters(results[2])), parts(*expected), strict=True)
+    pairs = zip(parts(results[0], results[1], plain_parameters(results[2])), parts(*expected), strict=True)
     return jnp.stack([jnp.linalg.norm(got - want) / jnp.linalg.norm(want) for got, want in pairs]).max()
 
 

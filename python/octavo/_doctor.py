@@ -50,6 +50,18 @@ def _import_torch(problems: list[str]) -> Any:
     return torch
 
 
+def _test_jax(problems: list[str]) -> list[dict[str, Any]]:
+    if util.find_spec("jax") is None:
+        return []
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # a GPU may be in use
+    try:
+        results: list[dict[str, Any]] = importlib.import_module("octavo.jax._self_test").self_test()
+    except Exception as error:  # JAX raises RuntimeError for a jaxlib that does not fit it, and for a broken plugin
+        problems.append(f"octavo.jax cannot be used: {error}")
+        return []
+    return results
+
+
 def _overwritten_cudnn(cuda: str) -> list[str]:
     found = [metadata.distribution(wheel) for wheel in _CUDNN_WHEELS if _installed(wheel)]
     if len(found) < 2 or found[0].locate_file("") != found[1].locate_file(""):
@@ -77,8 +89,11 @@ def examine() -> Report:
 
     gpus = [device["device"] for device in report["devices"] if not device["problem"]]
     report["self_test"] = []
+    report["jax_self_test"] = _test_jax(problems)
+    if gpus and {result["device"] for result in report["jax_self_test"]} == {"cpu"}:
+        notes.append('JAX does not use the GPU. Run `pip install "jax[cuda13]"` if it should.')
     if torch is None:
-        notes.append("The self-test needs PyTorch. Run `pip install torch`.")
+        notes.append("The self-test of every recipe needs PyTorch. Run `pip install torch`.")
     else:
         if gpus and not torch.cuda.is_available():
             problems.append(
@@ -88,7 +103,7 @@ def examine() -> Report:
         from octavo.pytorch._self_test import self_test
 
         report["self_test"] = self_test(gpus)
-    for result in report["self_test"]:
+    for result in report["self_test"] + report["jax_self_test"]:
         if result["problem"] and not any(known in result["problem"] for known in problems):
             problems.append(result["problem"])
 
@@ -103,6 +118,10 @@ def examine() -> Report:
 
 def _capability(number: int) -> str:
     return f"{number // 10}.{number % 10}"
+
+
+def _outcome(result: dict[str, Any]) -> str:
+    return "FAILED" if result["problem"] else f"ok, {result['error']:.1e}"
 
 
 def render(report: Report) -> str:
@@ -135,9 +154,12 @@ def render(report: Report) -> str:
     if report["self_test"]:
         lines += ["", "Self-test (relative error; the CPU against PyTorch in FP32, a GPU against the CPU)"]
     for result in report["self_test"]:
-        outcome = "FAILED" if result["problem"] else f"ok, {result['error']:.1e}"
         path = "; ".join(filter(None, [result["path"] == "native" and "native", result["reason"]]))
-        lines.append(f"  {result['device']:<8}{result['name']:<24}{outcome:<13}{path}")
+        lines.append(f"  {result['device']:<8}{result['name']:<24}{_outcome(result):<13}{path}")
+    if report["jax_self_test"]:
+        lines += ["", "Self-test of JAX (relative error against plain JAX in FP32)"]
+    for result in report["jax_self_test"]:
+        lines.append(f"  {result['device']:<8}{result['name']:<24}{_outcome(result)}")
     lines += ["", *(f"Note: {note}" for note in report["notes"])]
     lines += [f"Problem: {problem}" for problem in report["problems"]] or ["No problems."]
     return "\n".join(lines)

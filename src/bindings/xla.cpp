@@ -142,13 +142,15 @@ void execute(const XLA_FFI_CallFrame& frame, DLDevice device, void* stream) {
 
 template <DLDeviceType kDevice>
 XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) noexcept {
-  const XLA_FFI_Api& api = *frame->api;
   if (frame->extension_start != nullptr && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
     XLA_FFI_Metadata& metadata = *reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start)->metadata;
-    metadata.api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR, api.api_version.minor_version};
+    // An XLA of version 0.1 does not say so here.
+    const int minor = frame->api != nullptr ? frame->api->api_version.minor_version : 1;
+    metadata.api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR, minor};
     metadata.traits = 0;
     return nullptr;
   }
+  const XLA_FFI_Api& api = *frame->api;
   XLA_FFI_Stream_Get_Args stream{XLA_FFI_Stream_Get_Args_STRUCT_SIZE, nullptr, frame->ctx};
   XLA_FFI_DeviceOrdinal_Get_Args ordinal{XLA_FFI_DeviceOrdinal_Get_Args_STRUCT_SIZE, nullptr, frame->ctx};
   if constexpr (kDevice == kDLCUDA) {

@@ -177,3 +177,18 @@ def test_an_undescribed_mesh_is_not_silent():
         assert_close(jax.jit(dense)(x, X[1].T), X[0] @ X[1].T)
     with te.autocast(mesh_resource=te.MeshResource("data")), pytest.raises(ValueError, match="one of the mesh's"):
         jax.jit(dense)(x, X[1].T)
+
+
+@pytest.mark.parametrize(("name", "columnwise"), [("current", True), ("block", True), ("mxfp8", False)])
+def test_quantize_is_split_by_rows(name, columnwise):
+    x, quantizer = normal(4, 128, 40), te.QuantizerSet.create(plain.RECIPES[name]).x
+
+    def run(x):
+        quantized = te.quantize(x, quantizer, columnwise=columnwise)
+        return quantized.parts, quantized.dequantize()
+
+    with te.autocast(mesh_resource=RESOURCES["dp"]):
+        sharded = jax.device_put(x, NamedSharding(mesh_of(4), P("a")))
+        compiled = jax.jit(run).lower(sharded).compile()
+    assert_close(compiled(sharded), jax.jit(run)(x), 0)
+    assert collectives(compiled) == ({"all-reduce": [1, 1]} if name == "current" else {})

@@ -3,8 +3,12 @@
 from collections.abc import Mapping as _Mapping
 from typing import Any as _Any
 
-from octavo.jax import _jaxlib, activation, attention, dense, layernorm, layernorm_dense, layernorm_mlp  # noqa: F401
+from octavo.jax import _jaxlib  # noqa: F401 (it checks JAX before anything else imports that)
+
+# isort: split
+from octavo.jax import activation, attention, dense, layernorm, layernorm_dense, layernorm_mlp
 from octavo.jax._autocast import MeshResource, autocast, fp8_autocast
+from octavo.jax._orthogonalize import orthogonalize
 from octavo.jax._quantizers import QuantizedArray, Quantizer, QuantizerSet, noop_quantizer_set, quantize
 from octavo.jax._scaling import combine_by_max
 
@@ -24,6 +28,7 @@ __all__ = [
     "layernorm_dense",
     "layernorm_mlp",
     "noop_quantizer_set",
+    "orthogonalize",
     "quantize",
     "update_collections",
 ]

@@ -20,7 +20,7 @@ from octavo.jax._request import Local, Output, Request
 _NORMALIZATIONS = {"layernorm": "LayerNorm", "rmsnorm": "RMSNorm"}
 _CURVES = {"gelu": "geglu", "silu": "swiglu", "relu": "reglu", "qgelu": "qgeglu", "srelu": "sreglu"}
 _SPELLINGS = {"quick_gelu": "qgelu", "squared_relu": "srelu", "swish": "silu"}
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[tuple[str, ...], str] = {
     **{(curve,): curve for curve in _CURVES},
     **{(curve, "linear"): gated for curve, gated in _CURVES.items()},
     ("sigmoid", "linear"): "glu",

@@ -3,6 +3,7 @@
 Nothing here starts a back end, since a program may configure JAX after its imports.
 """
 
+import importlib
 import re
 from collections.abc import Callable, Collection, Hashable
 from contextlib import AbstractContextManager
@@ -66,18 +67,19 @@ def varying(*arrays: jax.Array) -> frozenset[str]:
 
 def vary(array: jax.Array, names: Collection[str]) -> jax.Array:
     """Marks an array as differing along these axes, which makes its gradient a sum over them."""
-    if missing := tuple(sorted(set(names) - varying(array))):
-        lax = _jax.lax
-        array = lax.pcast(array, missing, to="varying") if hasattr(lax, "pcast") else lax.pvary(array, missing)
-    return array
+    missing, lax = tuple(sorted(set(names) - varying(array))), _jax.lax
+    if not missing:
+        return array
+    result: jax.Array = lax.pcast(array, missing, to="varying") if hasattr(lax, "pcast") else lax.pvary(array, missing)
+    return result
 
 
-def reshard(array: jax.Array, sharding: jax.sharding.NamedSharding) -> jax.Array:
-    if hasattr(jax.sharding, "reshard"):
-        array = _jax.sharding.reshard(array, sharding)
-    else:
-        array = __import__("jax.experimental.shard", fromlist=["reshard"]).reshard(array, sharding)
-    return array
+def reshard(array: jax.Array, sharding: Any) -> jax.Array:
+    module: Any = importlib.import_module(
+        "jax.sharding" if hasattr(jax.sharding, "reshard") else "jax.experimental.shard"
+    )
+    result: jax.Array = module.reshard(array, sharding)
+    return result
 
 
 def entered_mesh() -> Any:

@@ -57,7 +57,7 @@ class Placement:
         kinds = dict(zip(mesh.axis_names, mesh.axis_types, strict=True)) if mesh is not None else {}
         self.free = frozenset(name for name, kind in kinds.items() if kind != AxisType.Manual)
         self.explicit = frozenset(name for name, kind in kinds.items() if kind == AxisType.Explicit)
-        self.mesh = mesh if self.free else None
+        self.mesh: Any = mesh if self.free else None
         self._automatic = {name for name in self.free - self.explicit if mesh.shape[name] > 1}
         resource = _autocast.scope.get().resource
         if resource is None and self._automatic:
@@ -87,9 +87,16 @@ class Placement:
         spec = tuple(jax.typeof(array).sharding.spec)
         typed = _names(spec[axis % array.ndim]) if axis % array.ndim < len(spec) else ()
         names = tuple(name for name in typed if self.size((name,)) > 1) + self.resolve(hint)
-        while (array.shape[axis] if size is None else size) % self.size(names):
+        return self.dividing(names, array.shape[axis] if size is None else size)
+
+    def dividing(self, names: Names, size: int) -> Names:
+        while size % self.size(names):
             names = names[:-1]
         return names
+
+    def like(self, array: Array, other: Array) -> Array:
+        """Laid out over the explicit axes as `other` is."""
+        return _jaxlib.reshard(array, jax.typeof(other).sharding) if self.explicit else array
 
     def each(self, array: Array, hints: Axes, argument: str) -> list[Names]:
         """Those of every axis. A mesh axis serves the first that asks for it."""

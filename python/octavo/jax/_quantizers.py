@@ -12,9 +12,9 @@ from jax import Array, lax
 from octavo import _checks
 from octavo.jax import _autocast, _scaling
 from octavo.jax._native import Arrays
-from octavo.jax._placement import Placement
-from octavo.jax._request import Request
-from octavo.recipe import Recipe, _Quantizer, _Settings
+from octavo.jax._placement import BATCH, Names, Placement
+from octavo.jax._request import Output, Request
+from octavo.recipe import _OPERANDS, Recipe, _options, _Quantizer, _Settings
 
 _DECODING = ("scheme", "square", "row_scaled", "power_of_two")
 
@@ -43,6 +43,17 @@ class Quantizer(_Quantizer):
     def _translate(self) -> dict[str, str | float]:
         return {name: value for name, value in vars(self).items() if value}
 
+    def _row_split(self, placement: Placement, x: Array, rows: int, columnwise: bool) -> Names:
+        """The mesh axes of the batch, if the devices' own codes and scales make up those of the whole."""
+        whole = self.scheme == "nv" or (columnwise and (self.scheme in ("row", "mx") or self.square))
+        unit = 16 if self.scheme in ("tensor", "row") else 128
+        return () if whole or rows % unit or x.ndim < 2 else placement.of(x, 0, BATCH, math.gcd(len(x), rows // unit))
+
+    def _split(self, part: str, names: Names) -> tuple[Names, ...]:
+        """That of a part, where the rows are split."""
+        across = part == "columnwise" or (part == "rowwise.block_scales" and self.scheme == "block" and not self.square)
+        return () if part == "scale_inv" else ((), names) if across else (names,)
+
     def round(self, x: Array, key: Array | None = None) -> Array:
         """`x` quantized and decoded again. The gradient passes straight through."""
         x = jnp.asarray(x)
@@ -64,15 +75,18 @@ class QuantizedArray:
         if copy == "columnwise" and self.quantizer.hadamard:
             raise NotImplementedError("dequantize: a column-wise copy holds the Hadamard transform of the values")
         sizes = (math.prod(self.shape[:-1]), self.shape[-1])[:: 1 if copy == "rowwise" else -1]
-        request = Request("dequantize", Placement(self.parts[copy]))
-        request.add("x", self.parts[copy])
-        request.add("x.scale_inv", self.parts.get("scale_inv", self.parts.get(f"{copy}.scale_inv")))
-        request.add("x.block_scales", self.parts.get(f"{copy}.block_scales"))
+        placement = Placement(self.parts[copy])
+        names = self.quantizer._row_split(placement, self.parts[copy], sizes[0], False) if copy == "rowwise" else ()
+        request = Request("dequantize", placement)
+        for part, array in self.parts.items():
+            if part.startswith(copy) or part == "scale_inv":
+                name = "x.scale_inv" if part == "scale_inv" else part.replace(copy, "x")
+                request.add(name, array, self.quantizer._split(part, names))
         decoding = {name: getattr(self.quantizer, name) for name in _DECODING}
         decoding["row_scaled"] &= copy == "rowwise"
-        request.add_options("x.", rows=sizes[0], columns=sizes[1], **decoding)
+        request.add_options("x.", rows=sizes[0] // placement.size(names), columns=sizes[1], **decoding)
         request.add_options(dtype=self.dtype)
-        y = request.run()["y"]
+        y = request.run(Output("y", sizes, (names,)))["y"]
         return (y if copy == "rowwise" else y.T).reshape(self.shape)
 
 
@@ -87,11 +101,22 @@ def quantize(
     _checks.require(rowwise or columnwise, "quantize", "rowwise or columnwise", "True", False)
     _checks.require(key is not None or not quantizer.stochastic, "quantize", "key", "given to round at random", key)
     x = lax.stop_gradient(jnp.asarray(x))
-    request = Request("quantize", Placement(x))
+    placement = Placement(x)
+    names = quantizer._row_split(placement, x, math.prod(x.shape[:-1]), columnwise)
+    request = Request("quantize", placement)
     request.add("x", x)
     request.add_seed(key if quantizer.stochastic else None)
     request.add_options(rowwise=int(rowwise), columnwise=int(columnwise), **quantizer._translate())
-    return QuantizedArray(request.run(), quantizer, x.shape, x.dtype)
+    if not names:
+        return QuantizedArray(request.run(), quantizer, x.shape, x.dtype)
+
+    shapes = {part: kind.shape for part, kind in jax.eval_shape(request.run).items()}
+    request.add("x", x, [names])
+    if quantizer.scheme == "tensor":
+        rule = " ".join(option for name in _OPERANDS for option in _options(f"{name}.", **quantizer._translate()))
+        request.add("scale", _scaling.measured(rule, (), [x, None, None])[0, :1])
+    outputs = [Output(part, shape, quantizer._split(part, names), alike=True) for part, shape in shapes.items()]
+    return QuantizedArray(request.run(*outputs), quantizer, x.shape, x.dtype)
 
 
 @jax.tree_util.register_dataclass
@@ -119,7 +144,7 @@ class QuantizerSet:
         return dict(option.split("=") for option in self._settings.options.split()) if self._settings else {}
 
     def _quantizer(self, operand: str) -> Quantizer | None:
-        kinds = {entry.name: type(entry.default) for entry in dataclasses.fields(Quantizer)}
+        kinds: dict[str, Any] = {entry.name: type(entry.default) for entry in dataclasses.fields(Quantizer)}
         own = {key.partition(".")[2]: value for key, value in self._options().items() if key.startswith(operand + ".")}
         return Quantizer(**{key: kinds[key](value) for key, value in own.items()}) if own else None
 

@@ -27,6 +27,7 @@ class Output(NamedTuple):
     shape: tuple[int, ...]
     split: tuple[Names, ...] = ()
     scattered: tuple[Names, ...] = ()  # axes of the sum whose devices each get a part of it
+    alike: bool = False  # devices that do not split it have the same values, and not terms of a sum
 
 
 class _Input(NamedTuple):
@@ -78,7 +79,7 @@ def _finished(call: _Call, output: Output, array: Array) -> Array:
     for axis, names in enumerate(output.scattered):
         array = lax.psum_scatter(array, names, scatter_dimension=axis, tiled=True) if names else array
     summed = without(call.names, sum(output.split + output.scattered, ()))
-    return lax.psum(array, summed) if summed else array
+    return (lax.pmax if output.alike else lax.psum)(array, summed) if summed else array
 
 
 def _run_locally(call: _Call, *arrays: Array) -> Arrays:

@@ -127,6 +127,18 @@ def spread(scaling: Array, names: tuple[str, ...]) -> Array:
     return _jaxlib.vary(scaling, names)
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def repeated(scaling: Array, groups: int) -> Array:
+    """One `scaling` for all groups of a grouped product."""
+    return jnp.tile(scaling, (1, groups))
+
+
+repeated.defvjp(
+    lambda scaling, groups: (repeated(scaling, groups), None),
+    lambda groups, _, found: (found.reshape(2, groups, -1).max(1),),
+)
+
+
 def _largest(amaxes: Array, names: tuple[str, ...]) -> Array:
     """A collective may pass over NaN. Infinity marks an overflow just as well."""
     return lax.pmax(jnp.where(jnp.isnan(amaxes), jnp.inf, amaxes), names) if names else amaxes
@@ -135,12 +147,12 @@ def _largest(amaxes: Array, names: tuple[str, ...]) -> Array:
 spread.defvjp(lambda scaling, names: (spread(scaling, names), None), lambda names, _, found: (_largest(found, names),))
 
 
-def _measured(op: Op, names: tuple[str, ...], operands: list[Array | None]) -> Array:
+def measured(options: str, names: tuple[str, ...], operands: list[Array | None]) -> Array:
     """A `scaling` with the scales that one device would take from these operands."""
     amaxes = [jnp.abs(lax.stop_gradient(x)).max(initial=0).astype(jnp.float32) for x in operands if x is not None]
     largest = iter(_largest(jnp.stack(amaxes), names))
     row = jnp.stack([jnp.float32(0) if x is None else next(largest) for x in operands])
-    recipe = " ".join(option for option in op.options.split() if option.startswith(("input.", "weight.", "gradient.")))
+    recipe = " ".join(option for option in options.split() if option.startswith(("input.", "weight.", "gradient.")))
     return _updated(recipe, jnp.stack([jnp.zeros_like(row), row]))
 
 
@@ -149,8 +161,11 @@ def call_with_shared_scales(names: tuple[str, ...], op: Op, inputs: Arrays) -> A
     varying = _jaxlib.varying(*inputs.values())
 
     def add_gradient_scale(op: Op, kept: Arrays, gradients: Arrays) -> Arrays:
-        return {"scaling": kept["scaling"] + _jaxlib.vary(_measured(op, names, [None, None, gradients["y"]]), varying)}
+        return {
+            "scaling": kept["scaling"]
+            + _jaxlib.vary(measured(op.options, names, [None, None, gradients["y"]]), varying)
+        }
 
-    scaling = _jaxlib.vary(_measured(op, names, [inputs["x"], inputs["weight"], None]), varying)
+    scaling = _jaxlib.vary(measured(op.options, names, [inputs["x"], inputs["weight"], None]), varying)
     op = op._replace(options=op.options + " record_amax=0", before_backward=add_gradient_scale)
     return _native.call(op, inputs | {"scaling": scaling})

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from octavo import _checks
-from octavo.jax import _blocks
+from octavo.jax import _autocast, _blocks
 from octavo.jax._placement import BATCH, HEAD, Names, Placement, without
 from octavo.jax._request import Output, Request
 from octavo.jax._sequences import SequenceDescriptor, call_with_lengths
+from octavo.recipe import _of_attention
 
 
 class AttnBiasType(Enum):
@@ -118,6 +119,7 @@ def attend(q: Array, k: Array, v: Array, scores: Scores, sequence_first: bool = 
     for port, x in zip("qkv", (q, k, v), strict=True):
         request.add(port, x, split)
     request.add_options(layout="thd" if scores.segments else "sbhd" if sequence_first else "bshd")
+    request.add_options(fp8_dpa=_of_attention(_autocast.scope.get().settings) is not None)
     scores.add_to(request, "", [line_shape(x, sequence_first) for x in (q, k)], batch, heads)
     return request.run(Output("y", (*q.shape[:3], v.shape[3]), tuple(split)))["y"]
 

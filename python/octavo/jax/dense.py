@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from octavo import _checks
-from octavo.jax import _blocks
-from octavo.jax._placement import Axes, Placement
+from octavo.jax import _blocks, _jaxlib, _scaling
+from octavo.jax._placement import BATCH, W_TP, Axes, Placement, without
 from octavo.jax._quantizers import QuantizerSet, chosen
+from octavo.jax._request import Output
 
-__all__ = ["dense", "dot_general"]
+__all__ = ["dense", "dot_general", "grouped_dense"]
 
 _Dims = tuple[Sequence[int], Sequence[int]]
 
@@ -82,4 +83,59 @@ def dot_general(
     for _ in batch[0]:
         product = jax.vmap(product)
     y = product(*operands)
-    return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
+    return y if out_sharding is None else _jaxlib.reshard(y, out_sharding)
+
+
+def grouped_dense(
+    x: Array,
+    kernel: Array,
+    group_sizes: Array,
+    contracting_dims: _Dims = ((1,), (1,)),
+    bias: Array | None = None,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+    group_offset: None = None,
+    quantizer_set: QuantizerSet | None = None,
+    kernel_fsdp_info: tuple[str | None, int] = (None, -1),
+    *,
+    kernel_axes: Axes = None,
+) -> Array:
+    """Each run of `group_sizes[g]` rows of `x` times `kernel[g]`, plus `bias[g]`. Rows after the last run give zeros.
+
+    The kernel is [groups, in, out], or with `contracting_dims=((1,), (2,))` [groups, out, in], which spares a copy.
+    """
+    _checks.not_yet("grouped_dense", group_offset=group_offset)
+    x, kernel, sizes = jnp.asarray(x), jnp.asarray(kernel), jnp.asarray(group_sizes)
+    x, dims = x.astype(preferred_element_type or x.dtype), tuple(map(tuple, contracting_dims))
+    known = ((1,), (1,)), ((1,), (2,))
+    _checks.require(dims in known, "grouped_dense", "contracting_dims", f"one of {known}", contracting_dims)
+    fits = x.ndim == 2 and kernel.ndim == 3 and sizes.shape == kernel.shape[:1] and sizes.dtype.kind in "iu"
+    expected = "[rows, in], [groups, in, out] and integers [groups]"
+    _checks.require(fits, "grouped_dense", "x, kernel and group_sizes", expected, (x.shape, kernel.shape, sizes.shape))
+    order = (0, 2, 1) if dims == known[0] else (0, 1, 2)
+    if not kernel_axes:
+        kernel_axes = [W_TP if axis == order[1] else None for axis in range(3)]
+        if kernel_fsdp_info[0] is not None:
+            kernel_axes[kernel_fsdp_info[1]] = kernel_fsdp_info[0]
+    linear = _blocks.Linear(kernel.transpose(order), None, chosen(quantizer_set), _permuted(kernel_axes, order))
+    placement = Placement(x, kernel)
+    rows = placement.of(x, 0, BATCH)
+    (_, outer, inner), gathered = linear.split(placement, [rows])
+    rows = without(rows, outer + inner)
+
+    request = _blocks.start("grouped_linear", placement, x)
+    request.add("x", x, [rows, inner])
+    request.add("weight", linear.kernel, [(), outer, inner], gathered=gathered)
+    if (shards := placement.size(rows)) > 1:
+        # Each device takes the part of each run that falls into its rows. Bad sizes stay bad, for the core to refuse.
+        each, ends = len(x) // shards, jnp.pad(sizes.cumsum(), (1, 0))
+        own = jnp.diff(jnp.clip(ends[None] - each * jnp.arange(shards)[:, None], 0, each))
+        sizes = jnp.where((sizes < 0).any() | (ends[-1] > len(x)), -1, own)
+    request.add("counts", sizes.astype(jnp.int32), [rows], merged=[sizes.ndim])
+    if bias is not None:  # of the devices that share a sum, the first adds it
+        terms = jnp.pad(jnp.asarray(bias)[None], [(0, placement.size(inner) - 1)] + [(0, 0)] * bias.ndim)
+        request.add("bias", terms, [inner, (), outer], merged=[2])
+    linear.quantizers._add_to(request, "")
+    if "scaling" in request.arrays:
+        request.add("scaling", _scaling.repeated(request.arrays["scaling"], len(kernel)))
+    return request.run(Output("y", (len(x), linear.kernel.shape[1]), (rows, outer)))["y"]

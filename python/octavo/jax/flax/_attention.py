@@ -174,7 +174,7 @@ class MultiHeadAttention(AttentionFields):
         rates = (
             np.repeat(1 / periods, 2) if self.rotary_pos_emb_group_method == "consecutive" else np.tile(1 / periods, 2)
         )
-        return jnp.outer((start + jnp.arange(count)).astype(jnp.float32), rates.astype(np.float32))
+        return jnp.outer((start + jnp.arange(count)).astype(jnp.float32), jnp.asarray(rates, jnp.float32))
 
     @nn.nowrap
     def _declare(

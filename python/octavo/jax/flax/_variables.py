@@ -46,7 +46,7 @@ def scope_of(module: nn.Module) -> Scope:
 
 
 def parameter(scope: Scope, name: str, init: Initializer, shape: Shape, dtype: Any, axes: Axes) -> Array:
-    value: Array = scope.param(name, nn.with_logical_partitioning(init, axes), shape, dtype)
+    value: Any = scope.param(name, nn.with_logical_partitioning(init, axes), shape, dtype)
     return jnp.asarray(value)
 
 

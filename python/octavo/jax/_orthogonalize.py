@@ -1,0 +1,69 @@
+"""Newton-Schulz orthogonalization, of whole and of sharded matrices."""
+
+import functools
+import itertools
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from octavo import _checks, _newton_schulz
+from octavo.jax import _blocks, _jaxlib, _native
+from octavo.jax._native import Arrays, Op
+from octavo.jax._placement import Axes, Names, Placement
+from octavo.jax._request import Local, Output
+
+
+def _by_gram_matrices(names: Names, op: Op, inputs: Arrays) -> Arrays:
+    """Devices that split a matrix's long axis exchange only their norms and their shares of its Gram matrix."""
+    varying = _jaxlib.varying(inputs["x"])
+
+    def stage(number: int, **given: Array) -> Arrays:
+        more = {name: _jaxlib.vary(array, varying) for name, array in given.items()}
+        return _native.call(op._replace(options=f"{op.options} stage={number}"), inputs | more)
+
+    norms = stage(0)["norms"]
+    unit = jnp.maximum(lax.pmax(lax.stop_gradient(norms), names), jnp.finfo(jnp.float32).tiny)  # squares could overflow
+    results = stage(1, norms=unit * jnp.sqrt(lax.psum(jnp.square(norms / unit), names)))
+    numbers = itertools.count(2)
+    while "y" not in results:
+        results = stage(next(numbers), state=results["next_state"], gram=lax.psum(results["next_gram"], names))
+    return results
+
+
+@functools.cache
+def _sharded(names: Names) -> Local:
+    return functools.partial(_by_gram_matrices, names)
+
+
+def orthogonalize(
+    x: Array,
+    num_iterations: int = 5,
+    coefficients: _newton_schulz.Coefficients = None,
+    *,
+    axes: Axes = None,
+    accurate: bool = False,
+    safety: float = 1.0,
+    eps: float = 0.0,
+) -> Array:
+    """The singular vectors of each matrix of `x`, [..., rows, columns], with singular values near 1.
+
+    `coefficients` is the name of a set or a triple for each iteration. `accurate` computes in FP32 instead of FP16.
+    `axes` names the axes, as for a kernel. There is no gradient.
+    """
+    x = jnp.asarray(x)
+    _checks.require(x.ndim >= 2, "orthogonalize", "x", "of shape [..., rows, columns]", x.shape)
+    options = _newton_schulz.options("orthogonalize", num_iterations, coefficients, safety, accurate, eps)
+    placement = Placement(x)
+    *stack, rows, columns = placement.each(x, axes, "axes")
+    tall = x.shape[-2] > x.shape[-1] or (x.shape[-2] == x.shape[-1] and bool(rows))
+    names = placement.dividing(rows + columns, max(x.shape[-2:]))
+    split = (*stack, names, ()) if tall else (*stack, (), names)
+    request = _blocks.start("orthogonalize_shard" if names else "orthogonalize", placement, x)
+    request.op = request.op._replace(refusal="there is no gradient for x; use lax.stop_gradient")
+    request.add("x", x, split)
+    request.add_options(**dict(option.split("=") for option in options.split()))
+    if names:
+        request.add_options(split="rows" if tall else "columns")
+        request.local = _sharded(names)
+    y = request.run(Output("y", x.shape, split))["y"]
+    return placement.like(y, x)
