@@ -182,10 +182,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=[name for name, shape in SHAPES.items() if shape.llama], default="8b")
     parser.add_argument("--recipes", nargs="+", choices=list(RECIPES), default=list(RECIPES))
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=10, help="in one round")
     arguments = parser.parse_args()
     shape = SHAPES[arguments.shape]
-    print(report(measure(prepare(shape, arguments.recipes), arguments.rounds, shape.steps)))
+    print(report(measure(prepare(shape, arguments.recipes), arguments.rounds, arguments.steps)))
 
 
 if __name__ == "__main__":

@@ -192,3 +192,16 @@ def test_quantize_is_split_by_rows(name, columnwise):
         compiled = jax.jit(run).lower(sharded).compile()
     assert_close(compiled(sharded), jax.jit(run)(x), 0)
     assert collectives(compiled) == ({"all-reduce": [1, 1]} if name == "current" else {})
+
+
+def test_tensor_parallelism_inside_a_shard_map():
+    def product(kernel, x):
+        return dense(x, kernel, None, ((2,), (0,)))
+
+    def staged(kernel, x):
+        return jax.shard_map(product, mesh=mesh, in_specs=(P(), P("a")), out_specs=P("a"), axis_names={"a"})(kernel, x)
+
+    mesh, arguments = mesh_of(2, 2), (normal(64, 64), X, DY)
+    with te.autocast(mesh_resource=te.MeshResource(tp_resource="b")):
+        actual = jax.jit(step(staged))(*arguments)
+    assert_close(actual, jax.jit(step(lambda kernel, x: x @ kernel))(*arguments))

@@ -60,23 +60,25 @@ class _Port(NamedTuple):
     written: bool
 
 
-def _devices() -> tuple[int, ...]:
+def _devices() -> tuple[tuple[int, int], ...]:
     """Where a program that is traced now may run. Only its lowering will tell, which is too late for shapes."""
     default = jax.config.jax_default_device  # type: ignore[attr-defined]
     platform = jax.default_backend() if default is None else getattr(default, "platform", default)
-    return (_CUDA, _CPU) if platform in ("gpu", "cuda") else (_CPU,)
+    if platform not in ("gpu", "cuda"):
+        return ((_CPU, 0),)
+    return (_CUDA, jax.local_devices(backend="cuda")[0].local_hardware_id), (_CPU, 0)
 
 
 @jax.tree_util.register_static
 class Plan:
     """The ports of both passes, with enough of them, and enough bytes to save, for each of the devices."""
 
-    def __init__(self, op: str, options: str, inputs: tuple[_Input, ...], devices: tuple[int, ...]) -> None:
+    def __init__(self, op: str, options: str, inputs: tuple[_Input, ...], devices: tuple[tuple[int, int], ...]) -> None:
         self.inputs = inputs
         self.ports: list[dict[tuple[int, int], _Port]] = [{}, {}]
         names, wanted = tuple(given.name for given in inputs), tuple(given.wanted for given in inputs)
         for device in devices:
-            tensors = [(device, 0, *dtype, shape, _strides(shape)) for _, dtype, shape, _ in inputs]
+            tensors = [(*device, *dtype, shape, _strides(shape)) for _, dtype, shape, _ in inputs]
             plan = _core.plan(op, options, names, None, tensors, wanted)
             for pass_, ports in enumerate(self.ports):
                 for name, role, number, dtype, shape, _, _, written in _core.ports(plan, pass_):

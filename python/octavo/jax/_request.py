@@ -99,8 +99,11 @@ def _run(call: _Call, *arrays: Array) -> Arrays:
         typed = [_spec([without(names, automatic) for names in split]) for split in splits]
         arrays = tuple(map(_jaxlib.reshard, arrays, [NamedSharding(call.mesh, spec) for spec in typed]))
     specs = {output.name: _spec(_joined(output.split, output.scattered)) for output in call.outputs}
+    local: Callable[..., Arrays] = functools.partial(_run_locally, call)
+    if len(call.free) < len(call.mesh.axis_names):  # JAX cannot compile what a nested shard_map saves
+        local = jax.checkpoint(local)
     results: Arrays = jax.shard_map(
-        functools.partial(_run_locally, call),
+        local,
         mesh=call.mesh,
         in_specs=tuple(map(_spec, splits)),
         out_specs=specs or PartitionSpec(),

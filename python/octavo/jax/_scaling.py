@@ -82,9 +82,13 @@ def _plain(leaf: Array, dtype: Any) -> Array:
     return lax.convert_element_type(leaf, jnp.float32)
 
 
-_plain.defvjp(
-    lambda leaf, dtype: (_plain(leaf, dtype), None), lambda dtype, _, found: (lax.convert_element_type(found, dtype),)
-)
+def _plain_backward(dtype: Any, _: None, found: Array) -> tuple[Array]:
+    if not isinstance(found, jax.core.Tracer):
+        raise NotImplementedError("combine_by_max: JAX can combine such gradients only under jit")
+    return (lax.convert_element_type(found, dtype),)
+
+
+_plain.defvjp(lambda leaf, dtype: (_plain(leaf, dtype), None), _plain_backward)
 
 
 def head(settings: _Settings, state: Arrays) -> Array:
@@ -114,7 +118,7 @@ _decoded.defvjp(lambda leaf: (leaf, None), lambda _, found: (jnp.where(jnp.isneg
 def combine_by_max(state: Any) -> Any:
     """Readies a pytree of delayed-scaling state for several uses, whose amaxes then combine by max.
 
-    Call it inside the function that is differentiated, and outside the loop.
+    Call it inside the function that is differentiated, outside the loop, and under `jit`.
     """
     from flax.linen.fp8_ops import fp32_max_grad
 
