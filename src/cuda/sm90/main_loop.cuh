@@ -57,6 +57,7 @@ struct Tile {
   int a_row, b_rows[2];  // where each operand's rows start; a half of b need not follow the other
   int a_matrix, b_matrix;
   int start, stages;  // the first value of the summed axis, and how many stages follow, at least one
+  bool apart;         // the cluster's tiles differ in b's fields too, so each block loads all of its own
 };
 
 // The scale of a row's block is at block * stride + row within its matrix, and a square's at row / 128 * stride +
@@ -156,6 +157,14 @@ __device__ __forceinline__ void load_operands(const Args& args, typename C::Shar
       for (int slab = 0; slab < 2; ++slab) {
         const int3 at = corner(C::kTransposedA, tile.a_row + slab * kSlabRows, tile.a_matrix);
         load_box<1>(stage + slab * kSlabBytes, args.a, at, full);
+      }
+      if (tile.apart) {
+#pragma unroll
+        for (int slab = 0; slab < 2 * C::kHalves; ++slab) {
+          const int3 at = corner(C::kTransposedB, tile.b_rows[slab / 2] + slab % 2 * kSlabRows, tile.b_matrix);
+          load_box<1>(stage + (2 + slab) * kSlabBytes, args.b, at, full);
+        }
+        continue;
       }
 #pragma unroll
       for (int own = 0; own < kOwnSlabs; ++own) {
