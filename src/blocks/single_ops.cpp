@@ -122,7 +122,8 @@ void plan_update_scales(Call& call) {
     require(quantizer->scheme == Scheme::kTensor, "a delayed-scaling state needs the scheme tensor for every operand");
     rules.at(slot) = quantizer->rule;
   }
-  const Shape shape{1 + call.options().integer("history", 1, int64_t{1} << 24), kSlots};
+  const Shape shape{1 + call.options().integer("history", 1, int64_t{1} << 24),
+                    kSlots * call.options().integer("groups", 1, int64_t{1} << 20, 1)};
   std::vector<Tensor> states;
   while (const Tensor state = call.state(text("state.", states.size()), DType::kFloat32, shape))
     states.push_back(state);

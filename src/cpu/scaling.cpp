@@ -4,9 +4,9 @@
 namespace octavo {
 namespace {
 
-// `column` points at one slot's scale; the slot's later rows are kSlots apart.
+// `column` points at one slot's scale; the slot's later rows are a row of the state apart.
 void update_slot(const UpdateScalesArgs& args, const ScaleRule& rule, float* column) {
-  auto row = [=](int64_t r) -> float& { return column[r * kSlots]; };
+  auto row = [=](int64_t r) -> float& { return column[r * args.columns]; };
   const float newest = row(1);
   row(1) = 0;
   if (newest == 0 || !is_finite(newest)) return;
@@ -22,10 +22,10 @@ void update_slot(const UpdateScalesArgs& args, const ScaleRule& rule, float* col
 
 void run(Cpu /*cpu*/, const UpdateScalesArgs& args) {
   for (int64_t state = 0; state < args.count; ++state) {
-    for (int64_t slot = 0; slot < kSlots; ++slot) {
+    for (int64_t slot = 0; slot < args.columns; ++slot) {
       float* column = args.states[state] + slot;
-      if (args.previous != nullptr) args.previous[state * kSlots + slot] = *column;
-      update_slot(args, args.rules[slot], column);
+      if (args.previous != nullptr) args.previous[state * args.columns + slot] = *column;
+      update_slot(args, args.rules[slot % kSlots], column);
     }
   }
 }

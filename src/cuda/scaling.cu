@@ -1,4 +1,4 @@
-// The update of delayed scaling. Block (state, slot) shifts that slot's history, a chunk at a time, and sets its scale.
+// The update of delayed scaling. Block (slot, state) shifts that slot's history, a chunk at a time, and sets its scale.
 #include "cuda/common.cuh"
 #include "kernels/scaling.h"
 
@@ -9,13 +9,13 @@ constexpr int kThreads = 1024;
 
 __global__ void __launch_bounds__(kThreads) update_scales_kernel(const __grid_constant__ UpdateScalesArgs args) {
   __shared__ unsigned largest;
-  float* const scale = args.states[blockIdx.x] + blockIdx.y;
-  auto history = [&](int64_t age) -> float& { return scale[(1 + age) * kSlots]; };
+  float* const scale = args.states[blockIdx.y] + blockIdx.x;
+  auto history = [&](int64_t age) -> float& { return scale[(1 + age) * args.columns]; };
   const float newest = history(0);
   if (threadIdx.x == 0) largest = 0;
   __syncthreads();
   if (threadIdx.x == 0) {
-    args.previous[blockIdx.x * kSlots + blockIdx.y] = *scale;
+    args.previous[blockIdx.y * args.columns + blockIdx.x] = *scale;
     history(0) = 0;
   }
   if (newest == 0 || !is_finite(newest)) return;
@@ -31,13 +31,15 @@ __global__ void __launch_bounds__(kThreads) update_scales_kernel(const __grid_co
   for (int distance = 16; distance > 0; distance /= 2) amax = fmaxf(amax, __shfl_xor_sync(kFullWarp, amax, distance));
   if (threadIdx.x % 32 == 0) atomicMax(&largest, to_bits(amax));
   __syncthreads();
-  if (threadIdx.x == 0) *scale = args.rules[blockIdx.y].scale_for(args.most_recent ? newest : from_bits(largest));
+  if (threadIdx.x == 0)
+    *scale = args.rules[blockIdx.x % kSlots].scale_for(args.most_recent ? newest : from_bits(largest));
 }
 
 }  // namespace
 
 void run(Cuda cuda, const UpdateScalesArgs& args) {
-  launch(cuda, "update_scales", update_scales_kernel, {{static_cast<unsigned>(args.count), kSlots}, kThreads}, args);
+  launch(cuda, "update_scales", update_scales_kernel, {{blocks_for(args.columns), blocks_for(args.count)}, kThreads},
+         args);
 }
 
 }  // namespace octavo

@@ -12,10 +12,11 @@ namespace octavo {
 struct UpdateScalesArgs {
   static constexpr int kStates = 384;  // as many as fit in a kernel's parameters
   int count;
+  int64_t columns;  // of a state: kSlots, for each of a GEMM's groups
   int64_t history;
   bool most_recent;
   ScaleRule rules[kSlots];
-  float* previous;  // [count, kSlots]: receives the scales as they were
+  float* previous;  // [count, columns]: receives the scales as they were
   float* states[kStates];
 };
 

@@ -5,7 +5,7 @@ ops are pure. With it they reach the scaling states through handles and do what 
 could not replay; those variants are marked so.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from octavo.pytorch import _native
 from octavo.pytorch._delayed import Delayed, add_scaling
 from octavo.pytorch._handles import object_of
 from octavo.pytorch._recompute import Visits
-from octavo.pytorch._scaling import SLOTS, ScalingState
+from octavo.pytorch._scaling import ScalingState
 from octavo.recipe import _History, _Settings
 
 _SEPARATOR = "|"
@@ -42,9 +42,11 @@ class _Call(NamedTuple):
             layouts[name], rest = (dtype, rest[:rank], rest[rank : 2 * rank]), rest[2 * rank :]
         return layouts
 
-    def plan(self, sizes: Sequence[int], device: torch.device, states: Sequence[str] = ()) -> _native.Plan:
-        layouts = self.layouts(sizes) | dict.fromkeys(states, (torch.float32, (2, SLOTS), (SLOTS, 1)))
-        wanted = self.wanted + (False,) * len(states)
+    def plan(
+        self, sizes: Sequence[int], device: torch.device, states: Iterable[tuple[str, Tensor]] = ()
+    ) -> _native.Plan:
+        layouts = self.layouts(sizes) | {name: (head.dtype, tuple(head.shape), head.stride()) for name, head in states}
+        wanted = self.wanted + (False,) * (len(layouts) - len(self.names))
         return _native.plan_for_layouts(self.op, self.options, tuple(layouts.items()), wanted, device)
 
 
@@ -79,7 +81,7 @@ def _forward(description: str, sizes: Sequence[int], inputs: list[Tensor], handl
         add_scaling(heads, states, call.settings, device, call.training, visits.recomputed() if in_backward else None)
         if call.training and not in_backward:
             visits.add(call.settings, [state.generation for state in states.values()], reentrant=True)
-    outputs, saved = call.plan(sizes, device, tuple(heads)).forward([*inputs, *heads.values()])
+    outputs, saved = call.plan(sizes, device, heads.items()).forward([*inputs, *heads.values()])
     return [*outputs, saved]
 
 
@@ -93,10 +95,11 @@ def _backward(
     handles: list[Tensor],
 ) -> list[Tensor]:
     call = _parse(description)
-    plan = call.plan(sizes, saved.device, call.states)
+    heads: list[Tensor] = []
     if call.settings:
         delayed = Delayed(call.settings, dict(enumerate(map(object_of, handles[1:]))))
-        inputs = [*inputs, *delayed.backward(saved.device).values()]
+        heads = list(delayed.backward(saved.device).values())
+    plan, inputs = call.plan(sizes, saved.device, zip(call.states, heads, strict=True)), [*inputs, *heads]
     kept = [inputs[number] for number in plan.kept_inputs] + [outputs[number] for number in plan.kept_outputs]
     present = [tensor for tensor in kept if tensor is not None]
     if len(present) != len(kept):

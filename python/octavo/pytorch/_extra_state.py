@@ -41,17 +41,27 @@ def encode(states: Sequence[ScalingState]) -> Tensor:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     body = b""
     for state in states:
-        tensor = torch.empty(0, device="cpu") if state.tensor is None else state.tensor
-        body += _GEMM.pack(len(tensor), *state.targets) + _to_bytes(tensor)
-    whole = bytearray(_HEADER.pack(_MAGIC, _VERSION, zlib.crc32(body)) + body)
-    return torch.frombuffer(whole, dtype=torch.uint8).clone()
+        whole = torch.empty(0, SLOTS * state.groups, device="cpu") if state.tensor is None else state.tensor.cpu()
+        for tensor in whole.split(SLOTS, dim=1):
+            body += _GEMM.pack(len(tensor), *state.targets) + _to_bytes(tensor)
+    data = bytearray(_HEADER.pack(_MAGIC, _VERSION, zlib.crc32(body)) + body)
+    return torch.frombuffer(data, dtype=torch.uint8).clone()
 
 
-def decode(value: object, gemms: int, name: str) -> list[Stored]:
-    """What each of a module's GEMMs should load. Raises ValueError if that cannot be told."""
+def _join(groups: list[Stored]) -> Stored:
+    """The state of a grouped GEMM, each of whose groups is stored as a GEMM."""
+    if len({(None if tensor is None else len(tensor), targets) for tensor, targets in groups}) > 1:
+        raise ValueError("the groups of one GEMM differ in their history's length or their formats")
+    tensors = [tensor for tensor, _ in groups if tensor is not None]
+    return (torch.cat(tensors, dim=1), groups[0][1]) if tensors else _FRESH
+
+
+def decode(value: object, states: Sequence[ScalingState], name: str) -> list[Stored]:
+    """What each of a module's states should load. Raises ValueError if that cannot be told."""
     try:
         with torch.inference_mode(False):
-            stored = _decode(value, gemms)
+            gemms = iter(_decode(value, sum(state.groups for state in states)))
+            stored = [_join([next(gemms) for _ in range(state.groups)]) for state in states]
         for tensor, targets in stored:
             if tensor is not None and not (len(tensor) >= 2 and all(0 < target < math.inf for target in targets)):
                 raise ValueError("its history or its formats are empty")

@@ -189,9 +189,9 @@ class _Graphed:
             outputs, self._output_structure = pytree.tree_flatten(self._eager(*args, **kwargs))
         # A checkpoint inside needs these scales again, after the update has replaced them.
         if updates.tensors:
-            table = torch.stack([tensor[0] for tensor in updates.tensors.values()])
-            for row, state in enumerate(updates.tensors):
-                state.generation.table, state.generation.row = table, row
+            table, end = torch.cat([tensor[0] for tensor in updates.tensors.values()]), 0
+            for state, tensor in updates.tensors.items():
+                state.generation.table, state.generation.row = table, slice(end, end := end + tensor.shape[1])
                 state.generation = Generation()
         return outputs
 

@@ -154,7 +154,7 @@ class Module(nn.Module):
         return _extra_state.encode(self._scaling)
 
     def set_extra_state(self, state: object) -> None:
-        stored = _extra_state.decode(state, len(self._scaling), _EXTRA_STATE)
+        stored = _extra_state.decode(state, self._scaling, _EXTRA_STATE)
         for scaling, values in zip(self._scaling, stored, strict=True):
             scaling.load(*values)
 
@@ -172,7 +172,7 @@ class Module(nn.Module):
         for name, module in self.named_modules():
             key = f"{prefix}{name}.{_EXTRA_STATE}" if name else prefix + _EXTRA_STATE
             if isinstance(module, Module) and key in state_dict:
-                _extra_state.decode(state_dict[key], len(module._scaling), key)
+                _extra_state.decode(state_dict[key], module._scaling, key)
         if prefix + _EXTRA_STATE not in state_dict:
             # New weights start with fresh scales. A partial load that leaves the weights alone leaves them too.
             replaced = any(prefix + name in state_dict for name in self._parameters)

@@ -22,19 +22,21 @@ class Generation:
 
     def __init__(self) -> None:
         self.table: Tensor | None = None  # set by the update that ends it
-        self.row = 0
+        self.row: int | slice = 0
 
 
 class ScalingState:
     """The scales and amax history of one GEMM: rows as in the core, a column per operand.
 
+    A grouped GEMM has those columns for each of its groups in turn.
     It is no buffer of its module, so that `.to(dtype)` cannot round it and DDP cannot overwrite it.
     """
 
     amax_group: Group | None = None  # that of its latest training call
 
-    def __init__(self) -> None:
+    def __init__(self, groups: int = 1) -> None:
         self.handle = handle_of(self)
+        self.groups = groups
         self.assign(None, (0, 0))
 
     def assign(self, tensor: Tensor | None, targets: tuple[float, float]) -> None:
@@ -50,12 +52,13 @@ class ScalingState:
             tensor = self.tensor.copy_(tensor)
         self.assign(tensor, targets)
 
-    def __getstate__(self) -> tuple[Tensor | None, tuple[float, float]]:
-        return self.tensor, self.targets
+    def __getstate__(self) -> tuple[Tensor | None, tuple[float, float], int]:
+        return self.tensor, self.targets, self.groups
 
-    def __setstate__(self, state: tuple[Tensor | None, tuple[float, float]]) -> None:
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.handle = handle_of(self)
-        self.assign(*state)
+        self.groups = state[2] if len(state) > 2 else 1
+        self.assign(*state[:2])
 
     def _fits(self, history: _History, device: torch.device) -> bool:
         tensor = self.tensor
@@ -66,13 +69,13 @@ class ScalingState:
     def _fitted(self, history: _History, device: torch.device) -> Tensor:
         """A copy for this recipe and device, with the newest amaxes and with scales for the recipe's formats."""
         with torch.inference_mode(False):
-            fitted = torch.zeros(1 + history.length, SLOTS, dtype=torch.float32, device=device)
+            fitted = torch.zeros(1 + history.length, SLOTS * self.groups, dtype=torch.float32, device=device)
             if self.tensor is not None:
                 kept = min(history.length, len(self.tensor) - 1) - 1
                 fitted[:2] = self.tensor[:2]
                 fitted[len(fitted) - kept :] = self.tensor[len(self.tensor) - kept :]
-                fitted[0, :2] *= history.targets[0] / self.targets[0]
-                fitted[0, 2] *= history.targets[1] / self.targets[1]
+                fitted[0].view(-1, SLOTS)[:, :2] *= history.targets[0] / self.targets[0]
+                fitted[0, 2::SLOTS] *= history.targets[1] / self.targets[1]
                 fitted[0].clamp_(max=torch.finfo(torch.float32).max)
             return fitted
 
@@ -102,7 +105,9 @@ class ScalingState:
         for columns, largest, target in zip(
             (slice(2), slice(2, 3)), recipe.fp8_format.value, history.targets, strict=True
         ):
-            scale, amaxes = self.tensor[0, columns], self.tensor[1:, columns]
+            slots = self.tensor.unflatten(1, (-1, SLOTS))[..., columns]
+            flat = slots.clone().flatten(1)
+            scale, amaxes = flat[0], flat[1:]
             ran = amaxes[0].isfinite() & (amaxes[0] > 0)
             if callable(recipe.amax_compute_algo):
                 amax = recipe.amax_compute_algo(amaxes.clone())
@@ -119,6 +124,7 @@ class ScalingState:
             scale.copy_(new.where(ran_well & new.isfinite() & (new > 0), scale))
             amaxes.copy_(amaxes.roll(-1, 0).where(ran, amaxes))
             amaxes[0] = 0
+            slots.copy_(flat.view_as(slots))
 
 
 class Updates:
@@ -132,12 +138,12 @@ class Updates:
 
     def __call__(self) -> None:
         """Updates them, with one kernel per recipe and device."""
-        groups: dict[tuple[_Settings, torch.device, Group | None], list[ScalingState]] = {}
+        groups: dict[tuple[_Settings, torch.device, Group | None, int], list[ScalingState]] = {}
         for state, settings in self._pending.items():
             if state.tensor is not None and settings.history and state._fits(settings.history, state.tensor.device):
-                groups.setdefault((settings, state.tensor.device, state.amax_group), []).append(state)
+                groups.setdefault((settings, state.tensor.device, state.amax_group, state.groups), []).append(state)
         self._pending.clear()
-        for ((options, history, *_), _, group), states in groups.items():
+        for ((options, history, *_), _, group, width), states in groups.items():
             assert history is not None
             if group is not None:
                 reduce_amaxes([state.tensor for state in states if state.tensor is not None], group)
@@ -146,7 +152,7 @@ class Updates:
                     state.update_with(history)
                 continue
             tensors: dict[str, Any] = {f"state.{row}": state.tensor for row, state in enumerate(states)}
-            options += f" history={history.length} most_recent={history.most_recent:d}"
+            options += f" history={history.length} most_recent={history.most_recent:d} groups={width}"
             (table,) = _native.run("update_scales", options, tensors)
             for row, state in enumerate(states):
                 state.generation.table, state.generation.row = table, row
