@@ -36,6 +36,17 @@ void plan_mlp(Call& call);
 void plan_multihead_attention(Call& call);
 void plan_transformer_layer(Call& call);
 
+// expert_ops.cpp
+void plan_grouped_quantize(Call& call);
+void plan_grouped_linear(Call& call);
+void plan_grouped_mlp(Call& call);
+void plan_route(Call& call);
+void plan_balance_loss(Call& call);
+void plan_permute(Call& call);
+void plan_unpermute(Call& call);
+void plan_router(Call& call);
+void plan_moe(Call& call);
+
 // losses.cpp
 void plan_cross_entropy(Call& call);
 void plan_linear_cross_entropy(Call& call);

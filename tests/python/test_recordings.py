@@ -13,6 +13,7 @@ FOLDER = Path(__file__).parents[1] / "data" / "te-cases"
 CASES = [
     "attention-packed",
     "attention-window",
+    "grouped-current",
     "layer-defaults",
     "layer-llama-bf16",
     "layer-llama-block",
@@ -54,4 +55,5 @@ def test_recording(device, name):
     for key, bound in case["bounds"].items():
         assert relative_error(results[key], tensors["out"][key]) <= bound, key
     if recipe:
-        assert relative_error(module(*positional.values(), **named), y) > 1e-3, "the recipe changed nothing"
+        plain = module(*positional.values(), **named, **case["forward"])
+        assert relative_error(plain, y) > 1e-3, "the recipe changed nothing"

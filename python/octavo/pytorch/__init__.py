@@ -1,15 +1,17 @@
 """Octavo's layers for PyTorch, with Transformer Engine's arguments, parameter names and layouts."""
 
-from octavo.pytorch import attention, distributed, optimizers
+from octavo.pytorch import attention, distributed, optimizers, permutation, router
 from octavo.pytorch._attention import DotProductAttention
 from octavo.pytorch._autocast import autocast, fp8_autocast
 from octavo.pytorch._checkpoint import checkpoint
 from octavo.pytorch._cross_entropy import LinearCrossEntropy, parallel_cross_entropy
 from octavo.pytorch._explain import explain, strict
 from octavo.pytorch._graph import make_graphed_callables
+from octavo.pytorch._grouped import GroupedLinear, GroupedMLP
 from octavo.pytorch._linear import LayerNormLinear, Linear
 from octavo.pytorch._mlp import LayerNormMLP
 from octavo.pytorch._module import allocate_scaling_state
+from octavo.pytorch._moe import MoE
 from octavo.pytorch._multihead import MultiheadAttention
 from octavo.pytorch._norm import LayerNorm, RMSNorm
 from octavo.pytorch._offload import get_cpu_offload_context, mark_not_offload
@@ -40,6 +42,16 @@ from octavo.pytorch._support import (
 from octavo.pytorch._transformer import TransformerLayer
 from octavo.pytorch._weights import fp8_model_init, quantized_model_init
 from octavo.pytorch.newton_schulz import CusolverMpCtx, get_coefficients, newton_schulz, orthogonalize
+from octavo.pytorch.permutation import (
+    Fp8Padding,
+    Fp8Unpadding,
+    moe_permute,
+    moe_permute_and_pad_with_probs,
+    moe_permute_with_probs,
+    moe_sort_chunks_by_index,
+    moe_sort_chunks_by_index_with_probs,
+    moe_unpermute,
+)
 
 __all__ = [
     "CudaRNGStatesTracker",
@@ -50,12 +62,17 @@ __all__ = [
     "Float8CurrentScalingQuantizer",
     "Float8Quantizer",
     "Float8RowQuantizer",
+    "Fp8Padding",
+    "Fp8Unpadding",
+    "GroupedLinear",
+    "GroupedMLP",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",
     "Linear",
     "LinearCrossEntropy",
     "MXFP8Quantizer",
+    "MoE",
     "MultiheadAttention",
     "NVFP4Quantizer",
     "QuantizedTensor",
@@ -85,10 +102,18 @@ __all__ = [
     "is_nvfp4_available",
     "make_graphed_callables",
     "mark_not_offload",
+    "moe_permute",
+    "moe_permute_and_pad_with_probs",
+    "moe_permute_with_probs",
+    "moe_sort_chunks_by_index",
+    "moe_sort_chunks_by_index_with_probs",
+    "moe_unpermute",
     "newton_schulz",
     "optimizers",
     "orthogonalize",
     "parallel_cross_entropy",
+    "permutation",
     "quantized_model_init",
+    "router",
     "strict",
 ]
