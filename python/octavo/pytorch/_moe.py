@@ -1,0 +1,195 @@
+"""MoE: a router, its experts and an optional shared expert."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from octavo import _checks
+from octavo.pytorch import _autocast, _weights
+from octavo.pytorch._dispatch import Dispatch
+from octavo.pytorch._grouped import ExpertRequest, GroupedMLP
+from octavo.pytorch._module import Device, InitMethod, Module, resolve_device
+from octavo.pytorch._request import Request, RngTracker
+from octavo.pytorch.permutation import _merge
+from octavo.pytorch.router import _routing_options
+
+
+class MoE(Module):
+    """Sends each token to its `topk` best experts, and sums their results by the router's probabilities.
+
+    It gives `out`, or `(out, [aux_loss], [counts])` with `aux_loss_coeff` or `return_counts`. With an `expert_group`,
+    each of that group's ranks holds an equal run of the experts.
+    """
+
+    router_weight: Tensor
+    expert_bias: Tensor | None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        num_experts: int,
+        topk: int = 2,
+        *,
+        activation: str = "swiglu",
+        activation_params: dict[str, float] | None = None,
+        bias: bool = False,
+        shared_ffn_hidden_size: int | None = None,
+        score_function: str = "softmax",
+        use_pre_softmax: bool = False,
+        num_groups: int | None = None,
+        group_topk: int | None = None,
+        scaling_factor: float | None = None,
+        expert_bias: bool = False,
+        aux_loss_coeff: float | None = None,
+        return_counts: bool = False,
+        expert_group: Any = None,
+        fp8_dispatch: bool = True,
+        init_method: InitMethod = None,
+        output_layer_init_method: InitMethod = None,
+        get_rng_state_tracker: RngTracker = None,
+        fuse_wgrad_accumulation: bool = False,
+        params_dtype: torch.dtype | None = None,
+        device: Device = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(0 if shared_ffn_hidden_size is None else 2, name)
+        self.num_experts = _checks.size(self, "num_experts", num_experts)
+        self._routing = _routing_options(
+            self, topk, score_function, use_pre_softmax, num_groups, group_topk, scaling_factor
+        )
+        _checks.require(topk <= num_experts, self, "topk", f"at most the {num_experts} experts", topk)
+        biased = expert_bias and score_function == "softmax"
+        _checks.require(not biased, self, "expert_bias", "False with the score function softmax", expert_bias)
+        ranks = 1 if expert_group is None else dist.get_world_size(expert_group)
+        _checks.require(ranks > 0, self, "expert_group", "a group that this process is in", expert_group)
+        _checks.require(num_experts % ranks == 0, self, "num_experts", f"a multiple of the {ranks} ranks", num_experts)
+        self.hidden_size = hidden_size
+        self.topk = topk
+        self.aux_loss_coeff = aux_loss_coeff
+        self.return_counts = return_counts
+        self.expert_group = expert_group if ranks > 1 else None
+        self.fp8_dispatch = fp8_dispatch
+        self.experts = GroupedMLP(
+            num_experts // ranks,
+            hidden_size,
+            ffn_hidden_size,
+            activation=activation,
+            activation_params=activation_params,
+            bias=bias,
+            init_method=init_method,
+            output_layer_init_method=output_layer_init_method,
+            get_rng_state_tracker=get_rng_state_tracker,
+            fuse_wgrad_accumulation=fuse_wgrad_accumulation,
+            params_dtype=params_dtype,
+            device="meta",
+            name=f"{name or ''}.experts".strip("."),
+        ).to_empty(device=resolve_device(device))
+        self._new_parameter("router_weight", (num_experts, hidden_size), params_dtype, device)
+        zeros = torch.zeros(num_experts, dtype=torch.float32, device=resolve_device(device))
+        self.register_buffer("expert_bias", zeros if expert_bias else None)
+        self._shared_layers = () if shared_ffn_hidden_size is None else ("fc1", "fc2")
+        if shared_ffn_hidden_size is not None:
+            shapes = self.experts._shapes(_checks.size(self, "shared_ffn_hidden_size", shared_ffn_hidden_size))
+            for layer, shape in shapes.items():
+                self._new_parameter(f"shared_{layer}_weight", shape, params_dtype, device)
+                self._new_bias(f"shared_{layer}_bias", shape[0], bias, params_dtype, device)
+        self._finish_construction(device)
+
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        """Ranks that start from one seed get the weights that a single process would."""
+        if self.expert_group is not None:
+            before = dist.get_rank(self.expert_group) * self.experts.num_experts
+            self.experts._others = before, self.num_experts - before - self.experts.num_experts
+        super().reset_parameters(defer_init)
+
+    def _initialize(self) -> None:
+        experts = self.experts
+        self._initialize_weight(self.router_weight, experts.init_method, None)
+        if self.expert_bias is not None and self.expert_bias.is_meta:
+            self.expert_bias = torch.empty_like(self.expert_bias, device=self.router_weight.device)
+        if self.expert_bias is not None:
+            self.expert_bias.zero_()
+        for layer, method in zip(self._shared_layers, (experts.init_method, experts.output_layer_init_method)):  # noqa: B905
+            self._initialize_weight(getattr(self, f"shared_{layer}_weight"), method, None)
+            getattr(self, f"shared_{layer}_bias").zero_()
+
+    def _quantize_weights(self, storage: _weights.Storage) -> None:
+        self.experts._quantize_weights(storage)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Keeps `expert_bias` in FP32, since 16 bits would lose its small updates."""
+        bias = self.expert_bias
+        super()._apply(fn, recurse)
+        if bias is not None and self.expert_bias is not None and self.expert_bias.dtype != bias.dtype:
+            self.expert_bias = bias.to(self.expert_bias.device)
+        return self
+
+    def _add_router(self, request: Request) -> None:
+        request.inputs["router.weight"] = self.router_weight
+        if self.expert_bias is not None:
+            request.inputs["expert_bias"] = self.expert_bias
+        request.options.append(self._routing)
+        if self.aux_loss_coeff is not None:
+            request.options.append(f"aux_loss_coeff={float(self.aux_loss_coeff)}")
+
+    def _add_shared(self, request: Request) -> None:
+        request.name = self.name
+        for layer, state in zip(self._shared_layers, self._scaling, strict=True):
+            weight, bias = getattr(self, f"shared_{layer}_weight"), getattr(self, f"shared_{layer}_bias")
+            biases = [bias] if self.experts.use_bias else []
+            request.add_linear(f"{layer}.", [weight], biases, state, self.experts.fuse_wgrad_accumulation)
+
+    def _sends_fp8(self) -> bool:
+        """A recomputation runs outside `autocast`, and must send what the first pass did."""
+        scope, task = _autocast.local.scope, torch._C._current_graph_task_id()
+        visit = self.experts._visits.recomputed() if task != -1 else None
+        source = visit if visit and not (scope and scope.backward_task == task) else scope
+        return bool(self.fp8_dispatch and source and source.settings and "calibrate=1" not in source.settings.options)
+
+    def _forward_across_ranks(self, inp: Tensor, is_first_microbatch: bool | None) -> Sequence[Tensor]:
+        request = Request("router", "x", inp)
+        self._add_router(request)
+        probs, positions, *rest = request.run()
+        tokens = request.inputs["x"].reshape(-1, self.hidden_size)
+        if torch.is_autocast_enabled(inp.device.type):
+            tokens = tokens.to(torch.get_autocast_dtype(inp.device.type))
+        shared = None
+        if self._shared_layers:
+            request = Request("mlp", "x", tokens, is_first_microbatch)
+            self._add_shared(request)
+            self.experts._add_activation(request)
+            (shared,) = request.run(self._visits)
+        dispatch = Dispatch(self.expert_group, rest[-1])
+        rows = self.experts(dispatch.send(tokens, positions, self._sends_fp8()), dispatch.counts, is_first_microbatch)
+        return _merge(dispatch.send_back(rows), positions, probs, shared).view(inp.shape), *rest
+
+    def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
+        if self.expert_group is not None:
+            out, *rest = _forward_outside_graph(self, inp, is_first_microbatch)
+        else:
+            request = ExpertRequest("moe", inp, is_first_microbatch)
+            self._add_router(request)
+            self._part("experts", GroupedMLP)._add_to(request, "experts.")
+            self._add_shared(request)
+            out, *rest = request.run(self._visits)
+        wanted = rest if self.return_counts else rest[:-1]
+        return (out, *wanted) if wanted else out
+
+    def _add_to_stream(self, normed: Tensor, residual: Tensor, dropout: float, is_first_microbatch: bool | None) -> Any:
+        """residual + dropout(self(normed)), and the other results."""
+        results = self(normed, is_first_microbatch)
+        out, *rest = results if isinstance(results, tuple) else (results,)
+        request = Request("combine", "x", out)
+        request.inputs["residual"] = residual
+        request.add_dropout("dropout", dropout)
+        return request.run()[0], rest
+
+    def extra_repr(self) -> str:
+        return f"num_experts={self.num_experts}, {self._routing.replace(' ', ', ')}"
+
+
+_forward_outside_graph = torch._compile._disable_dynamo(MoE._forward_across_ranks)

@@ -1,0 +1,203 @@
+"""MoE: against a loop over its experts, compiled, captured, in a transformer layer, and across ranks."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
+
+import octavo.pytorch as te
+import ranks
+import reference
+import simulated_graphs
+from checks import BF16, FP32, assert_same, check, each, leaf, quantized, random, step
+from octavo.pytorch import _graph
+from test_grouped import BLOCKS, DELAYED, expert_mlp, filled, linear_on, mlp_on
+from test_routing import route, scores_of
+
+RECIPES = {"plain": None, "current": "current", "delayed": DELAYED, "block": BLOCKS}
+
+
+def moe_on(device, dtype=BF16, experts=8, **options):
+    return filled(te.MoE(32, 128, experts, params_dtype=dtype, device=device, **options))
+
+
+def loop(a, p, module, routing):
+    x = p["x"].flatten(0, -2)
+    logits = a.store_gradient(a.store_gradient(x) @ p["router_weight"].T)
+    probs, taken = route(a.cancel(logits), module.topk, *routing, module.expert_bias)
+    y = 0 * x
+    for expert in range(module.num_experts):
+        (tokens,) = taken[:, expert].nonzero().T
+        rows = expert_mlp(a, reference.scope(p, "experts."), a.store_gradient(x[tokens]), expert)
+        y = y.index_add(0, tokens, a.store(rows) * probs[tokens, expert, None])
+    if "shared_fc1_weight" in p:
+        shared = {name: value[None] for name, value in reference.scope(p, "shared_").items()}
+        y = y + a.store(expert_mlp(a, shared, a.store_gradient(x), 0))
+    return y.view_as(p["x"])
+
+
+@pytest.mark.kernels
+@each("recipe", ["plain", "current"])
+@each("case", [(BF16, (3, 70)), (FP32, (1,)), (BF16, (0,))])
+@each("full", [False, True])
+def test_matches_a_loop(device, recipe, case, full):
+    routing = (False, 4, 2, 2.5, "sigmoid") if full else (False, None, None, None, "softmax")
+    options = dict(
+        zip(("use_pre_softmax", "num_groups", "group_topk", "scaling_factor", "score_function"), routing, strict=True)
+    )
+    if full:
+        options |= {"topk": 3, "bias": True, "expert_bias": True, "shared_ffn_hidden_size": 24}
+    module = moe_on(device, case[0], **options)
+    if full:
+        module.expert_bias[:2] = torch.tensor([9, -9])  # one expert gets every token, and one none
+    check(module, lambda a, p: loop(a, p, module, routing), {"x": leaf((*case[1], 32), case[0], device)}, recipe)
+
+
+@each("function", ["softmax", "sigmoid"])
+def test_aux_loss_and_counts(device, function):
+    module = moe_on(device, FP32, 70, topk=4, score_function=function, aux_loss_coeff=0.5, return_counts=True)
+    x = leaf((1100, 32), FP32, device)
+    _, loss, counts = module(x)
+    exact = [each.detach().cpu().double().requires_grad_() for each in (x, module.router_weight)]
+    logits = exact[0] @ exact[1].T
+    scores, expected_counts = scores_of(logits, function), route(logits, 4, function=function)[1].sum(0)
+    expected = 0.5 * 70 * ((scores / scores.sum(1, keepdim=True)).mean(0) * expected_counts / 4400).sum()
+    assert counts.tolist() == expected_counts.tolist()
+    ours = loss, *torch.autograd.grad(3 * loss, (x, module.router_weight))
+    for actual, wanted in zip(ours, (expected, *torch.autograd.grad(3 * expected, exact)), strict=True):
+        # The gradient is what is left of sums that nearly cancel.
+        assert (actual.cpu() - wanted).norm() <= 2.0**-15 * wanted.norm()
+
+
+def test_a_nan_token_spoils_only_itself(device):
+    module, x = moe_on(device), random((9, 32), BF16, device)
+    x[4, 0] = torch.nan
+    with quantized(BLOCKS):
+        assert module(x).isfinite().all(1).tolist() == [i != 4 for i in range(9)]
+
+
+def test_meta_device_and_conversion(device):
+    with torch.device("meta"):
+        module = te.MoE(16, 8, 4, score_function="sigmoid", expert_bias=True, shared_ffn_hidden_size=8)
+    module.reset_parameters()
+    module.expert_bias += 1.0001
+    module.to(device, BF16)
+    assert_same(module.expert_bias, torch.full((4,), 1.0001, device=device))
+    assert module(random((3, 16), BF16, device)).isfinite().all()
+
+
+def test_bad_arguments(device):
+    for options, message in [({"topk": 9}, "at most the 8"), ({"expert_bias": True}, "expert_bias")]:
+        with pytest.raises(ValueError, match=message):
+            moe_on(device, **options)
+    with pytest.raises(ValueError, match=r"router.weight must have shape \[experts, 31\]"):
+        moe_on(device)(random((2, 31), BF16, device))
+
+
+def with_loss(function):
+    def call(x):
+        y, loss = function(x)
+        return y + loss.to(y.dtype)
+
+    return call
+
+
+@each("recipe", ["block", "delayed"])
+def test_compiles_once_for_every_size(device, recipe):
+    torch._dynamo.reset()
+    module = moe_on(device, shared_ffn_hidden_size=16, aux_loss_coeff=1.0)
+    twin = copy.deepcopy(module)
+    compiled = torch.compile(with_loss(module), backend="aot_eager", fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for rows in 24, 40, 150:
+            x, dy = random((2, rows, 32), BF16, device), random((2, rows, 32), BF16, device)
+            assert_same(
+                step(module, x, dy, RECIPES[recipe], compiled), step(twin, x, dy, RECIPES[recipe], with_loss(twin))
+            )
+
+
+@each("listed", [False, True])
+def test_grouped_linear_compiles(device, listed):
+    torch._dynamo.reset()
+    module = linear_on(device)
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    for counts in [3, 0, 9], [20, 4, 7]:
+        x, dy = (random((sum(counts), size), BF16, device) for size in (48, 40))
+        given = counts if listed else torch.tensor(counts, device=device)
+        assert_same(*(step(module, x, dy, BLOCKS, functools.partial(f, m_splits=given)) for f in (compiled, module)))
+
+
+@each("recipe", RECIPES)
+@each("kind", ["moe", "mlp"])
+def test_a_graph_replays_with_new_counts(device, recipe, kind, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(_graph, "_Capturer", simulated_graphs.Capturer)
+    module = moe_on(device, shared_ffn_hidden_size=16) if kind == "moe" else mlp_on(device, sizes=(3, 32, 128))
+    twin, recipe = copy.deepcopy(module), {**RECIPES, "current": te.get_default_recipe()}[recipe]
+
+    def arguments(counts):
+        return [torch.tensor(counts, device=device)] if kind == "mlp" else []
+
+    sample = leaf((300, 32), BF16, device), *arguments([100, 100, 100])
+    graphed = te.make_graphed_callables(module, sample, enabled=recipe is not None, recipe=recipe)
+    for counts in [0, 300, 0], [129, 1, 140], [0, 0, 0]:
+        x, dy, rest = random((300, 32), BF16, device), random((300, 32), BF16, device), arguments(counts)
+        assert_same(
+            *(
+                step(m, x, dy, recipe, lambda x, f=f, rest=rest: f(x, *rest))
+                for m, f in ((module, graphed), (twin, twin))
+            )
+        )
+
+
+def across_ranks(device, recipe, tokens, on_the_wire, recomputed):
+    """This rank's results, and its share of those of one process on all ranks' tokens."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    modules = []
+    for group in None, dist.group.WORLD:
+        torch.manual_seed(1)
+        options = {"score_function": "sigmoid", "expert_bias": True, "bias": True, "params_dtype": FP32}
+        shared = 16 if recipe == "plain" else None  # its scales would span other tokens
+        modules.append(te.MoE(136, 24, 8, expert_group=group, shared_ffn_hidden_size=shared, device=device, **options))
+        modules[-1].expert_bias[-2:] = -9  # with four ranks, the last gets nothing
+    x, dy = (random((sum(tokens[:size]), 136), FP32, device) for _ in range(2))
+    if on_the_wire:
+        x = x.to(torch.float8_e4m3fn).float()
+    own = slice(sum(tokens[:rank]), sum(tokens[: rank + 1]))
+    call = functools.partial(checkpoint, modules[1], use_reentrant=False) if recomputed else None
+    whole, ours = step(modules[0], x, dy, RECIPES[recipe]), step(modules[1], x[own], dy[own], RECIPES[recipe], call)
+    for name in whole:
+        if name.startswith("experts."):
+            whole[name] = whole[name].chunk(size)[rank]
+        elif name in "xy":
+            whole[name] = whole[name][own]
+        else:
+            dist.all_reduce(ours[name])
+    return ours, whole
+
+
+@each("size", [2, 4])
+@each("recipe", RECIPES)
+def test_expert_parallelism_equals_one_process(device, size, recipe):
+    """The tokens are E4M3 values, which the exchange leaves as they are, so only FP32 sums differ in their order."""
+    for ours, whole in ranks.run(
+        size, across_ranks, device, recipe, [150, 0, 1, 33][:: -1 if size == 2 else 1], True, False
+    ):
+        for name, expected in whole.items():
+            if name.startswith("experts."):
+                assert_same(ours[name], expected)
+            assert (ours[name] - expected).norm() <= 2.0**-18 * expected.norm(), name
+
+
+@each("recipe", ["block", "current"])
+def test_tokens_travel_in_fp8_also_when_recomputed(device, recipe):
+    plain, again = (ranks.run(2, across_ranks, device, recipe, [40, 0], False, flag) for flag in (False, True))
+    assert_same(plain, again)
+    ours, whole = plain[0]
+    for name in "y", "experts.fc1_weight":
+        error = (ours[name] - whole[name]).norm() / whole[name].norm()
+        # Scales that are powers of two round a value alike both times, unless it is subnormal. Others round it twice.
+        assert error < 2.0**-10 if recipe == "block" else 2.0**-10 < error < 2.0**-3
