@@ -100,7 +100,8 @@ void plan_multihead_attention(Call& call) {
 
 // In sequence:  x += drop(attention(x)); with encoder_output, x += dropout(cross(x)); x += drop(mlp(x)).
 // In parallel:  x += drop(attention(x) + mlp(x)).
-// `drop` is dropout and then drop path. A norm follows, if output.gamma is given.
+// `drop` is dropout and then drop path. A norm follows, if output.gamma is given. The option mlp=0 leaves
+// the MLP out of a sequence, for the caller to add its own.
 void plan_transformer_layer(Call& call) {
   Builder& builder = call.builder();
   const Tensor input = call.principal("x");
@@ -109,7 +110,8 @@ void plan_transformer_layer(Call& call) {
   MultiheadAttention attention(call, "", input.shape, Kind::kSelf);
   std::optional<MultiheadAttention> cross;
   if (!parallel && call.has("encoder_output")) cross.emplace(call, "cross", input.shape, Kind::kCross);
-  Mlp mlp(call, x.columns());
+  std::optional<Mlp> mlp;
+  if (parallel || call.options().flag("mlp", true)) mlp.emplace(call, x.columns());
   std::optional<Norm> output_norm;
   if (call.has("output.gamma")) output_norm.emplace(call, "output");
 
@@ -117,13 +119,13 @@ void plan_transformer_layer(Call& call) {
   const Stream::Joint first = stream.joint(true), middle = stream.joint(false), last = stream.joint(true);
   Tensor y;
   if (parallel) {
-    y = mlp.forward(x, {attention.forward(x, {first.dropout || first.path ? Tensor{} : x})});
+    y = mlp->forward(x, {attention.forward(x, {first.dropout || first.path ? Tensor{} : x})});
     if (first.dropout) y = produce(builder, Source::combination(y, {}, first.dropout, first.path ? Tensor{} : x)).plain;
     y = stream.drop(first, y, x);
   } else {
     y = stream.forward(attention, first, x);
     if (cross) y = stream.forward(*cross, middle, y);
-    y = stream.forward(mlp, last, y);
+    if (mlp) y = stream.forward(*mlp, last, y);
   }
   call.output("y", output_norm ? output_norm->forward(y).plain : y, input.shape);
 
@@ -133,9 +135,9 @@ void plan_transformer_layer(Call& call) {
   if (parallel) {
     const Tensor d_branches =
         produce(builder, Source::combination(stream.drop(first, dy), {}, first.dropout, {})).plain;
-    call.gradient(input, attention.backward(d_branches, {mlp.backward(d_branches, {dy})}));
+    call.gradient(input, attention.backward(d_branches, {mlp->backward(d_branches, {dy})}));
   } else {
-    dy = stream.backward(mlp, last, dy);
+    if (mlp) dy = stream.backward(*mlp, last, dy);
     if (cross) dy = stream.backward(*cross, middle, dy);
     call.gradient(input, stream.backward(attention, first, dy));
   }

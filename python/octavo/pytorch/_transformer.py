@@ -1,5 +1,6 @@
 """TransformerLayer."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from octavo import _checks
 from octavo.pytorch._attention import Bias, Lengths, Masking, Window
 from octavo.pytorch._mlp import LayerNormMLP
 from octavo.pytorch._module import Device, InitMethod, Module
+from octavo.pytorch._moe import LayerNormMoE
 from octavo.pytorch._multihead import Angles, MultiheadAttention
 from octavo.pytorch._norm import LayerNorm, RMSNorm, _Norm
 from octavo.pytorch._request import Request, RngTracker
@@ -17,7 +19,8 @@ from octavo.pytorch._request import Request, RngTracker
 class TransformerLayer(Module):
     """x + dropout(attention(norm(x))), then x + dropout(mlp(norm(x))): one native call forward and one backward.
 
-    A decoder puts cross attention to `encoder_output` between the two.
+    A decoder puts cross attention to `encoder_output` between the two. With `moe`, the arguments of a `MoE`, that is the
+    MLP, and the layer gives what it does.
     """
 
     def __init__(
@@ -74,6 +77,8 @@ class TransformerLayer(Module):
         qk_norm_eps: float = 1e-6,
         qk_norm_before_rope: bool = False,
         softmax_type: str = "vanilla",
+        *,
+        moe: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(name=name)
         self._join(tp_group, tp_size, sequence_parallel, splits=False)
@@ -140,7 +145,8 @@ class TransformerLayer(Module):
                 attention_type="cross",
                 **attention,
             )
-        self.layernorm_mlp = LayerNormMLP(
+        mlp: Any = LayerNormMLP if moe is None else functools.partial(LayerNormMoE, self, moe)
+        branch = mlp(
             hidden_size,
             ffn_hidden_size,
             layernorm_epsilon,
@@ -148,6 +154,7 @@ class TransformerLayer(Module):
             activation_params=activation_params,
             **shared,
         )
+        self.add_module("layernorm_mlp" if moe is None else "layernorm_moe", branch)
         if output_layernorm:
             self.layernorm = (LayerNorm if normalization == "LayerNorm" else RMSNorm)(
                 hidden_size,
@@ -191,7 +198,7 @@ class TransformerLayer(Module):
         max_seqlen_kv: int | None = None,
         fast_zero_fill: bool = True,
         pad_between_seqs: bool | None = None,
-    ) -> Tensor:
+    ) -> Any:
         request = Request("transformer_layer", "x", hidden_states, is_first_microbatch)
         _checks.not_yet(self, inference_params=inference_params)
         decoder = self.layer_type == "decoder"
@@ -220,6 +227,8 @@ class TransformerLayer(Module):
             )
             unused = pads and cu_seqlens_kv is None and cu_seqlens_kv_padded is None
             cross._add_to(request, "cross.", rotary_pos_emb, masking, bias, Lengths() if unused else lengths)
+        if "layernorm_moe" in self._modules:
+            return self._part("layernorm_moe", LayerNormMoE)._finish(self, request)
         self._part("layernorm_mlp", LayerNormMLP)._add_to(request)
         if self.output_layernorm:
             self._part("layernorm", _Norm)._add_to(request, "output.")
