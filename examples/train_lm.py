@@ -54,6 +54,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--context", type=at_least(1), help="bytes per sequence (default: the model's)")
     add("--learning-rate", type=rate, help="the peak learning rate (default: the model's)")
     add("--optimizer", choices=OPTIMIZERS, help="default: adamw; muon-vs-torch trains bf16 with torch.optim.Muon")
+    add("--experts", type=at_least(0), metavar="N", help="experts in each layer, 2 of them for a token (default: none)")
     add("--seed", type=at_least(0), help="decides the initial weights, the batches and the sample (default: 0)")
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
     add("--out", type=Path, default=Path("out"), metavar="DIR", help="where results and checkpoints go (default: out)")
@@ -94,7 +95,7 @@ def run(arguments: argparse.Namespace) -> None:
     device = choose_device(arguments.device)
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     model = arguments.model or ("small" if device.type == "cuda" else "tiny")
-    names = ("steps", "batch", "context", "learning_rate", "seed", "optimizer")
+    names = ("steps", "batch", "context", "learning_rate", "seed", "optimizer", "experts")
     overrides = {name: getattr(arguments, name) for name in names}
     settings = replace(MODELS[model], **{name: value for name, value in overrides.items() if value is not None})
 

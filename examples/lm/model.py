@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import octavo.pytorch as te
+from lm import experts
 from lm.settings import Settings
 from octavo.recipe import Recipe
 
@@ -29,7 +30,7 @@ class LanguageModel(nn.Module):
         self.layers = nn.ModuleList(
             te.TransformerLayer(
                 settings.hidden,
-                settings.ffn,
+                experts.ffn_size(settings),
                 settings.heads,
                 num_gqa_groups=settings.kv_heads,
                 hidden_dropout=0.0,
@@ -42,6 +43,7 @@ class LanguageModel(nn.Module):
                 normalization="RMSNorm",
                 attn_input_format="bshd",
                 device=device,
+                moe=experts.arguments(settings),
             )
             for _ in range(settings.layers)
         )
@@ -57,7 +59,7 @@ class LanguageModel(nn.Module):
         with torch.autocast(device, torch.bfloat16):
             with te.autocast(enabled=self.recipe is not None, recipe=self.recipe):
                 for layer in self.layers:
-                    x = layer(x, rotary_pos_emb=self.angles)
+                    x = experts.balanced(layer(x, rotary_pos_emb=self.angles))
             x = self.norm(x)
         # PyTorch's own BF16 GEMM is very slow on CPUs without BF16 instructions, so there the head runs in FP32.
         dtype = torch.float32 if device == "cpu" else torch.bfloat16

@@ -42,6 +42,7 @@ class Settings:
     validation_tokens: int
     seed: int = 0
     optimizer: str = "adamw"
+    experts: int = 0
 
 
 # The GPU models are wide and shallow: FP8 speeds up the GEMMs, whose share of a step grows with the width.
