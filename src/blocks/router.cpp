@@ -39,7 +39,7 @@ Router::Router(Call& call, const Tensor& x) : call_(call), builder_(call.builder
           x.columns(), "], got ", weight.shape);
   weight_ = call.matrix(weight);
   routing_ = read_routing(call.options(), experts());
-  require(x.rows() * routing_.topk < int64_t{1} << 31, "tokens times topk must be less than 2^31, got ", x.rows(),
+  require(x.rows() < (int64_t{1} << 31) / routing_.topk, "tokens times topk must be less than 2^31, got ", x.rows(),
           " times ", routing_.topk);
   logits_ = gemm(builder_, "fprop", {x, {}, x.rows()}, {weight_, {}, experts()}, {DType::kFloat32});
   routes_ = route(builder_, logits_, read_expert_bias(call, routing_, experts()), routing_);

@@ -309,6 +309,18 @@ def test_main_grad(device, options, dtype):
     assert all(weight.grad is None for weight in weights)
 
 
+@each("options", [{}, STACKED])
+def test_delayed_weight_gradients(device, options):
+    module = linear_on(device, delay_wgrad_compute=True, **options)
+    x, dy = random((9, 48), BF16, device), random((9, 40), BF16, device)
+    results = grouped_step(module, x, dy, [4, 0, 5], BLOCKS)
+    assert not any(name in results for name in module.weight_names)
+    module.backward_dw()
+    results |= {name: getattr(module, name).grad for name in module.weight_names}
+    module.delay_wgrad_compute = False
+    assert_same(results, grouped_step(module, x, dy, [4, 0, 5], BLOCKS))
+
+
 @each("name", ["current", "block", "row", "mxfp8"])
 @each("kind", [linear_on, mlp_on])
 def test_cached_weights(device, name, kind, native_calls):

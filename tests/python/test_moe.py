@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import importlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ import octavo.pytorch as te
 import ranks
 import reference
 import simulated_graphs
-from checks import BF16, FP32, assert_same, check, each, leaf, quantized, random, step
+from checks import BF16, FP32, NO_DROPOUT, assert_same, build, check, each, leaf, quantized, random, step
 from octavo.pytorch import _graph
 from test_grouped import BLOCKS, DELAYED, expert_mlp, filled, linear_on, mlp_on
 from test_routing import route, scores_of
@@ -153,6 +155,41 @@ def test_a_graph_replays_with_new_counts(device, recipe, kind, monkeypatch):
         )
 
 
+@each("options", [{}, {"apply_residual_connection_post_layernorm": True}, {"output_layernorm": True}])
+def test_a_layer_with_one_expert_is_the_dense_layer(device, options):
+    options = {**options, **NO_DROPOUT, "dtype": FP32, "device": device, "activation": "geglu"}
+    dense = build(te.TransformerLayer, 32, 48, 4, **options)
+    sparse = build(te.TransformerLayer, 32, 48, 4, moe={"num_experts": 1, "topk": 1}, **options)
+
+    def renamed(values):
+        norm = {name.replace("mlp.layer_norm_", "moe.norm."): value for name, value in values.items()}
+        return {name.replace("mlp.", "moe.moe.experts."): x[None] if ".fc" in name else x for name, x in norm.items()}
+
+    missing, unexpected = sparse.load_state_dict(renamed(dense.state_dict()), strict=False)
+    assert (missing, unexpected) == (["layernorm_moe.moe.router_weight"], [])
+    x, dy = (random((9, 2, 32), FP32, device) for _ in range(2))
+    actual = step(sparse, x, dy)
+    for name, expected in renamed(step(dense, x, dy)).items():
+        torch.testing.assert_close(actual[name], expected, rtol=0, atol=2.0**-15 * max(expected.abs().max().item(), 1))
+
+
+def test_a_layer_with_experts_compiles_and_drops_out(device):
+    torch._dynamo.reset()
+    layer = build(
+        te.TransformerLayer, 32, 48, 4, moe={"num_experts": 4, "aux_loss_coeff": 1.0}, dtype=BF16, device=device
+    )
+    x, dy = (random((9, 2, 32), BF16, device) for _ in range(2))
+    results = []
+    for call in with_loss(layer), torch.compile(with_loss(layer), backend="aot_eager", fullgraph=True):
+        torch.manual_seed(2)
+        results.append(step(layer, x, dy, BLOCKS, call))
+    assert_same(*results)
+    layer.hidden_dropout = 1.0
+    assert_same(layer(x)[0], x)
+    with pytest.raises(NotImplementedError, match="drop_path_rate"):
+        te.TransformerLayer(32, 48, 4, moe={"num_experts": 4}, drop_path_rate=0.1, device=device)
+
+
 def across_ranks(device, recipe, tokens, on_the_wire, recomputed):
     """This rank's results, and its share of those of one process on all ranks' tokens."""
     rank, size = dist.get_rank(), dist.get_world_size()
@@ -201,3 +238,17 @@ def test_tokens_travel_in_fp8_also_when_recomputed(device, recipe):
         error = (ours[name] - whole[name]).norm() / whole[name].norm()
         # Scales that are powers of two round a value alike both times, unless it is subnormal. Others round it twice.
         assert error < 2.0**-10 if recipe == "block" else 2.0**-10 < error < 2.0**-3
+
+
+def test_the_demo_trains_its_routers_and_experts(device, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    demo = importlib.import_module("train_lm")
+    monkeypatch.setattr(demo, "SAMPLE_BYTES", 2)
+    (tmp_path / "text").write_text("the quick brown fox jumps over a lazy dog. " * 100)
+    given = f"--model tiny --experts 4 --recipes block --steps 12 --batch 4 --context 16 --device {device}".split()
+    assert demo.main([*given, "--text", str(tmp_path / "text"), "--out", str(tmp_path)]) == 0
+    state = torch.load(tmp_path / "tiny-block.pt")["state"]
+    losses = state["history"]["train_losses"]
+    assert losses[-1] < losses[0] / 2
+    assert state["model"]["layers.0.layernorm_moe.moe.experts.fc2_weight"].shape == (4, 128, 192)
+    assert all(moments["exp_avg_sq"].any() for moments in state["optimizer"].values())

@@ -44,11 +44,14 @@ class _Stack(torch.autograd.Function):
     def forward(ctx: Any, overwrites: bool | None, *weights: Any) -> Tensor:
         """`overwrites` is None unless the gradients go into `main_grad`."""
         ctx.overwrites, ctx.weights = overwrites, weights
+        ctx.set_materialize_grads(False)
         dtype = weights[0].dtype if overwrites is None else torch.float32
         return torch.empty((), dtype=dtype, device=weights[0].device).expand(len(weights), *weights[0].shape)
 
     @staticmethod
-    def backward(ctx: Any, stack: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, stack: Tensor | None) -> tuple[Tensor | None, ...]:
+        if stack is None:  # it is left for `backward_dw`
+            return (None,) * len(ctx.needs_input_grad)
         if ctx.overwrites is None:
             return None, *stack.unbind()
         gradients: list[Tensor | None] = []
@@ -199,7 +202,7 @@ class GroupedLinear(Grouped):
         use_grouped_tensor: bool | None = None,
     ) -> None:
         super().__init__(1, _checks.size(self, "num_gemms", num_gemms), get_rng_state_tracker, name)
-        _checks.not_yet(self, delay_wgrad_compute=delay_wgrad_compute)
+        self.delay_wgrad_compute = delay_wgrad_compute
         _checks.one_of(self, "parallel_mode", str(parallel_mode), ("None", "column", "row"))
         self.tp_size = (
             torch.distributed.get_world_size(tp_group) if tp_group else _checks.size(self, "tp_size", tp_size)
@@ -277,6 +280,7 @@ class GroupedLinear(Grouped):
         """Rows after the last expert's give zeros. With `return_bias` the result is (out, a list of biases)."""
         request = ExpertRequest("grouped_linear", self._buffered(inp, "dgrad_out", dgrad_out), is_first_microbatch)
         request.name = self.name
+        request.backlog = self._backlog if self.delay_wgrad_compute else None
         request.add_counts(self, m_splits, self.num_gemms)
         biases = [getattr(self, name) for name in self.bias_names] if self.use_bias or self.return_bias else []
         bias = None

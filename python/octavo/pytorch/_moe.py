@@ -1,5 +1,6 @@
 """MoE: a router, its experts and an optional shared expert."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from octavo.pytorch import _autocast, _weights
 from octavo.pytorch._dispatch import Dispatch
 from octavo.pytorch._grouped import ExpertRequest, GroupedMLP
 from octavo.pytorch._module import Device, InitMethod, Module, resolve_device
+from octavo.pytorch._norm import LayerNorm, RMSNorm
 from octavo.pytorch._request import Request, RngTracker
 from octavo.pytorch.permutation import _merge
 from octavo.pytorch.router import _routing_options
@@ -179,17 +181,51 @@ class MoE(Module):
         wanted = rest if self.return_counts else rest[:-1]
         return (out, *wanted) if wanted else out
 
-    def _add_to_stream(self, normed: Tensor, residual: Tensor, dropout: float, is_first_microbatch: bool | None) -> Any:
-        """residual + dropout(self(normed)), and the other results."""
-        results = self(normed, is_first_microbatch)
-        out, *rest = results if isinstance(results, tuple) else (results,)
-        request = Request("combine", "x", out)
-        request.inputs["residual"] = residual
-        request.add_dropout("dropout", dropout)
-        return request.run()[0], rest
-
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, {self._routing.replace(' ', ', ')}"
 
 
 _forward_outside_graph = torch._compile._disable_dynamo(MoE._forward_across_ranks)
+
+
+class LayerNormMoE(Module):
+    """The last branch of a transformer layer with experts: x + dropout(moe(norm(x)))."""
+
+    def __init__(
+        self, layer: Any, given: dict[str, Any], hidden_size: int, ffn_hidden_size: int, eps: float, **options: Any
+    ) -> None:
+        """`given` holds the user's arguments for `MoE`. The rest are those that the layer would give its MLP."""
+        super().__init__()
+        _checks.not_yet(
+            "TransformerLayer with moe",
+            parallel_attention_mlp=bool(layer.parallel_attention_mlp),
+            drop_path_rate=layer.drop_path_rate != 0,
+            tp_size=options["tp_size"] != 1,
+            tp_group=options["tp_group"] is not None and dist.get_world_size(options["tp_group"]) > 1,
+            save_hidden_in_fp8=options.get("save_hidden_in_fp8"),
+        )
+        kind = _checks.one_of(layer, "normalization", options["normalization"], ("LayerNorm", "RMSNorm"))
+        self.norm = (LayerNorm if kind == "LayerNorm" else RMSNorm)(
+            hidden_size,
+            eps,
+            zero_centered_gamma=options["zero_centered_gamma"],
+            dtype=options["params_dtype"],
+            device=options["device"],
+        )
+        inherited = {key: value for key, value in options.items() if key in inspect.signature(MoE).parameters}
+        self.moe = MoE(hidden_size, ffn_hidden_size, **{"name": layer.name, **inherited, **given})
+
+    def _finish(self, layer: Any, attention: Request) -> Any:
+        """Runs the layer's request, which holds all that comes before this branch, and then the rest of the layer."""
+        normed_residual = layer.apply_residual_connection_post_layernorm
+        attention.options.append(f"mlp=0 normed_residual={bool(normed_residual):d}")
+        attention.name = layer.name
+        x = attention.run(layer._visits)[0]
+        normed = self.norm(x)
+        results = self.moe(normed, attention.is_first_microbatch)
+        out, *rest = results if isinstance(results, tuple) else (results,)
+        request = Request("combine", "x", out)
+        request.inputs["residual"] = normed if normed_residual else x
+        request.add_dropout("dropout", layer.hidden_dropout if layer.training else 0)
+        out = layer.layernorm(request.run()[0]) if layer.output_layernorm else request.run()[0]
+        return (out, *rest) if rest else out
