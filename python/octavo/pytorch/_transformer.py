@@ -19,8 +19,8 @@ from octavo.pytorch._request import Request, RngTracker
 class TransformerLayer(Module):
     """x + dropout(attention(norm(x))), then x + dropout(mlp(norm(x))): one native call forward and one backward.
 
-    A decoder puts cross attention to `encoder_output` between the two. With `moe`, the arguments of a `MoE`, that is the
-    MLP, and the layer gives what it does.
+    A decoder puts cross attention to `encoder_output` between the two.
+    With `moe`, the arguments of a `MoE`, that is the MLP, and the layer gives what it does.
     """
 
     def __init__(
