@@ -284,6 +284,7 @@ def test_return_bias_and_mixed_precision(device, options):
     assert_same(weight, x[0].detach().bfloat16().float().expand(40, 48))
 
 
+@pytest.mark.filterwarnings("ignore:with neither tp_group")
 def test_tensor_parallel_shards(device):
     column, row = (
         te.GroupedLinear(2, 8, 12, tp_size=4, bias=False, parallel_mode=mode, device=device)

@@ -11,6 +11,7 @@ from octavo import _checks
 from octavo.pytorch import _native, _weights
 from octavo.pytorch._mlp import _CLAMP_PARAMETERS, _GATED, _UNGATED
 from octavo.pytorch._module import Device, InitMethod, Module
+from octavo.pytorch._parallel import Cut
 from octavo.pytorch._quantized_tensor import QuantizedTensor
 from octavo.pytorch._request import Request, RngTracker
 from octavo.pytorch._scaling import ScalingState
@@ -35,6 +36,17 @@ def to_device(values: Sequence[int], device: torch.device) -> Tensor:
     if torch.cuda.is_current_stream_capturing():
         return torch.cat([torch.full((1,), value, device=device) for value in values])
     return torch.tensor(values, device="cpu").to(device, non_blocking=True)
+
+
+def _each_matrix(method: InitMethod, before: int = 0, after: int = 0) -> InitMethod:
+    """Fills a stack as it would separate weights. The values of so many before and after it are drawn and dropped."""
+
+    def fill(stack: Tensor) -> None:
+        others = [torch.empty_like(stack[0])] if before + after else []
+        for matrix in (*others * before, *stack, *others * after):
+            method(matrix) if method else matrix.normal_(0, 0.023)
+
+    return fill
 
 
 class _Stack(torch.autograd.Function):
@@ -122,7 +134,7 @@ class ExpertRequest(Request):
         for prefix, weights in self._expert_weights.items():
             state = self._states[prefix + "scaling"]
             versions = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights]
-            key = (settings.options, training, *versions)
+            key = (settings.options, training, _weights._optimizer_steps().count, *versions)
             if self.is_first_microbatch or state.cached_weight is None or state.cached_weight.key != key:
                 state.cached_weight = None  # so that the old copies and the new never coexist
                 state.cached_weight = _weights.Cached(key, self._quantize_experts(prefix, settings, training))
@@ -204,14 +216,14 @@ class GroupedLinear(Grouped):
         super().__init__(1, _checks.size(self, "num_gemms", num_gemms), get_rng_state_tracker, name)
         self.delay_wgrad_compute = delay_wgrad_compute
         _checks.one_of(self, "parallel_mode", str(parallel_mode), ("None", "column", "row"))
-        self.tp_size = (
-            torch.distributed.get_world_size(tp_group) if tp_group else _checks.size(self, "tp_size", tp_size)
-        )
+        self._join(tp_group, tp_size, sequence_parallel, splits=parallel_mode is not None)
         _checks.require(self.tp_size == 1 or not bias, self, "bias", "False under tensor parallelism", bias)
         self.num_gemms = num_gemms
         self.parallel_mode = parallel_mode
-        self.in_features = self._own_share("in_features", in_features, parallel_mode == "row")
-        self.out_features = self._own_share("out_features", out_features, parallel_mode == "column")
+        sizes = [_checks.size(self, "out_features", out_features), _checks.size(self, "in_features", in_features)]
+        axis = int(parallel_mode == "row")
+        sizes[axis] = self._share(("out_features", "in_features")[axis], sizes[axis])
+        self.out_features, self.in_features = sizes
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self.rng_tracker_name = rng_tracker_name
         self.init_method = init_method
@@ -222,7 +234,8 @@ class GroupedLinear(Grouped):
 
         self.weight_names = ["weight"] if single_grouped_weight else [f"weight{i}" for i in range(num_gemms)]
         self.bias_names = ["bias"] if single_grouped_bias else [f"bias{i}" for i in range(num_gemms)]
-        shape = (num_gemms, self.out_features, self.in_features)
+        self._cut(**dict.fromkeys(self.weight_names, Cut(axis + single_grouped_weight, (sizes[axis],))))
+        shape = (num_gemms, *sizes)
         # In Transformer Engine's order, by which an optimizer's state is matched to them.
         for number in range(num_gemms):
             for weight in self.weight_names[number : number + 1]:
@@ -234,17 +247,10 @@ class GroupedLinear(Grouped):
                     self._new_bias(own, self.out_features, bias, params_dtype, device)
         self._finish_construction(device)
 
-    def _own_share(self, argument: str, features: int, sharded: bool) -> int:
-        shares = self.tp_size if sharded else 1
-        fits = _checks.size(self, argument, features) % shares == 0
-        _checks.require(fits, self, argument, f"a multiple of the {shares} tensor-parallel ranks", features)
-        return features // shares
-
     def _initialize(self) -> None:
         for name in self.weight_names:
-            weight = getattr(self, name)
-            for matrix in weight if self.single_grouped_weight else [weight]:
-                self._initialize_weight(matrix, self.init_method, self.get_rng_state_tracker, self.rng_tracker_name)
+            fill = _each_matrix(self.init_method) if self.single_grouped_weight else self.init_method
+            self._initialize_weight(getattr(self, name), fill, self.get_rng_state_tracker, self.rng_tracker_name)
         for name in self.bias_names:
             getattr(self, name).zero_()
 
@@ -254,12 +260,6 @@ class GroupedLinear(Grouped):
         for name in self.weight_names:
             if not isinstance(getattr(self, name), QuantizedTensor):
                 setattr(self, name, storage.quantize(getattr(self, name), self.name, ""))
-
-    def reset_parameters(self, defer_init: bool = False) -> None:
-        super().reset_parameters(defer_init)
-        axis = -1 if self.parallel_mode is None else (self.parallel_mode == "row") + self.single_grouped_weight
-        for name in self.weight_names if self.parallel_mode else ():
-            vars(getattr(self, name)).update(tensor_model_parallel=True, partition_dim=axis, partition_stride=1)
 
     def _buffered(self, x: Tensor, argument: str, buffer: Tensor | None) -> Tensor:
         if buffer is None:
@@ -309,7 +309,7 @@ class GroupedMLP(Grouped):
     fc1_bias: Tensor
     fc2_weight: Tensor
     fc2_bias: Tensor
-    _others = (0, 0)  # the experts of other ranks before and after these, whose initial values are drawn and dropped
+    _others = (0, 0)  # the experts of other ranks before and after these
 
     def __init__(
         self,
@@ -354,11 +354,8 @@ class GroupedMLP(Grouped):
         return {"fc1": (width * (1 + (self.activation in _GATED)), self.hidden_size), "fc2": (self.hidden_size, width)}
 
     def _initialize(self) -> None:
-        before, after = self._others
         for stack, method in (self.fc1_weight, self.init_method), (self.fc2_weight, self.output_layer_init_method):
-            others = [torch.empty_like(stack[0])] if before + after else []
-            for matrix in (*others * before, *stack, *others * after):
-                self._initialize_weight(matrix, method, self.get_rng_state_tracker)
+            self._initialize_weight(stack, _each_matrix(method, *self._others), self.get_rng_state_tracker)
         self.fc1_bias.zero_()
         self.fc2_bias.zero_()
 

@@ -200,8 +200,7 @@ class LayerNormMoE(Module):
             "TransformerLayer with moe",
             parallel_attention_mlp=bool(layer.parallel_attention_mlp),
             drop_path_rate=layer.drop_path_rate != 0,
-            tp_size=options["tp_size"] != 1,
-            tp_group=options["tp_group"] is not None and dist.get_world_size(options["tp_group"]) > 1,
+            tp_size=layer.tp_size != 1,
             save_hidden_in_fp8=options.get("save_hidden_in_fp8"),
         )
         kind = _checks.one_of(layer, "normalization", options["normalization"], ("LayerNorm", "RMSNorm"))
