@@ -37,6 +37,7 @@ class Contender:
     package: str  # "torch", "torchao", or one with Transformer Engine's interface.
     recipe: str | None = None  # For the last kind, a class of the package's recipe module.
     compiled: bool = False
+    lean: bool = False  # Octavo's save_hidden_in_fp8.
 
     @property
     def quantized(self) -> bool:
@@ -49,6 +50,7 @@ CONTENDERS = {
     "octavo-bf16": Contender("octavo"),
     "octavo-delayed": Contender("octavo", "DelayedScaling"),
     "octavo-current": Contender("octavo", "Float8CurrentScaling"),
+    "octavo-lean": Contender("octavo", "Float8CurrentScaling", lean=True),
     "octavo-row": Contender("octavo", "Float8RowScaling"),
     "octavo-block": Contender("octavo", "Float8BlockScaling"),
     "octavo-mxfp8": Contender("octavo", "MXFP8BlockScaling"),
@@ -121,6 +123,7 @@ def _transformer_layer(contender: Contender, problem: Problem) -> _Built:
         normalization="RMSNorm" if shape.llama else "LayerNorm",
         attn_input_format="bshd",
         device=device,
+        **({"save_hidden_in_fp8": True} if contender.lean else {}),
     )
     angles = rope_angles(shape, device).repeat(1, 2)[:, None, None]
 

@@ -80,7 +80,7 @@ MODELS = {
         context=256,
         batch=32,
         steps=1000,
-        learning_rate=3e-4,
+        learning_rate=1.5e-4,
         validation_tokens=2**19,
     ),
 }

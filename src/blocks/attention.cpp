@@ -77,8 +77,8 @@ MultiheadAttention::MultiheadAttention(Call& call, std::string name, const Shape
   if (q_norm_.is_l2()) spec_.product_scale = static_cast<float>(1 / static_cast<double>(head_size_));
   read_angles();
   turns_last_ = q_norm_ && call.options().flag(within(name_, "qk_norm_before_rope")) && query_angles_;
-  // Attention reads the projections in place unless they must be changed or their query heads are unevenly spaced.
-  repacks_ = query_angles_ || q_norm_ || (!memory_ && interleaved_ && groups_ > 1 && groups_ < heads_);
+  // Attention reads the projections in place unless they are normalized or their query heads are unevenly spaced.
+  repacks_ = q_norm_ || (!memory_ && interleaved_ && groups_ > 1 && groups_ < heads_);
 }
 
 void MultiheadAttention::read_angles() {
@@ -124,8 +124,9 @@ void MultiheadAttention::move(const Heads& from, const Heads& to, bool turn, oct
   std::vector<Rotation> rotations{{from.q, to.q, turn ? query_angles_ : Tensor{}}};
   if (memory_) rope(builder_, std::exchange(rotations, {}), rope_interleaved_, pass);
   rotations.push_back({from.k, to.k, turn ? key_angles_ : Tensor{}});
-  if (from.v.buffer != to.v.buffer) rotations.push_back({from.v, to.v, {}});
-  rope(builder_, rotations, rope_interleaved_, pass);
+  const bool fills_gradient = !memory_ && to.q.buffer == d_projected_.q.buffer;
+  if (from.v.buffer != to.v.buffer || fills_gradient) rotations.push_back({from.v, to.v, {}});
+  rope(builder_, rotations, rope_interleaved_, pass, fills_gradient ? d_projected_.q : Tensor{});
 }
 
 Heads MultiheadAttention::turned(const Heads& heads, octavo_pass pass) {
@@ -155,7 +156,7 @@ Tensor MultiheadAttention::forward(const Tensor& x, const Residual& residual) {
   auto separate = [&] { return Heads{new_heads(false), new_heads(true), new_heads(true)}; };
   Heads heads = repacks_ ? separate() : unpack(projected);
   d_heads_ = repacks_ ? separate() : unpack(d_projected_);
-  if (repacks_) move(unpack(projected), heads, !turns_last_, OCTAVO_FORWARD);
+  if (repacks_ || query_angles_) move(unpack(projected), heads, !turns_last_, OCTAVO_FORWARD);
   if (q_norm_) heads = normalize(heads);
 
   context_ = builder_.temporary(call_.dtype(), {projected.q.rows(), heads_ * head_size_});
@@ -178,7 +179,7 @@ Tensor MultiheadAttention::backward(const Tensor& dy, const Bypass& bypass) {
     const Builder::Scope scope(builder_, name_);
     give_gradients(call_, name_, attention_->backward(d_context));
   }
-  if (repacks_)
+  if (repacks_ || query_angles_)
     move(q_norm_ ? normalize_backward(d_heads_) : d_heads_, unpack(d_projected_), !turns_last_, OCTAVO_BACKWARD);
   if (key_value_) call_.gradient(memory_, key_value_->backward(key_value_->linear().output_gradient(d_projected_.kv)));
   return first_.backward(first_.linear().output_gradient(d_projected_.q), bypass);

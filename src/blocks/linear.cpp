@@ -31,14 +31,25 @@ std::pair<Operand, Factor> Linear::factors(const Operand& own) {
   return {x, weight};
 }
 
+GemmSpec Linear::forward_spec(const Tensor& residual) {
+  return {.dtype = call_.dtype(),
+          .bias = biases_.empty() ? Tensor{} : concatenate(builder_, biases_, call_.dtype()),
+          .residual = residual,
+          .fast_accumulation = recipe_.fast_fprop};
+}
+
+std::pair<Tensor, Operand> Linear::forward(const Operand& own, const Activation& activation, const Quantization& next) {
+  require(!parallel_.is_row(), "option ", within(name_, "split"), " must be column, got row");
+  const Builder::Scope scope(builder_, name_);
+  const auto [x, weight] = factors(own);
+  return activated_gemm(builder_, "fprop", over_columns(x), weight, forward_spec({}), activation, next);
+}
+
 Tensor Linear::forward(const Operand& own, const Tensor& residual, const DropoutSite& dropout) {
   const Builder::Scope scope(builder_, name_);
   dropout_ = dropout;
   const auto [x, weight] = factors(own);
-  const GemmSpec spec{.dtype = call_.dtype(),
-                      .bias = biases_.empty() ? Tensor{} : concatenate(builder_, biases_, call_.dtype()),
-                      .residual = dropout ? Tensor{} : residual,
-                      .fast_accumulation = recipe_.fast_fprop};
+  const GemmSpec spec = forward_spec(dropout ? Tensor{} : residual);
   if (parallel_.is_row()) {
     const GemmSpec bare{.dtype = spec.dtype, .fast_accumulation = spec.fast_accumulation};
     const Tensor sum = parallel_.reduce(gemm(builder_, "fprop", over_columns(x), weight, bare)).wait();

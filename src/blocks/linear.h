@@ -9,7 +9,7 @@
 #include "blocks/recipe.h"
 #include "blocks/tensor_parallel.h"
 #include "blocks/weight.h"
-#include "ops/produce.h"
+#include "ops/gemm.h"
 
 namespace octavo {
 
@@ -26,6 +26,8 @@ class Linear {
 
   // residual + dropout(y).
   Tensor forward(const Operand& x, const Tensor& residual = {}, const DropoutSite& dropout = {});
+  // y, and its activation quantized for the next layer.
+  std::pair<Tensor, Operand> forward(const Operand& x, const Activation& activation, const Quantization& next);
 
   // The gradient of y, from that of forward()'s result.
   Operand output_gradient(const Tensor& gradient);
@@ -41,6 +43,7 @@ class Linear {
   }
   // The input with every rank's tokens, and the weight, which is cast while those travel.
   std::pair<Operand, Factor> factors(const Operand& own);
+  GemmSpec forward_spec(const Tensor& residual);
 
   Call& call_;
   Builder& builder_;

@@ -1,5 +1,7 @@
 #include "blocks/mlp.h"
 
+#include "ops/dequantize.h"
+
 namespace octavo {
 
 Activation read_activation(Options& options) {
@@ -39,21 +41,32 @@ Mlp::Mlp(Call& call, int64_t hidden_size)
     : builder_(call.builder()),
       activation_(read_activation(call.options())),
       fc1_(call, "fc1", hidden_size),
-      fc2_(call, "fc2", activated_columns(activation_, fc1_.linear().out_features())) {
+      fc2_(call, "fc2", activated_columns(activation_, fc1_.linear().out_features())),
+      saves_fp8_(call.options().flag("save_hidden_in_fp8")) {
   fc2_.expect_out_features(hidden_size);
 }
 
 Tensor Mlp::forward(const Tensor& x, const Residual& residual) {
-  hidden_ = fc1_.forward(x);
-  activated_ = produce(builder_, Source::activated(hidden_, activation_), fc2_.quantization(Slot::kInput));
+  std::tie(hidden_, activated_) = fc1_.linear().forward(fc1_.prepare(x), activation_, fc2_.quantization(Slot::kInput));
+  if (saves_fp8_) {
+    const Builder::Scope scope(builder_, "hidden");
+    const Quantizer blocks{.rule = {.target = largest_value(DType::kE4M3), .power_of_two = true},
+                           .scheme = Scheme::kBlock};
+    quantized_hidden_ = over_columns(produce(builder_, Source::of(hidden_), {blocks}));
+  }
   return fc2_.forward(activated_, residual.of(fc1_), residual.dropout);
 }
 
 Tensor Mlp::backward(const Tensor& dy, const Bypass& bypass) {
   const Operand d_output = fc2_.output_gradient(dy);
-  const auto [d_hidden, activated] =
-      activation_backward(builder_, fc2_.input_gradient(d_output), hidden_, activation_,
-                          fc1_.linear().quantization(Slot::kGradient), activated_.again());
+  const Tensor d_activated = fc2_.input_gradient(d_output);
+  if (saves_fp8_) {
+    const Builder::Scope scope(builder_, "hidden");
+    const Tensor padded = dequantize(builder_, quantized_hidden_, hidden_.dtype);
+    hidden_ = padded.slice(0, 0, hidden_.rows()).slice(1, 0, hidden_.columns());
+  }
+  const auto [d_hidden, activated] = activation_backward(
+      builder_, d_activated, hidden_, activation_, fc1_.linear().quantization(Slot::kGradient), activated_.again());
   fc2_.parameter_gradients(d_output, activated);
   return fc1_.backward(d_hidden, bypass);
 }

@@ -1,4 +1,5 @@
 // fc2(activation(fc1(norm(x)))). Inputs: those of the projection fc1 and of the linear layer fc2.
+// With the option save_hidden_in_fp8, the backward pass sees fc1's result rounded to E4M3 in blocks.
 #pragma once
 
 #include "blocks/branch.h"
@@ -23,7 +24,9 @@ class Mlp {
   Activation activation_;
   Projection fc1_;
   Linear fc2_;
+  bool saves_fp8_;
   Tensor hidden_;
+  Factor quantized_hidden_{};
   Operand activated_;
 };
 

@@ -7,7 +7,7 @@ Projection::Projection(Call& call, const std::string& name, int64_t in_features)
   if (call.has(within(name, "gamma"))) norm_.emplace(call, name);
 }
 
-Tensor Projection::forward(const Tensor& x) {
+const Operand& Projection::prepare(const Tensor& x) {
   const Quantization quantization = linear_.quantization(Slot::kInput);
   if (norm_) {
     input_ = norm_->forward(x, quantization);
@@ -15,7 +15,7 @@ Tensor Projection::forward(const Tensor& x) {
     const Builder::Scope scope(builder_, within(name_, "input"));
     input_ = produce(builder_, Source::of(x), quantization);
   }
-  return linear_.forward(input_);
+  return input_;
 }
 
 // A norm keeps its input anyway, so its output is computed again. Without one, the quantized input is what is kept.

@@ -19,7 +19,9 @@ class Projection {
   Projection(Call& call, const std::string& name, int64_t in_features);
 
   Linear& linear() { return linear_; }
-  Tensor forward(const Tensor& x);
+  // What the linear layer is to read.
+  const Operand& prepare(const Tensor& x);
+  Tensor forward(const Tensor& x) { return linear_.forward(prepare(x)); }
   // What the linear layer read: the norm's output, or x if there is no norm.
   [[nodiscard]] const Tensor& normed() const { return input_.plain; }
   Tensor backward(const Operand& dy, const Bypass& bypass = {});

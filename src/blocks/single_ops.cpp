@@ -73,10 +73,13 @@ void plan_gemm(Call& call) {
   const int64_t padding = quantized ? greater(a.quantizer.padding(), b.quantizer.padding()) : 1;
   require(round_up(a.depth(), padding) == round_up(b.depth(), padding), "b must have a's ", a.depth(),
           " columns, got shape ", b.data.shape);
-  const GemmSpec spec{.dtype = call.dtype(),
-                      .bias = call.optional("bias", {b.rows}),
-                      .residual = call.optional("residual", {a.rows, b.rows}),
-                      .fast_accumulation = quantized && call.options().flag("fast_accumulation")};
+  const GemmSpec spec{
+      .dtype = call.dtype(),
+      .bias = call.optional("bias", {b.rows}),
+      .residual = call.optional("residual", {a.rows, b.rows}),
+      .fast_accumulation = quantized && call.options().flag("fast_accumulation"),
+      .preference = call.options().choice<Preference>(
+          "prefer", {{"octavo", Preference::kOctavo}, {"cublaslt", Preference::kCublas}}, Preference::kFaster)};
   call.output("y", gemm(call.builder(), "gemm", a, b, spec), {a.rows, b.rows});
 }
 

@@ -84,10 +84,9 @@ void norm_part_backward(const NormBackwardArgs& args, const float* gain, int64_t
 void run(Cpu /*cpu*/, const NormArgs& args) {
   const std::vector<float> gain = cpu::load_vector(args.dtype, args.gamma, args.columns, args.gamma_offset);
   const std::vector<float> bias = cpu::load_vector(args.dtype, args.beta, args.columns, 0);
-  float* amax = args.known_scale != nullptr && *args.known_scale != 0 ? nullptr : args.amax;
   const int64_t step = ceil_div(cpu::kTaskElements, greater<int64_t>(args.columns, 1));
   parallel_for(ceil_div(args.rows, step), [&](int64_t task) {
-    cpu::norm_rows(args, gain.data(), bias.data(), amax, task * step, lesser((task + 1) * step, args.rows));
+    cpu::norm_rows(args, gain.data(), bias.data(), args.cast.amax, task * step, lesser((task + 1) * step, args.rows));
   });
 }
 

@@ -68,15 +68,6 @@ struct Stage {
   }
 };
 
-// The maximum over the lanes whose numbers differ only in the bits from `first` to below `end`.
-__device__ __forceinline__ uint32_t lanes_max(uint32_t bits, int first, int end) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    if (distance >= first && distance < end) bits = max(bits, __shfl_xor_sync(kFullWarp, bits, distance));
-  }
-  return bits;
-}
-
 template <class T>
 __device__ __forceinline__ void unpack(const Run<T>& run, bool hadamard, float (&values)[kRun]) {
 #pragma unroll
@@ -125,16 +116,6 @@ __device__ __forceinline__ uint32_t largest(const Amaxes& amaxes) {
   return max(max(amaxes[0], amaxes[1]), max(amaxes[2], amaxes[3]));
 }
 
-// The amax of the thread's row number lane % 4, across the tile. Each exchange halves the rows that a lane looks after.
-__device__ __forceinline__ uint32_t own_row_amax(const Amaxes& amaxes) {
-  auto exchange = [](uint32_t low, uint32_t high, unsigned bit) {
-    const bool upper = (threadIdx.x & bit) != 0;
-    return max(upper ? high : low, __shfl_xor_sync(kFullWarp, upper ? low : high, bit));
-  };
-  const uint32_t first = exchange(amaxes[0], amaxes[1], 1), second = exchange(amaxes[2], amaxes[3], 1);
-  return lanes_max(exchange(first, second, 2), kRuns, kLanes);
-}
-
 // The amax of the thread's square. The whole thread block calls this.
 __device__ __forceinline__ uint32_t square_amax(int block, const Amaxes& amaxes) {
   __shared__ uint32_t by_warp[kThreads / 32][kLanes];
@@ -152,7 +133,7 @@ __device__ __forceinline__ uint32_t square_amax(int block, const Amaxes& amaxes)
 __device__ __forceinline__ void fold_amaxes(const BlockCopy& copy, int64_t row, const Amaxes& amaxes) {
   auto* to = reinterpret_cast<unsigned*>(copy.amax);
   if (copy.scales_rows) {
-    const uint32_t bits = own_row_amax(amaxes);
+    const uint32_t bits = spread_max(amaxes, kLanes);
     const unsigned lane = threadIdx.x % kLanes;
     if (lane < kRuns && row < copy.layout.rows) atomicMax(to + row + lane, bits);
     return;
@@ -172,7 +153,7 @@ __device__ __forceinline__ void take_fp8_scales(const BlockSink& sink, const Blo
   // These take two divisions, so each of a row's first four lanes works out one and passes it on.
   const unsigned lane = threadIdx.x % kLanes;
   const float own = fp32_scale(sink, copy, row + lane % kRuns, column - (lane < kRuns ? lane * kRun : 0),
-                               from_bits(own_row_amax(amaxes)));
+                               from_bits(spread_max(amaxes, kLanes)));
 #pragma unroll
   for (int i = 0; i < kRuns; ++i) scales[i] = __shfl_sync(kFullWarp, own, i, kLanes);
 }
@@ -193,13 +174,22 @@ __device__ __forceinline__ void store_sums(const BlockSink& sink, int64_t tile_r
   }
 }
 
+// Rare, so a call, which spares the other casts a step for each value.
+template <class T>
+__device__ __noinline__ Pack<T> turn_infinities_to_nan(Pack<T> pack) {
+  float values[kPack];
+#pragma unroll
+  for (int j = 0; j < kPack; ++j) values[j] = fmaf(pack[j], 0.0F, pack[j]);
+  return Pack<T>::round(values);
+}
+
 template <DType kFormat, class T>
 __device__ __forceinline__ void store_fp8(const Run<T> (&runs)[kRuns], const float (&scales)[kRuns], uint8_t* to,
                                           int64_t stride) {
 #pragma unroll
   for (int i = 0; i < kRuns; ++i) {
-    const uint2 low = cast_pack<kFormat>(runs[i].halves[0], scales[i]),
-                high = cast_pack<kFormat>(runs[i].halves[1], scales[i]);
+    const uint2 low = cast_pack<kFormat, true>(runs[i].halves[0], scales[i]),
+                high = cast_pack<kFormat, true>(runs[i].halves[1], scales[i]);
     *reinterpret_cast<uint4*>(to + i * stride) = {low.x, low.y, high.x, high.y};
   }
 }
@@ -266,6 +256,10 @@ __device__ __forceinline__ void quantize_copy(const BlockArgs& args, const Block
     take_fp8_scales(sink, copy, row, column, amaxes, scales);
     // The padding is a multiple of 16, so the runs are all inside or all outside.
     if (row >= copy.layout.rows || column >= copy.layout.columns) return;
+    if (!is_finite(from_bits(largest(amaxes)))) {
+#pragma unroll
+      for (int i = 0; i < 2 * kRuns; ++i) runs[i / 2].halves[i % 2] = turn_infinities_to_nan(runs[i / 2].halves[i % 2]);
+    }
     uint8_t* to = copy.codes + row * copy.layout.columns + column;
     if (sink.quantizer.format == DType::kE4M3) return store_fp8<DType::kE4M3>(runs, scales, to, copy.layout.columns);
     store_fp8<DType::kE5M2>(runs, scales, to, copy.layout.columns);

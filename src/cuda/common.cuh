@@ -128,15 +128,43 @@ __device__ __forceinline__ int pack_count(int64_t start, int64_t end) {
   return static_cast<int>(greater<int64_t>(lesser<int64_t>(end - start, kPack), 0));
 }
 
+// The maximum over the lanes whose numbers differ only in the bits from `first` to below `end`.
+__device__ __forceinline__ uint32_t lanes_max(uint32_t bits, int first, int end) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    if (distance >= first && distance < end) bits = max(bits, __shfl_xor_sync(kFullWarp, bits, distance));
+  }
+  return bits;
+}
+
+// The maximum of number lane % 4 over `lanes` neighbours. Each exchange halves the numbers that a lane looks after.
+__device__ __forceinline__ uint32_t spread_max(const uint32_t (&bits)[4], int lanes) {
+  auto exchange = [](uint32_t low, uint32_t high, unsigned bit) {
+    const bool upper = (threadIdx.x & bit) != 0;
+    return max(upper ? high : low, __shfl_xor_sync(kFullWarp, upper ? low : high, bit));
+  };
+  const uint32_t first = exchange(bits[0], bits[1], 1), second = exchange(bits[2], bits[3], 1);
+  return lanes_max(exchange(first, second, 2), 4, lanes);
+}
+
+// Starts a line's way into the L2 cache, which takes no registers.
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // The largest magnitude of the packs it has seen. It compares bits, so NaN wins over Inf.
 template <class T>
 class Amax {
  public:
+  __device__ __forceinline__ void add(uint32_t word) {
+    bits_ = sizeof(T) == 4 ? max(bits_, word & 0x7FFFFFFFU) : __vmaxu2(bits_, word & 0x7FFF7FFFU);
+  }
+
+  __device__ __forceinline__ void add(const Amax& other) { add(other.bits_); }
+
   __device__ __forceinline__ void add(const Pack<T>& pack) {
 #pragma unroll
-    for (const uint32_t word : pack.words) {
-      bits_ = sizeof(T) == 4 ? max(bits_, word & 0x7FFFFFFFU) : __vmaxu2(bits_, word & 0x7FFF7FFFU);
-    }
+    for (const uint32_t word : pack.words) add(word);
   }
 
   // Those of the magnitude in FP32.
@@ -146,15 +174,18 @@ class Amax {
 
   // A whole warp calls this. `seen` is an earlier value of *amax, which spares most warps the atomic.
   __device__ __forceinline__ void fold_into(float* amax, float seen) const {
-    uint32_t bits = this->bits();
-#pragma unroll
-    for (int distance = 16; distance > 0; distance /= 2) bits = max(bits, __shfl_xor_sync(kFullWarp, bits, distance));
+    const uint32_t bits = lanes_max(this->bits(), 1, 32);
     if (threadIdx.x % 32 == 0 && bits > to_bits(seen)) atomicMax(reinterpret_cast<unsigned*>(amax), bits);
   }
 
  private:
   uint32_t bits_ = 0;
 };
+
+// An earlier value of an amax that may be null, for Amax::fold_into().
+__device__ __forceinline__ float peek(const float* amax) {
+  return amax != nullptr ? *static_cast<const volatile float*>(amax) : 0.0F;
+}
 
 __device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll

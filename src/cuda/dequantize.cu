@@ -1,5 +1,5 @@
 // Both kernels give a thread eight consecutive values of one row.
-#include "cuda/common.cuh"
+#include "cuda/cast.cuh"
 #include "kernels/dequantize.h"
 
 namespace octavo {
@@ -20,11 +20,8 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(const __grid_const
     for (int i = 0; i < kPack; ++i) values[i] = E2M1::decode(codes >> (4 * i));
   } else {
     const uint2 codes = *reinterpret_cast<const uint2*>(args.codes + first);
-    auto decode = [&]<class Format>(Format) {
-#pragma unroll
-      for (int i = 0; i < kPack; ++i) values[i] = Format::decode((i < 4 ? codes.x : codes.y) >> (i % 4 * 8) & 0xFFU);
-    };
-    args.quantizer.format == DType::kE4M3 ? decode(E4M3{}) : decode(E5M2{});
+    args.quantizer.format == DType::kE4M3 ? decode_pack<DType::kE4M3>(codes, values)
+                                          : decode_pack<DType::kE5M2>(codes, values);
   }
   const float scale = args.block_scale(row, column), outer = args.scale_inv.at(row);
 #pragma unroll

@@ -1,24 +1,26 @@
 // LayerNorm and RMSNorm. threadIdx.x runs along a row in packs of eight, which stay in registers between sweeps.
 #include <bit>
 
-#include "cuda/common.cuh"
+#include "cuda/cast.cuh"
 #include "kernels/norm.h"
 
 namespace octavo {
 namespace {
 
-constexpr int kForwardThreads = 256, kForwardPacks = 4;
+constexpr int kForwardThreads = 256, kForwardPacks = 4, kResidentBlocks = 3;
 constexpr int kBackwardThreads = 512, kBackwardPacks = 2;
 
 // The sum over the threads that share threadIdx.y. Successive calls alternate between two `slots`, so that one
 // barrier per call is enough.
+template <bool kBoth = true>
 __device__ __forceinline__ float2 row_sum(float2 value, float2 (&slots)[16]) {
-  value = {warp_sum(value.x), warp_sum(value.y)};
+  value = {warp_sum(value.x), kBoth ? warp_sum(value.y) : 0.0F};
   const unsigned warps = blockDim.x / 32;
   if (warps == 1) return value;
   if (threadIdx.x % 32 == 0) slots[threadIdx.y * warps + threadIdx.x / 32] = value;
   __syncthreads();
   value = {};
+#pragma unroll 1
   for (unsigned warp = 0; warp < warps; ++warp) {
     value.x += slots[threadIdx.y * warps + warp].x;
     value.y += slots[threadIdx.y * warps + warp].y;
@@ -48,63 +50,116 @@ __device__ __forceinline__ void load_packs(const void* matrix, int64_t row, int6
   }
 }
 
-// mean = sum(x) / n and rstd = 1 / sqrt(sum((x - mean)^2) / n + eps), in FP32; then y and its amax, if wanted.
-// A row longer than the block's registers is read again in each sweep.
 template <class T>
-__global__ void __launch_bounds__(kForwardThreads) norm_kernel(const __grid_constant__ NormArgs args, bool whole) {
+__device__ __forceinline__ void prefetch_row(const void* matrix, int64_t row, int64_t columns) {
+  constexpr int kLine = 128 / sizeof(T);
+#pragma unroll 1
+  for (int64_t column = threadIdx.x * kLine; column < columns; column += blockDim.x * kLine) {
+    prefetch(static_cast<const T*>(matrix) + row * columns + column);
+  }
+}
+
+// Casts a thread's packs of one row, which are zero past its end. Half a warp holds a block.
+template <class T>
+__device__ __forceinline__ void cast_packs(const NormArgs& args, int64_t row, int64_t first, float known,
+                                           const Pack<T> (&packs)[kForwardPacks],
+                                           const uint32_t (&amaxes)[kForwardPacks]) {
+  const RowCast& cast = args.cast;
+  const unsigned lane = threadIdx.x % 16, step = blockDim.x * kPack;
+  float own = known;
+  if (cast.block_scales != nullptr) {  // a scale takes two divisions, so four lanes work out one each
+    own = cast.rule.scale_for(from_bits(spread_max(amaxes, 16)), cast.overflow_scale);
+    const int64_t column = first + lane * step;
+    if (lane < kForwardPacks && column < args.columns) {
+      cast.block_scales[column / 128 * round_up(args.rows, kQuantizedPadding) + row] = 1 / own;
+    }
+  }
+  uint8_t* to = cast.codes + row * args.columns + first;
+#pragma unroll
+  for (int n = 0; n < kForwardPacks; ++n) {
+    const uint2 codes = cast_pack<DType::kE4M3>(packs[n], __shfl_sync(kFullWarp, own, n, 16));
+    if (first + n * step < args.columns) *reinterpret_cast<uint2*>(to + n * step) = codes;
+  }
+}
+
+// mean = sum(x) / n and rstd = 1 / sqrt(sum((x - mean)^2) / n + eps), in FP32; then y in the forms wanted.
+// kFits says that a row is whole packs which the block's registers hold. Any other is read again in each sweep.
+// kBare says that there is neither a mean nor a beta, which spares a kernel bound by its arithmetic a fifth of that.
+template <class T, bool kFits, bool kBare = false>
+__global__ void __launch_bounds__(kForwardThreads, kResidentBlocks)
+    norm_kernel(const __grid_constant__ NormArgs args, bool whole_packs) {
   __shared__ float2 slots[2][16];
-  const int64_t own_row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  const int64_t row = lesser(own_row, args.rows - 1);  // spare threads must still meet the barriers
-  const int64_t span = blockDim.x * kForwardPacks * kPack;
-  const bool measures = args.amax != nullptr && (args.known_scale == nullptr || *args.known_scale == 0);
-  const float amax_seen = measures ? *static_cast<volatile float*>(args.amax) : 0.0F;
-  Pack<T> x[kForwardPacks];
-  if (args.columns <= span) load_packs(args.x, row, 0, args.columns, whole, x);
-  auto sweep = [&](const auto& visit) {
-    for (int64_t start = 0; start < args.columns; start += span) {
-      if (args.columns > span) load_packs(args.x, row, start, args.columns, whole, x);
+  const bool whole = kFits || whole_packs, casts = args.cast.casts();
+  const int64_t span = blockDim.x * kForwardPacks * kPack, step = gridDim.x * blockDim.y;
+  const int64_t end = casts ? round_up(args.rows, kQuantizedPadding) : args.rows;
+  const float known = args.cast.known != nullptr ? *args.cast.known : 0.0F;
+  const auto count = static_cast<float>(args.columns);
+  Amax<T> amax;
+  int turn = 0;
+  for (int64_t top = blockIdx.x * blockDim.y; top < end; top += step) {
+    const int64_t own_row = top + threadIdx.y, row = lesser(own_row, args.rows - 1);  // all must meet the barriers
+    Pack<T> x[kForwardPacks];
+    if (kFits) load_packs(args.x, row, 0, args.columns, true, x);
+    if (kFits && row + step < args.rows) prefetch_row<T>(args.x, row + step, args.columns);
+    // Calls visit(n, column, inside) for each pack that is inside the row, and finish(first column) after each span.
+    auto sweep = [&](const auto& visit, const auto& finish) {
+      for (int64_t start = 0; start < (kFits ? 1 : args.columns); start += kFits ? 1 : span) {
+        if (!kFits) load_packs(args.x, row, start, args.columns, whole, x);
+#pragma unroll
+        for (int n = 0; n < kForwardPacks; ++n) {
+          const int64_t column = start + (n * blockDim.x + threadIdx.x) * kPack;
+          if (column < args.columns) visit(n, column, kFits ? kPack : pack_count(column, args.columns));
+        }
+        finish(start + threadIdx.x * kPack);
+      }
+    };
+    auto sum = [&](const auto& term) {
+      float total = 0;
+      sweep(
+          [&](int n, int64_t, int inside) {
+#pragma unroll
+            for (int j = 0; j < kPack; ++j) total += j < inside ? term(x[n][j]) : 0.0F;
+          },
+          [](int64_t) {});
+      return row_sum<false>({total, 0}, slots[turn ^= 1]).x;
+    };
+
+    const float mean = !kBare && args.mean != nullptr ? sum([](float value) { return value; }) / count : 0.0F;
+    const float rstd =
+        1.0F / sqrtf(sum([&](float value) { return (value - mean) * (value - mean); }) / count + args.eps);
+    const bool padding = own_row != row;
+    if (threadIdx.x == 0 && !padding) {
+      if (args.mean != nullptr) args.mean[row] = mean;
+      args.rstd[row] = rstd;
+    }
+    if (own_row >= end || (args.y == nullptr && args.cast.amax == nullptr && !casts)) continue;
+
+    Amax<T> amaxes[kForwardPacks];
+    auto normalize_pack = [&](int n, int64_t column, int inside) {
+      const auto gamma = Pack<T>::load(static_cast<const T*>(args.gamma) + column, inside, whole);
+      const auto beta = !kBare && args.beta != nullptr
+                            ? Pack<T>::load(static_cast<const T*>(args.beta) + column, inside, whole)
+                            : Pack<T>{};
+      float values[kPack];
+#pragma unroll
+      for (int j = 0; j < kPack; ++j) values[j] = normalize(x[n][j], mean, rstd, gamma[j] + args.gamma_offset, beta[j]);
+      x[n] = padding ? Pack<T>{} : Pack<T>::round(values);
+      amaxes[n].add(inside == kPack ? x[n] : Pack<T>::keep_some(x[n], inside));
+      if (args.y != nullptr && !padding)
+        x[n].store(static_cast<T*>(args.y) + row * args.columns + column, inside, whole);
+    };
+    sweep(normalize_pack, [&](int64_t first) {
+      uint32_t bits[kForwardPacks];
 #pragma unroll
       for (int n = 0; n < kForwardPacks; ++n) {
-        const int64_t column = start + (n * blockDim.x + threadIdx.x) * kPack;
-        if (column < args.columns) visit(x[n], column, pack_count(column, args.columns));
+        bits[n] = amaxes[n].bits();
+        amax.add(amaxes[n]);
+        amaxes[n] = {};
       }
-    }
-  };
-
-  const auto count = static_cast<float>(args.columns);
-  float mean = 0, squares = 0;
-  if (args.mean != nullptr) {
-    sweep([&](const Pack<T>& pack, int64_t, int) {
-#pragma unroll
-      for (int j = 0; j < kPack; ++j) mean += pack[j];
+      if (casts) cast_packs(args, own_row, first, known, x, bits);
     });
-    mean = row_sum({mean, 0}, slots[0]).x / count;
   }
-  sweep([&](const Pack<T>& pack, int64_t, int inside) {
-#pragma unroll
-    for (int j = 0; j < kPack; ++j) squares += j < inside ? (pack[j] - mean) * (pack[j] - mean) : 0.0F;
-  });
-  const float rstd = 1.0F / sqrtf(row_sum({squares, 0}, slots[1]).x / count + args.eps);
-  if (own_row != row) return;
-  if (threadIdx.x == 0) {
-    if (args.mean != nullptr) args.mean[row] = mean;
-    args.rstd[row] = rstd;
-  }
-  if (args.y == nullptr && !measures) return;
-
-  Amax<T> amax;
-  sweep([&](const Pack<T>& pack, int64_t column, int inside) {
-    const auto gamma = Pack<T>::load(static_cast<const T*>(args.gamma) + column, inside, whole);
-    const auto beta =
-        args.beta != nullptr ? Pack<T>::load(static_cast<const T*>(args.beta) + column, inside, whole) : Pack<T>{};
-    float values[kPack];
-#pragma unroll
-    for (int j = 0; j < kPack; ++j) values[j] = normalize(pack[j], mean, rstd, gamma[j] + args.gamma_offset, beta[j]);
-    const auto y = Pack<T>::round(values);
-    amax.add(inside == kPack ? y : Pack<T>::keep_some(y, inside));
-    if (args.y != nullptr) y.store(static_cast<T*>(args.y) + row * args.columns + column, inside, whole);
-  });
-  if (measures) amax.fold_into(args.amax, amax_seen);
+  if (args.cast.amax != nullptr) amax.fold_into(args.cast.amax, peek(args.cast.amax));
 }
 
 // A block owns one span of columns and one part of the rows, and keeps that part's gamma and beta gradients in
@@ -116,11 +171,17 @@ __global__ void __launch_bounds__(kBackwardThreads)
   __shared__ float2 slots[2][16];
   const int64_t span = blockDim.x * kBackwardPacks * kPack, own = blockIdx.x * span;
   float d_gamma[kBackwardPacks][kPack] = {}, d_beta[kBackwardPacks][kPack] = {};
+  Amax<T> amax;
   int turn = 0;
   for (int64_t row = blockIdx.y; row < args.rows; row += args.parts, turn ^= 1) {
     const float mean = args.mean != nullptr ? args.mean[row] : 0.0F, rstd = args.rstd[row];
     Packs x, dy, gamma, residual = {};
     if (args.residual != nullptr) load_packs(args.residual, row, own, args.columns, whole, residual);
+    if (gridDim.x == 1 && row + args.parts < args.rows) {
+      prefetch_row<T>(args.x, row + args.parts, args.columns);
+      prefetch_row<T>(args.dy, row + args.parts, args.columns);
+      if (args.residual != nullptr) prefetch_row<T>(args.residual, row + args.parts, args.columns);
+    }
     float2 sums{};
     for (unsigned step = 1; step <= gridDim.x; ++step) {  // ends on its own span
       const int64_t start = (blockIdx.x + step - (blockIdx.x + step < gridDim.x ? 0 : gridDim.x)) * span;
@@ -153,9 +214,12 @@ __global__ void __launch_bounds__(kBackwardThreads)
       const int64_t column = own + (n * blockDim.x + threadIdx.x) * kPack;
       if (args.dx == nullptr || column >= args.columns) continue;
       T* to = static_cast<T*>(args.dx) + row * args.columns + column;
-      Pack<T>::round(dx).store(to, pack_count(column, args.columns), whole);
+      const auto rounded = Pack<T>::round(dx);
+      amax.add(whole ? rounded : Pack<T>::keep_some(rounded, pack_count(column, args.columns)));
+      rounded.store(to, pack_count(column, args.columns), whole);
     }
   }
+  if (args.amax != nullptr) amax.fold_into(args.amax, peek(args.amax));
 #pragma unroll
   for (int n = 0; n < kBackwardPacks; ++n) {
     const int64_t column = own + (n * blockDim.x + threadIdx.x) * kPack, at = blockIdx.y * args.columns + column;
@@ -173,9 +237,12 @@ void run(Cuda cuda, const NormArgs& args) {
   const auto wanted =
       static_cast<unsigned>(lesser<int64_t>(ceil_div(args.columns, kForwardPacks * kPack), kForwardThreads));
   const unsigned along = greater(std::bit_ceil(wanted), 32U), rows = kForwardThreads / along;
+  const bool whole = args.columns % kPack == 0, fits = whole && args.columns <= along * kForwardPacks * kPack;
+  const int64_t blocks = lesser<int64_t>(ceil_div(args.rows, rows), kResidentBlocks * cuda.multiprocessors);
   with_float_type(args.dtype, [&]<class T>() {
-    launch(cuda, "norm", norm_kernel<T>, {blocks_for(ceil_div(args.rows, rows)), {along, rows}}, args,
-           args.columns % kPack == 0);
+    const auto fitting =
+        args.mean == nullptr && args.beta == nullptr ? norm_kernel<T, true, true> : norm_kernel<T, true>;
+    launch(cuda, "norm", fits ? fitting : norm_kernel<T, false>, {blocks_for(blocks), {along, rows}}, args, whole);
   });
 }
 

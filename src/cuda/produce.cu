@@ -109,6 +109,7 @@ struct Tiling {
   unsigned tiles, across;
   bool whole;
   bool staged;  // whether any sink needs shared memory
+  bool may_be_done;
 };
 
 template <class Make, class T>
@@ -131,7 +132,12 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Make, T>)
     if (sink.scale_inv != nullptr) *sink.scale_inv = 1.0F / scales[index];
   }
   float* const amax_target = args.sinks[0].amax;
-  const float amax_seen = amax_target != nullptr ? *static_cast<volatile float*>(amax_target) : 0.0F;
+  if (tiling.may_be_done && args.sinks[0].source.is_known()) {
+    if (blockIdx.x > 0 || threadIdx.x > 0 || amax_target == nullptr) return;
+    atomicMax(reinterpret_cast<unsigned*>(amax_target), to_bits(*args.sinks[0].source.measured));
+    return;
+  }
+  const float amax_seen = peek(amax_target);
   Amax<T> amax;
 
   for (unsigned step = blockIdx.x; step < tiling.tiles; step += gridDim.x) {
@@ -179,15 +185,16 @@ void launch_produce(Cuda cuda, const ProduceArgs& args) {
   const auto& [first, second] = args.sinks;
   const bool summed = first.tile_sums != nullptr;
   const bool staged = summed || first.columnwise != nullptr || second.columnwise != nullptr;
+  const bool may_be_done = args.cast_early && !staged && first.plain == nullptr;
   const size_t shared_bytes =
       (staged ? Make::kParts * sizeof(Stage) : 0) + (summed ? Make::kMainParts * sizeof(Sums) : 0);
   with_float_type(args.dtype, [&]<class T>() {
-    // A measuring pass often has nothing to do, which a grid that the device holds at once finds out soonest.
+    // Such a pass often has nothing to do, which a grid that the device holds at once finds out soonest.
     const int64_t blocks =
-        args.measure ? lesser<int64_t>(tiles, cuda.multiprocessors * kResidentBlocks<Make, T>) : tiles;
+        args.measure || may_be_done ? lesser<int64_t>(tiles, cuda.multiprocessors * kResidentBlocks<Make, T>) : tiles;
     // An empty matrix still gets its scale.
     launch(cuda, "produce", produce_kernel<Make, T>, {blocks_for(greater<int64_t>(blocks, 1)), kThreads, shared_bytes},
-           args, Tiling{blocks_for(tiles), blocks_for(across), whole, staged});
+           args, Tiling{blocks_for(tiles), blocks_for(across), whole, staged, may_be_done});
   });
 }
 

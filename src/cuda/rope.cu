@@ -20,17 +20,22 @@ __device__ __forceinline__ void load_run(const T* from, float* values) {
 }
 
 template <int kRun, class T>
-__device__ __forceinline__ void store_run(T* to, const float (&values)[kRun]) {
+__device__ __forceinline__ void store_run(T* to, const float (&values)[kRun], bool stores, Amax<T>& amax) {
   if constexpr (kRun == 1) {
-    *to = static_cast<T>(values[0]);
+    amax.add(sizeof(T) == 4 ? to_bits(values[0]) : round_pair<T>(values[0], 0));
+    if (stores) *to = static_cast<T>(values[0]);
   } else {
-    Pack<T>::round(values).store(to);
+    const auto pack = Pack<T>::round(values);
+    amax.add(pack);
+    if (stores) pack.store(to);
   }
 }
 
 template <class T, int kRun>
 __device__ __forceinline__ void move_part(const RopeArgs& args, const RopePart& part, int64_t b, int64_t s,
-                                          const float* cosines, const float* sines) {
+                                          const float* cosines, const float* sines, Amax<T>& amax) {
+  const bool stores = part.angles != nullptr || part.from != part.to;
+  if (!stores && args.amax == nullptr) return;
   const auto size = static_cast<unsigned>(args.size), heads = static_cast<unsigned>(part.heads);
   const auto width = static_cast<unsigned>(part.angles != nullptr ? args.width : 0);
   const unsigned per_head = (size + 2 * kRun - 1) / (2 * kRun);
@@ -56,16 +61,28 @@ __device__ __forceinline__ void move_part(const RopeArgs& args, const RopePart& 
         const int at = run * kRun + j;
         y[j] = turned ? x[at] * cosine[j] + (apart ? x[at ^ kRun] : x[at ^ 1]) * sine[j] : x[at];
       }
-      if (channels[run] < size) store_run(to + channels[run], y);
+      if (channels[run] < size) store_run(to + channels[run], y, stores, amax);
     }
   }
 }
 
 template <class T, int kRun>
-__global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ RopeArgs args) {
+__global__ void __launch_bounds__(kThreads, 8) rope_kernel(const __grid_constant__ RopeArgs args) {
   extern __shared__ __align__(16) float factors[];  // cosines, then sines
   const int64_t b = blockIdx.x / args.sequence, s = blockIdx.x - b * args.sequence;
   const float* table = nullptr;
+  const float amax_seen = peek(args.amax);
+  Amax<T> amax;
+  // The heads are on their way while the sines are worked out.
+  for (const RopePart& part : args.parts) {
+    const auto heads = static_cast<unsigned>(part.heads);
+    if (part.angles == nullptr && part.from == part.to && args.amax == nullptr) continue;
+    for (unsigned head = threadIdx.x; head < args.groups * heads; head += kThreads) {
+      const T* from = static_cast<const T*>(part.from) + part.from_strides.at(b, s, head / heads, head % heads);
+#pragma unroll 1
+      for (unsigned channel = 0; channel < args.size; channel += 128 / sizeof(T)) prefetch(from + channel);
+    }
+  }
   for (const RopePart& part : args.parts) {
     if (part.angles != nullptr && part.angles != table) {  // queries and keys mostly share theirs
       if (table != nullptr) __syncthreads();
@@ -76,8 +93,9 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ 
       }
       __syncthreads();
     }
-    move_part<T, kRun>(args, part, b, s, factors, factors + args.width);
+    move_part<T, kRun>(args, part, b, s, factors, factors + args.width, amax);
   }
+  if (args.amax != nullptr) amax.fold_into(args.amax, amax_seen);
 }
 
 }  // namespace

@@ -2,10 +2,11 @@
 #pragma once
 
 #include "kernels/produce.h"
+#include "kernels/row_cast.h"
 
 namespace octavo {
 
-// Takes each row's statistics. While the row is at hand it can also write the result, or measure it for a cast.
+// Takes each row's statistics. While the row is at hand it can also write the result, measure it or cast it.
 struct NormArgs {
   DType dtype;
   int64_t rows, columns;
@@ -15,9 +16,8 @@ struct NormArgs {
   float gamma_offset, eps;
   float* mean;
   float* rstd;
-  void* y;                   // or null
-  float* amax;               // or null
-  const float* known_scale;  // if it points at a scale, no amax is taken
+  void* y;  // or null
+  RowCast cast;
 };
 
 // With n = (x - mean) * rstd and g = dy * gain: dx = rstd * (g - mean(g) - n * mean(g * n)) + residual.
@@ -35,6 +35,7 @@ struct NormBackwardArgs {
   void* dx;            // or null
   float* gamma_parts;  // [parts, columns], or null
   float* beta_parts;   // likewise
+  float* amax;         // of dx, folded into by max; or null, as it must be on the CPU
 };
 
 void run(Cpu, const NormArgs& args);

@@ -71,6 +71,8 @@ struct SourceArgs {
 struct ProduceArgs : SourceArgs {
   // The measuring pass writes only the first sink's amax, and nothing if that sink's scale is known.
   bool measure;
+  // If the first sink's scale is known, an earlier kernel has written its row-wise copy and measured its amax.
+  bool cast_early;
   Sink sinks[2];
 };
 

@@ -32,9 +32,10 @@ struct RopeArgs {
   DType dtype;
   int64_t batch, sequence, groups, size, width;
   bool interleaved;
-  bool backward;  // applies the transpose
-  bool aligned;   // every head, and each half of its turned channels, is made of whole 8-element vectors
-  RopePart parts[kParts];
+  bool backward;           // applies the transpose
+  bool aligned;            // every head, and each half of its turned channels, is made of whole 8-element vectors
+  RopePart parts[kParts];  // each may be turned in place
+  float* amax;             // of all parts' results, folded into by max; or null, as it must be on the CPU
 
   [[nodiscard]] OCTAVO_PORTABLE int64_t partner(int64_t channel) const {
     if (interleaved) return channel ^ 1;

@@ -60,7 +60,6 @@ bool fuses_with_blocks(const Target& target, const Source& source, const Quantiz
 
 void quantize_blocks(Builder& builder, const Source& source, std::span<Operand> results,
                      std::span<const Quantization> quantizations) {
-  constexpr float kLargestBFloat16 = 0x1.FEp127F;
   Passes passes;
   source.bind(passes.measure);
   source.bind(passes.cast);
@@ -71,9 +70,7 @@ void quantize_blocks(Builder& builder, const Source& source, std::span<Operand> 
     Operand& operand = results[index];
     operand.quantizer = quantizations[index].quantizer;
     passes.measure->sinks[index] = passes.cast->sinks[index] = {
-        .quantizer = *operand.quantizer,
-        .overflow_scale = source.x.dtype == DType::kBFloat16 ? kLargestBFloat16 : kLargestFloat,
-        .columns = operand.columns};
+        .quantizer = *operand.quantizer, .overflow_scale = overflow_scale(source.x.dtype), .columns = operand.columns};
     operand.tile_sums = builder.temporary(DType::kFloat32, {ceil_div(operand.rows, kTileRows), operand.columns});
     passes.cast.offer(passes.cast->sinks[index].tile_sums, operand.tile_sums);
     std::tie(operand.rowwise, operand.rowwise_scales) = bind_copy(builder, passes, index, false, operand);

@@ -7,6 +7,9 @@
 
 namespace octavo {
 
+// What replaces a block's scale that is too large for FP32, for values of this dtype.
+inline float overflow_scale(DType dtype) { return dtype == DType::kBFloat16 ? 0x1.FEp127F : kLargestFloat; }
+
 // Whether the quantizer's kernel can compute the source on its way. If not, the source must be stored first.
 bool fuses_with_blocks(const Target& target, const Source& source, const Quantization& quantization);
 

@@ -6,9 +6,6 @@
 
 namespace octavo {
 
-// The implementation of such a step. A pass that has one must be launched step by step, on the caller's stream.
-inline constexpr const char* kFrameworkStep = "framework";
-
 // python/octavo/pytorch/_collectives.py has the same order.
 enum class Collective : uint8_t { kWait, kAllGather, kReduceScatter, kSum, kMax, kAllToAll, kShift };
 

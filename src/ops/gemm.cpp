@@ -1,6 +1,7 @@
 #include "ops/gemm.h"
 
 #include "kernels/gemm.h"
+#include "kernels/hopper_gemm.h"
 #include "ops/copy.h"
 #include "ops/dequantize.h"
 #include "runtime/error.h"
@@ -20,32 +21,31 @@ GemmLayout layout_of(const Factor& factor) {
   const Tensor& data = factor.data;
   if (!data.is_dense()) return {data.dtype, true, data.strides[1]};
   if (!factor.scale_inv && !factor.block_scales) return {data.dtype, false, factor.depth()};
-  return {data.dtype, false, factor.depth(), factor.quantizer.scheme, factor.quantizer.square};
+  return {data.dtype,
+          false,
+          factor.depth(),
+          factor.quantizer.scheme,
+          factor.quantizer.square,
+          factor.quantizer.rule.power_of_two};
 }
 
-// Returns an absent tensor if cuBLASLt has no kernel for it.
-Tensor try_gemm(Builder& builder, const std::string& name, const Factor& a, const Factor& b, const GemmSpec& spec,
-                const std::string& refusal = "") {
-  Kernel<GemmArgs> kernel;
+GemmProblem problem_of(const Factor& a, const Factor& b, const GemmSpec& spec) {
+  return {.m = a.rows,
+          .n = b.rows,
+          .k = lesser(a.depth(), b.depth()),  // they differ only in padding
+          .a = layout_of(a),
+          .b = layout_of(b),
+          .dtype = spec.dtype,
+          .has_bias = static_cast<bool>(spec.bias),
+          .has_residual = static_cast<bool>(spec.residual),
+          .fast_accumulation = a.is_quantized() && !a.block_scales && spec.fast_accumulation};
+}
+
+// Gives the result.
+template <class Args>
+Tensor bind(Builder& builder, Kernel<Args>& kernel, const Factor& a, const Factor& b, const GemmSpec& spec) {
   GemmArgs& args = *kernel;
-  args.problem = {.m = a.rows,
-                  .n = b.rows,
-                  .k = lesser(a.depth(), b.depth()),  // they differ only in padding
-                  .a = layout_of(a),
-                  .b = layout_of(b),
-                  .dtype = spec.dtype,
-                  .has_bias = static_cast<bool>(spec.bias),
-                  .has_residual = static_cast<bool>(spec.residual),
-                  .fast_accumulation = a.is_quantized() && !a.block_scales && spec.fast_accumulation};
-  const Target& target = builder.target();
-  if constexpr (kWithCuda) {
-    if (target.is_cuda()) {
-      const CublasChoice choice = choose_cublas_gemm(target, args.problem);
-      if (!choice.gemm) return {};
-      args.cublas = choice.gemm;
-      kernel.update(args.workspace, builder.temporary(DType::kUInt8, {choice.workspace_bytes}));
-    }
-  }
+  args.problem = problem_of(a, b, spec);
   Tensor d = builder.temporary(spec.dtype, {a.rows, b.rows});
   kernel.read(args.a, a.data);
   kernel.read(args.b, b.data);
@@ -53,9 +53,52 @@ Tensor try_gemm(Builder& builder, const std::string& name, const Factor& a, cons
   kernel.read(args.b_scale, b.block_scales ? b.block_scales : b.scale_inv);
   kernel.read(args.bias, spec.bias);
   kernel.read(args.residual, spec.residual);
-  kernel.write(args.d, d);
+  kernel.offer(args.d, d);
+  return d;
+}
+
+// Returns an absent tensor if cuBLASLt has no kernel for it.
+Tensor try_gemm(Builder& builder, const std::string& name, const Factor& a, const Factor& b, const GemmSpec& spec,
+                const std::string& refusal = "") {
+  Kernel<GemmArgs> kernel;
+  const Target& target = builder.target();
+  if constexpr (kWithCuda) {
+    if (target.is_cuda()) {
+      const CublasChoice choice = choose_cublas_gemm(target, problem_of(a, b, spec));
+      if (!choice.gemm) return {};
+      kernel->cublas = choice.gemm;
+      kernel.update(kernel->workspace, builder.temporary(DType::kUInt8, {choice.workspace_bytes}));
+    }
+  }
+  Tensor d = bind(builder, kernel, a, b, spec);
   kernel.record(builder, name, target.is_cuda() ? "cublaslt" : "octavo", refusal);
   return d;
+}
+
+// Block scales are laid out for the padded rows, which must be those that the kernel works out.
+bool fits_hopper(const Target& target, const Factor& a, const Factor& b, const GemmSpec& spec) {
+  auto fits = [](const Factor& factor) {
+    return factor.rows > 0 && factor.depth() > 0 && factor.data.offset * size_of(factor.data.dtype) % 16 == 0 &&
+           (!factor.block_scales || factor.data.shape[0] == round_up(factor.rows, kQuantizedPadding));
+  };
+  if constexpr (kWithCuda) {
+    return target.is_cuda() && target.capability == kBlockCapability && spec.preference != Preference::kCublas &&
+           fits(a) && fits(b) && has_hopper_gemm(problem_of(a, b, spec));
+  }
+  return false;
+}
+
+bool fills_device(const Target& target, const Factor& a, const Factor& b) {
+  return ceil_div(a.rows, 128) * ceil_div(b.rows, 256) >= 2 * target.multiprocessors;
+}
+
+// The rules come from benchmarks/kernels.py. They time nothing, so that every run of a model gives the same bits.
+bool prefers_hopper(const Target& target, const Factor& a, const Factor& b, const GemmSpec& spec) {
+  if (spec.preference == Preference::kOctavo) return true;
+  if (!a.is_quantized()) return false;
+  // cuBLASLt would need a second kernel for rows of padding.
+  if (a.block_scales && (a.rows != a.data.shape[0] || b.rows != b.data.shape[0])) return true;
+  return a.block_scales && fills_device(target, a, b) && (b.quantizer.square || b.quantizer.rule.power_of_two);
 }
 
 Factor without_outer_scale(Factor factor) {
@@ -163,6 +206,12 @@ Tensor gemm(Builder& builder, const std::string& name, const Factor& a, const Fa
     clear(builder, zeros);
     return rescale(builder, zeros, {}, {}, spec.bias, spec.residual, spec.dtype);
   }
+  if (fits_hopper(builder.target(), a, b, spec) && prefers_hopper(builder.target(), a, b, spec)) {
+    Kernel<HopperGemmArgs> kernel;
+    Tensor d = bind(builder, kernel, a, b, spec);
+    kernel.record(builder, name);
+    return d;
+  }
   if (!a.is_quantized()) return plain_gemm(builder, name, a, b, spec, "");
   std::string reason = refuse_native(builder.target(), a, b);
   if (reason.empty()) {
@@ -170,6 +219,28 @@ Tensor gemm(Builder& builder, const std::string& name, const Factor& a, const Fa
     reason = "cuBLASLt has no kernel for these formats on this GPU";
   }
   return emulated_gemm(builder, name, a, b, spec, reason);
+}
+
+std::pair<Tensor, Operand> activated_gemm(Builder& builder, const std::string& name, const Factor& a, const Factor& b,
+                                          const GemmSpec& spec, const Activation& activation,
+                                          const Quantization& quantization) {
+  if constexpr (kWithCuda) {
+    // The other schemes would have to read the product again anyway.
+    const bool gains = !quantization.has_many_scales() || quantization.quantizer->scheme == Scheme::kBlock;
+    if (gains && fits_hopper(builder.target(), a, b, spec) && fills_device(builder.target(), a, b) &&
+        has_gated_gemm(problem_of(a, b, spec), activation)) {
+      Kernel<GatedGemmArgs> kernel;
+      kernel->activation = activation;
+      Source source = Source::activated(bind(builder, kernel, a, b, spec), activation);
+      if (!quantization.quantizer) source.plain = builder.temporary(spec.dtype, {a.rows, source.columns()});
+      kernel.offer(kernel->plain, source.plain);
+      source.cast_early(builder, kernel, quantization);
+      kernel.record(builder, name + "_activation");
+      return {source.x, produce(builder, source, quantization)};
+    }
+  }
+  const Tensor d = gemm(builder, name, a, b, spec);
+  return {d, produce(builder, Source::activated(d, activation), quantization)};
 }
 
 }  // namespace octavo

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "ops/quantization.h"
+#include "ops/produce.h"
 #include "plan/builder.h"
 
 namespace octavo {
@@ -12,14 +12,23 @@ namespace octavo {
 Factor over_columns(const Operand& operand);
 Factor over_rows(const Operand& operand);
 
+// Whose kernel to take where both Octavo and cuBLASLt have one.
+enum class Preference : uint8_t { kFaster, kOctavo, kCublas };
+
 struct GemmSpec {
   DType dtype;            // of the result, the bias and the residual
   Tensor bias, residual;  // dense, or absent
   bool fast_accumulation = false;
+  Preference preference = Preference::kFaster;
 };
 
 // a * b^T + bias + residual. Both factors are quantized, or both have one plain dtype. What the device cannot multiply
 // as it is gets decoded first, and the step's refusal says so.
 Tensor gemm(Builder& builder, const std::string& name, const Factor& a, const Factor& b, const GemmSpec& spec);
+
+// That product, and the activation of it. Where it can, one kernel computes both.
+std::pair<Tensor, Operand> activated_gemm(Builder& builder, const std::string& name, const Factor& a, const Factor& b,
+                                          const GemmSpec& spec, const Activation& activation,
+                                          const Quantization& quantization);
 
 }  // namespace octavo

@@ -23,7 +23,6 @@ Normalized norm(Builder& builder, const Tensor& x, const Tensor& gamma, const Te
   source.gamma_offset = spec.zero_centered_gamma ? 1 : 0;
   Source first = source;
   first.plain = builder.temporary(x.dtype, x.shape);
-  first.measured = builder.zeros(DType::kFloat32, {1});
 
   Kernel<NormArgs> kernel;
   NormArgs& args = *kernel;
@@ -35,11 +34,10 @@ Normalized norm(Builder& builder, const Tensor& x, const Tensor& gamma, const Te
   kernel.read(args.x, x);
   kernel.read(args.gamma, gamma);
   kernel.read(args.beta, beta);
-  kernel.read(args.known_scale, quantization.scale);
   kernel.write(args.mean, source.mean);
   kernel.write(args.rstd, source.rstd);
   kernel.offer(args.y, first.plain);
-  kernel.offer(args.amax, first.measured);
+  first.cast_early(builder, kernel, quantization);
   kernel.record(builder, "norm");
   return {produce(builder, first, quantization), source};
 }
@@ -65,7 +63,10 @@ NormGradients norm_backward(Builder& builder, const Source& forward, const Tenso
   kernel.offer(args.dx, gradients.dx);
   kernel.offer(args.gamma_parts, gradients.gamma_parts);
   kernel.offer(args.beta_parts, gradients.beta_parts);
+  const Tensor amax = builder.target().is_cuda() ? builder.zeros(DType::kFloat32, {1}) : Tensor{};
+  kernel.offer(args.amax, amax);
   kernel.record(builder, "norm_backward");
+  builder.note_amax(gradients.dx, amax);
   return gradients;
 }
 

@@ -15,6 +15,9 @@ Tensor measure(Builder& builder, const Source& source, const Quantization& quant
   const bool only_records = !quantization.quantizer && quantization.amax;
   if (!only_records && (!quantization.quantizer || quantization.repeated)) return {};
   if (!only_records && source.measured) return source.measured;
+  if (!only_records && source.producer == Producer::kCopy) {
+    if (Tensor noted = builder.noted_amax(source.x)) return noted;
+  }
   Tensor amax = only_records ? quantization.amax : builder.zeros(DType::kFloat32, {1});
   Produce kernel;
   source.bind(kernel);
@@ -26,7 +29,7 @@ Tensor measure(Builder& builder, const Source& source, const Quantization& quant
 }
 
 Operand bind_sink(Builder& builder, Produce& kernel, Sink& sink, int64_t columns, const Quantization& quantization,
-                  const Tensor& plain, const Tensor& measured) {
+                  const Tensor& plain, const Tensor& measured, const Tensor& rowwise = {}) {
   const int64_t rows = kernel->rows;
   Operand operand{rows, columns, plain};
   sink.columns = columns;
@@ -43,7 +46,7 @@ Operand bind_sink(Builder& builder, Produce& kernel, Sink& sink, int64_t columns
   sink.source.rule = quantization.quantizer->rule;
   const int64_t padded_rows = round_up(rows, kQuantizedPadding);
   const int64_t padded_columns = round_up(columns, kQuantizedPadding);
-  operand.rowwise = builder.temporary(sink.format, {padded_rows, padded_columns});
+  operand.rowwise = rowwise ? rowwise : builder.temporary(sink.format, {padded_rows, padded_columns});
   operand.columnwise = builder.temporary(sink.format, {padded_columns, padded_rows});
   operand.scale = builder.temporary(DType::kFloat32, {1});
   operand.scale_inv = builder.temporary(DType::kFloat32, {1});
@@ -79,17 +82,36 @@ Source Source::activated(const Tensor& x, const Activation& activation) {
   return {.producer = Producer::kActivation, .x = x, .activation = activation};
 }
 
+void Source::prepare_early_cast(Builder& builder, RowCast& cast, const Quantization& quantization) {
+  if (!quantization.quantizer) return;
+  const Quantizer& quantizer = *quantization.quantizer;
+  if (quantizer.scheme == Scheme::kTensor) measured = builder.zeros(DType::kFloat32, {1});
+  const bool by_blocks = quantizer.scheme == Scheme::kBlock && !quantizer.square;
+  if (!builder.target().is_cuda() || quantizer.format != DType::kE4M3 || columns() % 128 != 0 || x.shape[0] == 0)
+    return;
+  if (!by_blocks && !quantization.scale) return;
+  const CopyShapes shapes = copy_shapes(quantizer, x.shape[0], columns(), false);
+  codes = builder.temporary(quantizer.format, shapes.codes);
+  if (shapes.block_scales) block_scales = builder.temporary(DType::kFloat32, *shapes.block_scales);
+  cast.rule = quantizer.rule;
+  cast.overflow_scale = overflow_scale(x.dtype);
+}
+
 Operand produce(Builder& builder, const Source& source, const Quantization& quantization) {
   if (quantization.has_many_scales()) {
     Operand result = produce(builder, source);
     const bool fused = fuses_with_blocks(builder.target(), source, quantization);
     quantize_blocks(builder, fused ? source : Source::of(result.plain), {&result, 1}, {&quantization, 1});
+    if (source.codes)
+      std::tie(result.rowwise, result.rowwise_scales.blocks) = std::tie(source.codes, source.block_scales);
     return result;
   }
   const Tensor measured = measure(builder, source, quantization);
   Produce kernel;
   source.bind(kernel);
-  Operand result = bind_sink(builder, kernel, kernel->sinks[0], kernel->columns, quantization, source.plain, measured);
+  kernel->cast_early = static_cast<bool>(source.codes);
+  Operand result =
+      bind_sink(builder, kernel, kernel->sinks[0], kernel->columns, quantization, source.plain, measured, source.codes);
   kernel.record(builder, name_of(source.producer));
   return result;
 }

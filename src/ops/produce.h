@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "kernels/produce.h"
+#include "kernels/row_cast.h"
 #include "ops/dropout.h"
 #include "ops/quantization.h"
 
@@ -16,13 +17,28 @@ struct Source {
   float gamma_offset = 0;
   Activation activation;
   DropoutSite dropout;
-  Tensor plain;     // the result, if it exists already
-  Tensor measured;  // its amax, if an earlier kernel takes it
+  Tensor plain;                // the result, if it exists already
+  Tensor measured;             // its amax, if an earlier kernel takes it
+  Tensor codes, block_scales;  // its row-wise copy, if an earlier kernel writes that as RowCast says
 
   static Source of(const Tensor& x);
   // residual + dropout(x + bias); all but x may be absent.
   static Source combination(const Tensor& x, const Tensor& bias, const DropoutSite& dropout, const Tensor& residual);
   static Source activated(const Tensor& x, const Activation& activation);
+
+  // Gives a kernel that computes these values anyway as much of their cast as it can do.
+  template <class Args>
+  void cast_early(Builder& builder, Kernel<Args>& kernel, const Quantization& quantization) {
+    RowCast& cast = kernel->cast;
+    prepare_early_cast(builder, cast, quantization);
+    kernel.offer(cast.amax, measured);
+    kernel.offer(cast.codes, codes);
+    kernel.offer(cast.block_scales, block_scales);
+    if (codes) kernel.read(cast.known, quantization.scale);
+  }
+  void prepare_early_cast(Builder& builder, RowCast& cast, const Quantization& quantization);
+
+  [[nodiscard]] int64_t columns() const { return x.shape[1] / (activation.gated ? 2 : 1); }
 
   template <class Args>
   void bind(Kernel<Args>& kernel) const {
@@ -30,7 +46,7 @@ struct Source {
     args.producer = producer;
     args.dtype = x.dtype;
     args.rows = x.shape[0];
-    args.columns = x.shape[1] / (activation.gated ? 2 : 1);
+    args.columns = columns();
     args.x_stride = x.strides[0];
     args.other_stride = other ? other.strides[0] : 0;
     args.gamma_offset = gamma_offset;

@@ -44,7 +44,8 @@ Tensor checked_angles(Builder& builder, const Tensor& angles, const Sequences& s
   return dense(builder, angles.slice(0, 0, sequence), DType::kFloat32).reshape({sequence, shape.back()});
 }
 
-void rope(Builder& builder, const std::vector<Rotation>& rotations, bool interleaved, octavo_pass pass) {
+void rope(Builder& builder, const std::vector<Rotation>& rotations, bool interleaved, octavo_pass pass,
+          const Tensor& whole) {
   Kernel<RopeArgs> kernel;
   RopeArgs& args = *kernel;
   const Tensor& first = rotations.at(0).from;
@@ -73,7 +74,10 @@ void rope(Builder& builder, const std::vector<Rotation>& rotations, bool interle
     kernel.read(part.angles, angles);
     kernel.write(part.to, to);
   }
+  const Tensor amax = whole && builder.target().is_cuda() ? builder.zeros(DType::kFloat32, {1}) : Tensor{};
+  kernel.offer(args.amax, amax);
   kernel.record(builder, args.backward ? "rope_backward" : "rope");
+  if (amax) builder.note_amax(whole, amax);
 }
 
 }  // namespace octavo

@@ -8,6 +8,7 @@
 namespace octavo {
 
 // Heads to move: `from` and `to` are [batch, sequence, groups, heads per group, size] with a dense last axis.
+// They may be the same.
 struct Rotation {
   Tensor from, to;
   Tensor angles;  // from checked_angles(), or absent to copy only
@@ -19,6 +20,8 @@ Tensor checked_angles(Builder& builder, const Tensor& angles, const Sequences& s
                       const Tensor& first_positions = {});
 
 // Up to three rotations in one kernel. They differ only in heads per group and in the values of their angles.
-void rope(Builder& builder, const std::vector<Rotation>& rotations, bool interleaved, octavo_pass pass);
+// `whole`, if present, is the temporary that their results fill, and its amax is taken on the way.
+void rope(Builder& builder, const std::vector<Rotation>& rotations, bool interleaved, octavo_pass pass,
+          const Tensor& whole = {});
 
 }  // namespace octavo

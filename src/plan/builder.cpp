@@ -90,7 +90,19 @@ Tensor Builder::output_gradient(const std::string& name, DType dtype, const Shap
   return add({name, OCTAVO_OUTPUT_GRADIENT, index, dtype, shape, dense_strides(shape)});
 }
 
+Tensor Builder::noted_amax(const Tensor& tensor) const {
+  return can_export(tensor) ? buffers_.at(tensor.buffer).amax : Tensor{};
+}
+
+void Builder::begin_backward() {
+  pass_ = OCTAVO_BACKWARD;
+  for (Buffer& buffer : buffers_) buffer.amax = {};  // it does not outlive its pass
+}
+
 void Builder::record(Recording recording) {
+  for (const Use& use : recording.uses) {
+    if (use.access != Access::kRead) buffers_.at(use.buffer).amax = {};
+  }
   recording.step.name.insert(0, prefix_);
   recordings_.at(pass_).push_back(std::move(recording));
 }

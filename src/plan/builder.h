@@ -51,7 +51,12 @@ class Builder {
   void input_gradient(const Tensor& input, const Tensor& gradient);
   Tensor output_gradient(const std::string& name, DType dtype, const Shape& shape);
 
-  void begin_backward() { pass_ = OCTAVO_BACKWARD; }
+  // Says that the step just recorded takes the amax of all of a temporary. A later write to it makes that void.
+  void note_amax(const Tensor& tensor, const Tensor& amax) { buffers_.at(tensor.buffer).amax = amax; }
+  // Absent unless `tensor` is the whole of such a temporary.
+  [[nodiscard]] Tensor noted_amax(const Tensor& tensor) const;
+
+  void begin_backward();
   void record(Recording recording);
   Plan finish(const std::string& op);
   // Moves the steps whose names end in "wgrad" to the end of the backward pass. See plan/delay.h.
@@ -79,6 +84,7 @@ class Builder {
     bool zeroed = false;
     std::array<bool, 2> used{};
     int64_t place = 0;  // a temporary's offset in its port
+    Tensor amax;
   };
 
   Tensor add(Port port);

@@ -20,6 +20,7 @@ class LayerNormMLP(NormedModule):
     """fc2(activation(fc1(norm(x)))) in one call. It gives `out`, or `(out, [bias], [norm output])` as the flags ask.
 
     A gated activation applies its function to the first half of fc1's outputs and multiplies by the second.
+    `save_hidden_in_fp8` halves the memory that those outputs take until the backward pass, which sees them rounded.
     """
 
     fc1_weight: Tensor
@@ -61,6 +62,8 @@ class LayerNormMLP(NormedModule):
         delay_wgrad_compute: bool = False,
         symmetric_ar_type: str | None = None,
         checkpoint: bool = False,
+        *,
+        save_hidden_in_fp8: bool = False,
     ) -> None:
         super().__init__(gemms=2, name=name)
         self._join(tp_group, tp_size, sequence_parallel)
@@ -79,6 +82,7 @@ class LayerNormMLP(NormedModule):
         self.return_layernorm_output = return_layernorm_output
         self.return_layernorm_output_gathered = return_layernorm_output_gathered
         self.checkpoint = checkpoint
+        self.save_hidden_in_fp8 = save_hidden_in_fp8
         self.init_method = init_method
         self.output_layer_init_method = output_layer_init_method
         self.get_rng_state_tracker = get_rng_state_tracker
@@ -110,7 +114,7 @@ class LayerNormMLP(NormedModule):
         if self._split is not None:
             self._split.add_to(request, "fc1.", "column")
             self._split.add_to(request, "fc2.", "row")
-        request.options.append(f"activation={self.activation}")
+        request.options.append(f"activation={self.activation} save_hidden_in_fp8={bool(self.save_hidden_in_fp8):d}")
         request.options += [f"{key}={float(value)}" for key, value in self.activation_params.items()]
 
     def _forward(self, inp: Tensor, is_first_microbatch: bool | None) -> Any:

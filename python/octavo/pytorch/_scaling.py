@@ -1,6 +1,7 @@
 """The state of delayed scaling, and its update."""
 
 import weakref
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -127,6 +128,39 @@ class ScalingState:
             slots.copy_(flat.view_as(slots))
 
 
+class _Updater:
+    """The update kernel for a number of states. It gives the table of their scales before."""
+
+    # Tables outlive their step. Allocated one at a time, they would move every other small tensor to a new address in
+    # each step, and the core could replay no pass.
+    _MOST_TABLES, _MOST_BYTES = 512, 2**24
+
+    def __init__(self, options: str, history: _History, count: int, groups: int, device: torch.device) -> None:
+        options += f" history={history.length} most_recent={history.most_recent:d} groups={groups}"
+        layout = torch.float32, (1 + history.length, SLOTS * groups), (SLOTS * groups, 1)
+        states = tuple((f"state.{row}", layout) for row in range(count))
+        self._shape = -(-count // 4) * 4, SLOTS * groups  # padded, so that each table is aligned
+        self._plan = _native.plan_for_layouts("update_scales", options, states, (False,) * count, device)
+        self._nothing = torch.empty(0, dtype=torch.uint8, device=device)
+        self._tables: dict[int, list[Tensor]] = {}  # by stream
+
+    def __call__(self, states: list[Any]) -> Tensor:
+        device = self._nothing.device
+        if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+            return self._plan.forward(states)[0][0]
+        tables = self._tables.setdefault(torch._C._cuda_getCurrentRawStream(device.index), [])
+        if not tables:
+            count = max(1, min(self._MOST_TABLES, self._MOST_BYTES // (4 * self._shape[0] * self._shape[1])))
+            many = torch.empty(count, *self._shape, dtype=torch.float32, device=device)
+            tables += many[:, : len(states)].unbind()
+        table = tables.pop()
+        self._plan._run(_native.FORWARD, [*states, table, self._nothing, self._nothing])
+        return table
+
+
+_updater = lru_cache(maxsize=16)(_Updater)
+
+
 class Updates:
     """The states that have gathered amaxes since they were last updated."""
 
@@ -143,7 +177,7 @@ class Updates:
             if state.tensor is not None and settings.history and state._fits(settings.history, state.tensor.device):
                 groups.setdefault((settings, state.tensor.device, state.amax_group, state.groups), []).append(state)
         self._pending.clear()
-        for ((options, history, *_), _, group, width), states in groups.items():
+        for ((options, history, *_), device, group, width), states in groups.items():
             assert history is not None
             if group is not None:
                 reduce_amaxes([state.tensor for state in states if state.tensor is not None], group)
@@ -151,9 +185,7 @@ class Updates:
                 for state in states:
                     state.update_with(history)
                 continue
-            tensors: dict[str, Any] = {f"state.{row}": state.tensor for row, state in enumerate(states)}
-            options += f" history={history.length} most_recent={history.most_recent:d} groups={width}"
-            (table,) = _native.run("update_scales", options, tensors)
+            table = _updater(options, history, len(states), width, device)([state.tensor for state in states])
             for row, state in enumerate(states):
                 state.generation.table, state.generation.row = table, row
                 state.generation = Generation()

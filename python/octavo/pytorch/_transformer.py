@@ -79,6 +79,7 @@ class TransformerLayer(Module):
         softmax_type: str = "vanilla",
         *,
         moe: dict[str, Any] | None = None,
+        save_hidden_in_fp8: bool = False,
     ) -> None:
         super().__init__(name=name)
         self._join(tp_group, tp_size, sequence_parallel, splits=False)
@@ -145,7 +146,10 @@ class TransformerLayer(Module):
                 attention_type="cross",
                 **attention,
             )
-        mlp: Any = LayerNormMLP if moe is None else functools.partial(LayerNormMoE, self, moe)
+        _checks.require(moe is None or not save_hidden_in_fp8, self, "save_hidden_in_fp8", "False with moe", True)
+        mlp: Any = functools.partial(LayerNormMLP, save_hidden_in_fp8=save_hidden_in_fp8)
+        if moe is not None:
+            mlp = functools.partial(LayerNormMoE, self, moe)
         branch = mlp(
             hidden_size,
             ffn_hidden_size,

@@ -26,16 +26,35 @@ __device__ __forceinline__ void for_each_pair(const Tile& tile, int end, Sums<C>
   }
 }
 
+template <class T>
+__device__ __forceinline__ void round_chunk(const float* sums, uint32_t (&words)[16]) {
+#pragma unroll
+  for (int i = 0; i < 16; ++i) words[i] = round_pair<T>(sums[2 * i], sums[2 * i + 1]);
+}
+
+template <class C>
+__device__ __forceinline__ void fill_chunk(const uint8_t* chunk, const uint32_t (&words)[16]) {
+  const unsigned lane = threadIdx.x % 32;
+#pragma unroll
+  for (int i = 0; i < 16; i += 4) {
+    store_matrices(shared_address(chunk) + Chunks<C>::offset(lane % 16, i / 2 + lane / 16), words[i], words[i + 1],
+                   words[i + 2], words[i + 3]);
+  }
+}
+
 // Rounds 64 columns of a warp's sums, which start at `sums`, into a chunk.
 template <class C, class T>
 __device__ __forceinline__ void fill_chunk(const uint8_t* chunk, const float* sums) {
-  const unsigned lane = threadIdx.x % 32;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    auto word = [&](int j) { return round_pair<T>(sums[8 * i + 2 * j], sums[8 * i + 2 * j + 1]); };
-    store_matrices(shared_address(chunk) + Chunks<C>::offset(lane % 16, 2 * i + lane / 16), word(0), word(1), word(2),
-                   word(3));
-  }
+  uint32_t words[16];
+  round_chunk<T>(sums, words);
+  fill_chunk<C>(chunk, words);
+}
+
+template <class C>
+__device__ __forceinline__ void send_chunk(Chunks<C>& chunks, const uint32_t (&words)[16], const CUtensorMap& map,
+                                           int3 at) {
+  fill_chunk<C>(chunks.take(), words);
+  chunks.send(map, at);
 }
 
 // d and the residual are dense [m, n], with n a multiple of 8. They may be the same memory.
@@ -52,7 +71,7 @@ struct LinearEpilogue {
 
   template <class C>
   __device__ __forceinline__ void store(const Tile& tile, unsigned, Sums<C>& sums, Chunks<C>& chunks) const {
-    if (tile.a_row + warp_row() >= m) return;
+    if (tile.a_row + uniform(warp_row()) >= m) return;
     scale<C>(tile, sums);
     if (dtype == DType::kBFloat16) return store_as<C, __nv_bfloat16>(tile, sums, chunks);
     if (dtype == DType::kFloat16) return store_as<C, __half>(tile, sums, chunks);
@@ -77,23 +96,27 @@ struct LinearEpilogue {
   }
 
   template <class C, class T>
-  __device__ __forceinline__ void store_as(const Tile& tile, Sums<C>& sums, Chunks<C>& chunks) const {
-    const int64_t starts[] = {int64_t{row_of(tile, 0)} * n, int64_t{row_of(tile, 1)} * n};
+  __device__ __forceinline__ void add(const Tile& tile, Sums<C>& sums) const {
     // One loop adds both, to keep the kernel small: the bias is a residual whose rows are all the first.
 #pragma unroll 1
     for (int pass = 0; pass < 2; ++pass) {
       const T* addend = static_cast<const T*>(pass == 0 ? bias : residual);
       if (addend == nullptr) continue;
-      const T* rows[] = {addend + pass * starts[0], addend + pass * starts[1]};
+      const T* rows[] = {addend + pass * start_of(tile, 0), addend + pass * start_of(tile, 1)};
       for_each_pair<C>(tile, n, sums, [&](int r, int column, float& first, float& second) {
         const float2 pair = load_pair<T>(rows[r], column);
         first += pair.x, second += pair.y;
       });
     }
+  }
+
+  template <class C, class T>
+  __device__ __forceinline__ void store_as(const Tile& tile, Sums<C>& sums, Chunks<C>& chunks) const {
+    add<C, T>(tile, sums);
     if constexpr (sizeof(T) == 4) {
       for_each_pair<C>(tile, n, sums, [&](int r, int column, float first, float second) {
         if (tile.a_row + own_row() + 8 * r >= m) return;
-        *reinterpret_cast<float2*>(static_cast<float*>(d) + starts[r] + column) = {first, second};
+        *reinterpret_cast<float2*>(static_cast<float*>(d) + start_of(tile, r) + column) = {first, second};
       });
     } else {
 #pragma unroll
@@ -108,6 +131,7 @@ struct LinearEpilogue {
   __device__ __forceinline__ int row_of(const Tile& tile, int r) const {
     return min(tile.a_row + own_row() + 8 * r, m - 1);
   }
+  __device__ __forceinline__ int64_t start_of(const Tile& tile, int r) const { return int64_t{row_of(tile, r)} * n; }
 };
 
 }  // namespace octavo::sm90

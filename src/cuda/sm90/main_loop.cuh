@@ -20,12 +20,14 @@ inline constexpr int kSlabRows = 64;  // of one copy
 inline constexpr int kSlabBytes = kSlabRows * kLine;
 inline constexpr int kMultiplyingWarps = 8, kThreads = 384;
 inline constexpr int kChunkBytes = 16 * kLine;  // a warp's unit of output
+inline constexpr int kShortStride = 36;  // words between the BF16 scales of neighbouring lanes, which avoids conflicts
 
 enum class Promotion : uint8_t {
   kNone,
-  kPlain,    // no block scales
-  kSquares,  // b has one block scale for each half
-  kColumns,  // b has one for each column
+  kPlain,         // no block scales
+  kSquares,       // b has one block scale for each half
+  kColumns,       // b has one for each column
+  kShortColumns,  // and BF16 holds those exactly
 };
 
 template <DType kA, DType kB, Promotion kHow, int kHalvesOfTile, int kBlocksOfCluster = 2, bool kOuterA = false,
@@ -35,20 +37,21 @@ struct Config {
   static constexpr Promotion kPromotion = kHow;
   static constexpr int kHalves = kHalvesOfTile, kCluster = kBlocksOfCluster;
   static constexpr bool kTransposedA = kOuterA, kTransposedB = kOuterB;  // stored with the summed axis outermost
-  static constexpr bool kScaled = kHow >= Promotion::kSquares;
+  static constexpr bool kScaled = kHow >= Promotion::kSquares, kShort = kHow == Promotion::kShortColumns;
   static constexpr int kDepth = is_fp8(kA) ? kLine : kLine / 2;  // values of the summed axis in a stage
   static constexpr int kStages = kHalves == 1 ? 6 : 4;
   static constexpr int kStageBytes = (1 + kHalves) * kTile * kLine;
-  static constexpr int kScales = kScaled ? kTile + (kHow == Promotion::kColumns ? kHalves * kTile : 8) : 4;
+  static constexpr int kScales =
+      kScaled ? kTile + (kHow == Promotion::kSquares ? 8 : kHalves * kTile) + (kShort ? 4 * kShortStride : 0) : 4;
   // What is left of the 227 KiB goes to the epilogue, as chunks for each warp.
   static constexpr int kChunks =
-      (227 * 1024 - kStages * (kStageBytes + 4 * kScales + 16)) / (kMultiplyingWarps * kChunkBytes);
+      (227 * 1024 - kStages * (kStageBytes + 4 * kScales + 24)) / (kMultiplyingWarps * kChunkBytes);
 
   struct Shared {
     uint8_t stages[kStages][kStageBytes];  // a's slabs, then b's
     uint8_t chunks[kMultiplyingWarps][kChunks][kChunkBytes];
-    float scales[kStages][kScales];  // a's, then b's
-    uint64_t full[kStages], empty[kStages];
+    float scales[kStages][kScales];  // a's, then b's, then b's in BF16
+    uint64_t full[kStages], empty[kStages], unshortened[kStages];
   };
 };
 
@@ -71,7 +74,8 @@ struct BlockScales {
 
 // A Scheduler has `bool find(unsigned index, unsigned rank, Tile&) const`: the tile of a cluster's block, or false for
 // this and every later index. An Epilogue has `template <class C> void store(const Tile&, unsigned index,
-// Sums<C>&, Chunks<C>&) const`, which each multiplying warp calls.
+// Sums<C>&, Chunks<C>&) const`, which each multiplying warp calls. If either leaves early by a condition that
+// is not uniform(), the main loop loses its uniform registers and a tenth of its speed.
 template <class Scheduler, class Epilogue>
 struct Arguments {
   CUtensorMap a, b;  // with boxes of one slab
@@ -145,6 +149,7 @@ __device__ __forceinline__ void load_operands(const Args& args, typename C::Shar
   constexpr int kOwnSlabs = 2 * C::kHalves / C::kCluster;
   Cursor<C> cursor;
   for_each_tile<C>(args.scheduler, [&](const Tile& tile, unsigned) {
+#pragma unroll 1
     for (int k = tile.start; k < tile.start + tile.stages * C::kDepth; k += C::kDepth, cursor.advance()) {
       const uint32_t full = shared_address(&shared.full[cursor.stage]);
       const uint32_t stage = shared_address(shared.stages[cursor.stage]);
@@ -197,8 +202,9 @@ __device__ __forceinline__ void load_scales(const Args& args, typename C::Shared
                 (kSquares && i > 0 ? row / kTile * scales.stride : row);
       total += bytes[i] = 4 * max(min(scales.rows - row, kSquares && i > 0 ? 4 : kTile), 0);
     }
+#pragma unroll 1
     for (int block = tile.start / kLine; block < tile.start / kLine + tile.stages; ++block, cursor.advance()) {
-      const uint32_t full = shared_address(&shared.full[cursor.stage]);
+      const uint32_t full = shared_address(&(C::kShort ? shared.unshortened : shared.full)[cursor.stage]);
       wait_barrier(shared_address(&shared.empty[cursor.stage]), cursor.parity ^ 1U);
       arrive_expecting(full, total);
 #pragma unroll
@@ -212,28 +218,86 @@ __device__ __forceinline__ void load_scales(const Args& args, typename C::Shared
   });
 }
 
+// The main loop is bound by shared memory, and every warp reads all the columns' scales. One warp halves those first,
+// and puts the pairs that a lane needs side by side.
+template <class C, class Args>
+__device__ __forceinline__ void shorten_scales(const Args& args, typename C::Shared& shared) {
+  const unsigned lane = threadIdx.x % 32;
+  Cursor<C> cursor;
+  for_each_tile<C>(args.scheduler, [&](const Tile& tile, unsigned) {
+#pragma unroll 1
+    for (int step = 0; step < tile.stages; ++step, cursor.advance()) {
+      wait_barrier(shared_address(&shared.unshortened[cursor.stage]), cursor.parity);
+      float* columns = shared.scales[cursor.stage] + kTile;
+      if (lane < 16 * C::kHalves) {
+        const Pack<float> scales = Pack<float>::load(columns + kPack * lane);
+#pragma unroll
+        for (int pair = 0; pair < 4; ++pair) {
+          columns[C::kHalves * kTile + pair * kShortStride + lane] =
+              from_bits(__byte_perm(scales.words[2 * pair], scales.words[2 * pair + 1], 0x7632));
+        }
+      }
+      arrive_here(shared_address(&shared.full[cursor.stage]));
+    }
+  });
+}
+
+// Whatever comes between the end of a warpgroup's products and the start of its next ones leaves the tensor cores idle.
+// So addresses stay in registers, and the next stage is waited for and its scales are read while products run.
 template <class C>
 class Multiplier {
  public:
   explicit __device__ Multiplier(typename C::Shared& shared)
-      : shared_(shared), group_(__shfl_sync(kFullWarp, threadIdx.x / 128, 0)) {}
+      : slabs_(uniform(describe_slabs(shared_address(shared.stages)))),
+        own_slab_(uniform(threadIdx.x / 128) * (kSlabBytes / 16)),
+        full_(uniform(shared_address(shared.full))),
+        neighbour_(uniform(address_in(shared_address(shared.empty), (blockIdx.x + 1) % C::kCluster))),
+        row_scales_(opaque(shared_address(&shared.scales[0][own_row()]))),
+        column_scales_(opaque(shared_address(&shared.scales[0][kTile + first_column_scale()]))),
+        leads_(opaque(threadIdx.x % 32 == 0) != 0) {}
 
   __device__ __forceinline__ void sum(const Tile& tile, Sums<C>& sums) {
     if constexpr (C::kPromotion == Promotion::kNone) {
       sum_directly(tile.stages, sums);
     } else {
-      sum_with_promotion(tile.start / kLine, tile.stages, sums);
+      sum_with_promotion(tile.start / kLine, tile.start / kLine + tile.stages, sums);
     }
   }
 
  private:
-  // Starts the products of the present stage, with b's rows from a half on.
+  static constexpr bool kColumns = C::kPromotion >= Promotion::kColumns;
+
+  static __device__ __forceinline__ int first_column_scale() {
+    return C::kShort ? C::kHalves * kTile + own_column() / 2 * kShortStride : (kColumns ? own_column() : 0);
+  }
+
+  // What is read of a stage as soon as it is full.
+  struct Opened {
+    uint32_t stage, slabs;
+    float rows[2], squares[2];
+  };
+
+  __device__ __forceinline__ Opened open(int block) {
+    wait_barrier(full_ + 8 * cursor_.stage, cursor_.parity);
+    Opened opened{cursor_.stage, uniform(slabs_ + cursor_.stage * (C::kStageBytes / 16))};
+    if constexpr (C::kScaled) {
+      const uint32_t stage = 4 * C::kScales * cursor_.stage;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        opened.rows[i] = load_shared(row_scales_ + stage + 32 * i);
+        if (!kColumns && i < C::kHalves)
+          opened.squares[i] = load_shared(column_scales_ + stage + 4 * (4 * i + (block & 3)));
+      }
+    }
+    cursor_.advance();
+    return opened;
+  }
+
+  // Starts a stage's products, with b's rows from a half on.
   template <int kCount>
-  __device__ __forceinline__ void start(float (&sums)[kCount], int half, bool add) const {
+  __device__ __forceinline__ void start(float (&sums)[kCount], uint32_t slabs, int half, bool add) const {
     constexpr int kStepA = C::kTransposedA ? 16 * kLine / 16 : 2, kStepB = C::kTransposedB ? 16 * kLine / 16 : 2;
-    const uint32_t stage = shared_address(shared_.stages[cursor_.stage]);
-    const uint64_t a = describe_slabs(stage + group_ * kSlabBytes);
-    const uint64_t b = describe_slabs(stage + (2 + 2 * half) * kSlabBytes);
+    const uint32_t a = slabs + own_slab_, b = slabs + (2 + 2 * half) * (kSlabBytes / 16);
     pin(sums);
     begin_products();
 #pragma unroll
@@ -243,70 +307,114 @@ class Multiplier {
     commit_products();
   }
 
-  __device__ __forceinline__ void wait_for_stage() const {
-    wait_barrier(shared_address(&shared_.full[cursor_.stage]), cursor_.parity);
-  }
-
   __device__ __forceinline__ void release(unsigned stage) const {
     __syncwarp();
-    if (threadIdx.x % 32 < C::kCluster) arrive_at(shared_address(&shared_.empty[stage]), threadIdx.x % 32);
+    if (leads_) arrive_here(full_ + 8 * (C::kStages + stage));
+    if (C::kCluster == 2 && leads_) arrive(neighbour_ + 8 * stage);
   }
 
   __device__ __forceinline__ void sum_directly(int stages, Sums<C>& sums) {
     unsigned previous = 0;
-    for (int step = 0; step < stages; ++step, cursor_.advance()) {
-      wait_for_stage();
-      start(sums, 0, step > 0);
+    for (int step = 0; step < stages; ++step) {
+      const Opened opened = open(0);
+      start(sums, opened.slabs, 0, step > 0);
       wait_products<1>();
       if (step > 0) release(previous);
-      previous = cursor_.stage;
+      previous = opened.stage;
     }
     wait_products<0>();
     pin(sums);
     release(previous);
   }
 
-  __device__ __forceinline__ void sum_with_promotion(int first_block, int stages, Sums<C>& sums) {
-    constexpr bool kColumns = C::kPromotion == Promotion::kColumns;
-    // As many factors as the registers hold are worked out while the tensor cores run.
-    constexpr int kEarly = !kColumns ? 0 : (C::kHalves == 1 ? 64 : 16);
+  // The scales of a thread's columns in one half. As many as the registers hold are read at once, and the rest as those
+  // are used up.
+  class Columns {
+   public:
+    __device__ __forceinline__ Columns(uint32_t stage, int half)
+        : address_(stage + 4 * half * (C::kShort ? 16 : kTile)) {
+#pragma unroll
+      for (int word = 0; kColumns && word < kEarly; word += kAtOnce) read(word);
+    }
+
+    // That of sum number i, for each i in turn.
+    __device__ __forceinline__ float take(int i) {
+      const int word = C::kShort ? i / 4 : i / 4 * 2 + i % 2;
+      if (i % 4 == 0 && word % kAtOnce == 0 && word + kEarly < kWords) read(word + kEarly);
+      if constexpr (C::kShort) return from_bits(i % 2 == 0 ? words_[word] << 16U : words_[word] & 0xFFFF0000U);
+      return from_bits(words_[word]);
+    }
+
+   private:
+    static constexpr int kWords = C::kShort ? 16 : 32, kAtOnce = C::kShort ? 4 : 2;
+    static constexpr int kEarly = 12;
+
+    __device__ __forceinline__ void read(int word) {
+      load_shared<kAtOnce>(address_ + word * (C::kShort ? 4 : 16), words_ + word);
+    }
+
+    uint32_t address_, words_[kWords];
+  };
+
+  // Adds the products of a half, which have ended, to the sums. With `last` their stage is given back.
+  __device__ __forceinline__ void promote(float (&part)[64], const Opened& opened, int half, Columns& columns,
+                                          bool last, float* sums) const {
+    pin(part);
+    if (last && !kColumns) release(opened.stage);
+#pragma unroll
+    for (int i = 0; i < 64; ++i) {
+      if constexpr (kColumns) {
+        sums[i] = fmaf(part[i] * columns.take(i), opened.rows[i / 2 % 2], sums[i]);
+      } else {
+        sums[i] = fmaf(part[i], C::kScaled ? opened.rows[i / 2 % 2] * opened.squares[half] : 1.0F, sums[i]);
+      }
+    }
+    if (last && kColumns) release(opened.stage);
+  }
+
+  __device__ __forceinline__ Columns columns_of(const Opened& opened, int half) const {
+    return {column_scales_ + 4 * C::kScales * opened.stage, half};
+  }
+
+  __device__ __forceinline__ void sum_with_promotion(int block, int end, Sums<C>& sums) {
 #pragma unroll
     for (float& sum : sums) sum = 0;
-    for (int block = first_block; block < first_block + stages; ++block, cursor_.advance()) {
-      wait_for_stage();
-      const float* scales = shared_.scales[cursor_.stage];
+    Opened next = open(block);
+    // A narrow tile has registers for the products of two stages, so it promotes one while the other runs.
+#pragma unroll 1
+    while (C::kHalves == 1 && block + 2 <= end) {
+      float parts[2][64];
+      const Opened first = next;
+      start(parts[0], first.slabs, 0, false);
+      Columns early = columns_of(first, 0);
+      const Opened second = open(block + 1);
+      start(parts[1], second.slabs, 0, false);
+      wait_products<1>();
+      promote(parts[0], first, 0, early, true, sums);
+      pin(sums);
+      Columns late = columns_of(second, 0);
+      if ((block += 2) < end) next = open(block);
+      wait_products<0>();
+      promote(parts[1], second, 0, late, true, sums);
+    }
+#pragma unroll 1
+    while (block < end) {
+      const Opened now = next;
 #pragma unroll
       for (int half = 0; half < C::kHalves; ++half) {
         const bool last = half + 1 == C::kHalves;
-        float part[64], by_row[2] = {1, 1}, early[kEarly + 1] = {};
-        start(part, half, false);
-        if constexpr (C::kScaled) {
-          const float square = kColumns ? 1.0F : scales[kTile + 4 * half + (block & 3)];
-          by_row[0] = scales[own_row()] * square, by_row[1] = scales[own_row() + 8] * square;
-        }
-        auto factor = [&](int i) {
-          if constexpr (!kColumns) return by_row[i / 2 % 2];
-          const float2 pair = *reinterpret_cast<const float2*>(scales + (1 + half) * kTile + i / 4 * 8 + own_column());
-          return by_row[i / 2 % 2] * (i % 2 == 0 ? pair.x : pair.y);
-        };
-#pragma unroll
-        for (int i = 0; i < kEarly; ++i) early[i] = factor(i);
-        if constexpr (kColumns) pin(early);
+        float part[64];
+        start(part, now.slabs, half, false);
+        Columns columns = columns_of(now, half);
+        if (last && ++block < end) next = open(block);
         wait_products<0>();
-        pin(part);
-        constexpr bool kReadsLater = kColumns && kEarly < 64;
-        if (last && !kReadsLater) release(cursor_.stage);
-#pragma unroll
-        for (int i = 0; i < 64; ++i) {
-          sums[half * 64 + i] = fmaf(part[i], i < kEarly ? early[i] : factor(i), sums[half * 64 + i]);
-        }
-        if (last && kReadsLater) release(cursor_.stage);
+        promote(part, now, half, columns, last, sums + 64 * half);
       }
     }
   }
 
-  typename C::Shared& shared_;
-  const unsigned group_;
+  const uint32_t slabs_, own_slab_, full_, neighbour_, row_scales_, column_scales_;
+  const bool leads_;
   Cursor<C> cursor_;
 };
 
@@ -317,17 +425,19 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<typename C::Shared*>(memory);
   if (threadIdx.x < C::kStages) {
-    init_barrier(shared_address(&shared.full[threadIdx.x]), C::kScaled ? 2 : 1);
+    init_barrier(shared_address(&shared.full[threadIdx.x]), C::kShort ? 1 + 32 : (C::kScaled ? 2 : 1));
+    init_barrier(shared_address(&shared.unshortened[threadIdx.x]), 1);
     init_barrier(shared_address(&shared.empty[threadIdx.x]), kMultiplyingWarps * C::kCluster);
   }
   publish_barriers();
 
-  const unsigned warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
+  const unsigned warp = uniform(threadIdx.x / 32);
   if (warp >= kMultiplyingWarps) {
     shrink_registers<40>();
     if (threadIdx.x == kMultiplyingWarps * 32) load_operands<C>(args, shared);
     if constexpr (C::kScaled) {
       if (threadIdx.x == (kMultiplyingWarps + 1) * 32) load_scales<C>(args, shared);
+      if (C::kShort && warp == kMultiplyingWarps + 2) shorten_scales<C>(args, shared);
     }
   } else {
     grow_registers<232>();

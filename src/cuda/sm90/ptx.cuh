@@ -36,18 +36,51 @@ __device__ __forceinline__ void arrive_expecting(uint32_t barrier, uint32_t byte
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-// Arrives at the barrier of the cluster's block `rank`.
-__device__ __forceinline__ void arrive_at(uint32_t barrier, uint32_t rank) {
-  asm volatile(
-      "{ .reg .b32 far; mapa.shared::cluster.u32 far, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [far]; }" ::"r"(
-          barrier),
-      "r"(rank)
-      : "memory");
+// Where an address of this block is in the cluster's block `rank`.
+__device__ __forceinline__ uint32_t address_in(uint32_t address, uint32_t rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+__device__ __forceinline__ void arrive_here(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// At a barrier anywhere in the cluster.
+__device__ __forceinline__ void arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
 // Makes new barriers visible to the cluster and to the copy engine.
 __device__ __forceinline__ void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// Tells the compiler that all lanes have this value.
+template <class T>
+__device__ __forceinline__ T uniform(T value) {
+  return __shfl_sync(kFullWarp, value, 0);
+}
+
+// Keeps a value in a register, where the compiler would rather work it out again inside a loop.
+__device__ __forceinline__ uint32_t opaque(uint32_t value) { return __shfl_sync(kFullWarp, value, threadIdx.x % 32); }
+
+__device__ __forceinline__ float load_shared(uint32_t from) {
+  float value;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(from) : "memory");
+  return value;
+}
+
+template <int kWords>
+__device__ __forceinline__ void load_shared(uint32_t from, uint32_t* to) {
+  if constexpr (kWords == 2) {
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "r"(from) : "memory");
+  } else {
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(from)
+                 : "memory");
+  }
 }
 
 // Both addresses and the size are multiples of 16.
@@ -138,9 +171,15 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
 }
 
 // How the tensor cores read slabs of 64 lines by 128 swizzled bytes. Groups of 8 lines are 1024 bytes apart, and slabs
-// 8192. Adding n moves the start by 16n bytes.
-__device__ __forceinline__ uint64_t describe_slabs(uint32_t address) {
-  return uint64_t{1} << 62U | uint64_t{1024 / 16} << 32U | uint64_t{8192 / 16} << 16U | (address & 0x3FFFFU) / 16;
+// 8192. This is the descriptor's low word, and adding n to it moves the start by 16n bytes.
+__device__ __forceinline__ uint32_t describe_slabs(uint32_t address) {
+  return 8192 / 16 << 16U | (address & 0x3FFFFU) / 16;
+}
+
+__device__ __forceinline__ uint64_t whole_descriptor(uint32_t low) {
+  uint64_t descriptor;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(low), "n"(1U << 30U | 1024 / 16));
+  return descriptor;
 }
 
 // The operand types that the tensor cores are given. 16-bit ones may be stored with the summed axis outermost.
@@ -173,21 +212,22 @@ struct Operands<DType::kFloat16, DType::kFloat16, kA, kB> {
 
 // Starts d = a * b^T (+ d) over 32 bytes of the summed axis, for 64 rows of a and 128 or 256 of b.
 template <class Types>
-__device__ __forceinline__ void multiply(float (&d)[64], uint64_t a, uint64_t b, bool add) {
+__device__ __forceinline__ void multiply(float (&d)[64], uint32_t a, uint32_t b, bool add) {
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %66, 0; wgmma.mma_async.sync.aligned.m64n128%67 {" OCTAVO_SIXTY
                "%60,%61,%62,%63}, %64, %65, add, 1, 1%68; }"
                : OCTAVO_SUMS_64(0)
-               : "l"(a), "l"(b), "r"(int{add}), "C"(Types::kTypes), "C"(Types::kFlags));
+               : "l"(whole_descriptor(a)), "l"(whole_descriptor(b)), "r"(int{add}), "C"(Types::kTypes),
+                 "C"(Types::kFlags));
 }
 
 template <class Types>
-__device__ __forceinline__ void multiply(float (&d)[128], uint64_t a, uint64_t b, bool add) {
+__device__ __forceinline__ void multiply(float (&d)[128], uint32_t a, uint32_t b, bool add) {
   asm volatile(
       "{ .reg .pred add; setp.ne.b32 add, %130, 0; wgmma.mma_async.sync.aligned.m64n256%131 {" OCTAVO_SIXTY OCTAVO_TEN(
           6) OCTAVO_TEN(7) OCTAVO_TEN(8) OCTAVO_TEN(9) OCTAVO_TEN(10)
           OCTAVO_TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127}, %128, %129, add, 1, 1%132; }"
       : OCTAVO_SUMS_64(0), OCTAVO_SUMS_64(64)
-      : "l"(a), "l"(b), "r"(int{add}), "C"(Types::kTypes), "C"(Types::kFlags));
+      : "l"(whole_descriptor(a)), "l"(whole_descriptor(b)), "r"(int{add}), "C"(Types::kTypes), "C"(Types::kFlags));
 }
 
 #undef OCTAVO_SUMS_4

@@ -1,0 +1,27 @@
+// Octavo's own GEMM, for compute capability 9.0. It computes what kernels/gemm.h says.
+#pragma once
+
+#include "formats/activation.h"
+#include "kernels/gemm.h"
+#include "kernels/row_cast.h"
+
+namespace octavo {
+
+// cuBLASLt's fields are not used, and neither are alpha and beta.
+struct HopperGemmArgs : GemmArgs {};
+
+// d, which may be null, is the input of a gated activation. Its result goes to `plain`, to `cast`, or to neither.
+struct GatedGemmArgs : GemmArgs {
+  Activation activation;
+  void* plain;  // [m, n / 2]
+  RowCast cast;
+};
+
+// Whether there is a kernel for these formats and sizes.
+bool has_hopper_gemm(const GemmProblem& problem);
+bool has_gated_gemm(const GemmProblem& problem, const Activation& activation);
+
+void run(Cuda, const HopperGemmArgs& args);
+void run(Cuda, const GatedGemmArgs& args);
+
+}  // namespace octavo

@@ -1,0 +1,159 @@
+"""The kernels that only wide or large tensors reach: the Hopper GEMM, and casts that other kernels do on the side."""
+
+import pytest
+import torch
+
+import octavo.pytorch as te
+from checks import BF16, FP16, FP32, assert_same, build, each, planned_capability, quantized, random, run_op, step
+from octavo.pytorch import _native
+from octavo.pytorch._recompute import Visits
+from octavo.pytorch._request import Request
+from octavo.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+RECIPES = {
+    "plain": None,
+    "current": Float8CurrentScaling(),
+    "delayed": DelayedScaling(amax_history_len=2),
+    "block": Float8BlockScaling(),
+}
+FORMS = {
+    "fast": (E4M3, "tensor", "tensor"),
+    "promoted": (E4M3, "tensor", "tensor"),
+    "e5m2": (E5M2, "tensor", "tensor"),
+    "row": (E4M3, "row", "row"),
+    "squares": (E4M3, "block", "square"),
+    "columns": (E4M3, "block", "block"),
+    "short columns": (E4M3, "block", "block"),
+}
+# Rows, columns and depth. The last takes wide tiles, and two of them for each block of an H100.
+SIZES = [(1, 8, 16), (130, 264, 272), (300, 136, 1168), (3001, 2568, 656)]
+
+
+def on_hopper(device):
+    return device == "cuda" and planned_capability() == (9, 0)
+
+
+def whole_numbers(shape, device, largest=2):
+    return torch.randint(-largest, largest + 1, shape).to(device, FP32)
+
+
+def factor(name, rows, depth, dtype, scheme, device):
+    """Inputs, options and values. Small codes and scales that are powers of two make every sum exact."""
+    padded, blocks = -(-rows // 16) * 16, -(-depth // 128)
+    codes = whole_numbers((padded, depth), device)
+    codes[rows:] = 0
+    shape = {"tensor": (1,), "row": (padded,), "block": (blocks, padded)}.get(scheme)
+    scales = 2 ** whole_numbers(shape or (-(-padded // 128), -(-blocks // 4) * 4), device, 1)
+    if scheme in ("tensor", "row"):
+        inputs, by_value = {f"{name}.scale_inv": scales}, scales[:, None]
+    else:
+        by_row = scales.T if scheme == "block" else scales.repeat_interleave(128, 0)[:padded]
+        inputs, by_value = {f"{name}.block_scales": scales}, by_row.repeat_interleave(128, 1)[:, :depth]
+    options = {f"{name}.rows": rows, f"{name}.scheme": scheme.replace("square", "block")}
+    options |= {f"{name}.square": 1} if scheme == "square" else {}
+    return {name: codes.to(dtype), **inputs}, options, (codes * by_value)[:rows].double()
+
+
+def product(inputs, options, device):
+    text = " ".join(f"{key}={value}" for key, value in options.items())
+    plan = _native.plan("gemm", f"{text} prefer=octavo", inputs)
+    if on_hopper(device):
+        assert plan.steps(0) == [("gemm", "octavo", "")]
+    return plan.forward(list(inputs.values()))[0][0]
+
+
+def sizes(device):
+    return SIZES if device == "cuda" else SIZES[:2]
+
+
+@pytest.mark.kernels
+@each("form", FORMS)
+@each("dtype", [BF16, FP16, FP32])
+def test_quantized_products_are_exact(device, form, dtype):
+    a_dtype, a_scheme, b_scheme = FORMS[form]
+    for number, (m, n, k) in enumerate(sizes(device)):
+        a_inputs, a_options, a = factor("a", m, k, a_dtype, a_scheme, device)
+        b_inputs, b_options, b = factor("b", n, k, E4M3, b_scheme, device)
+        addends = {"bias": whole_numbers((n,), device), "residual": whole_numbers((m, n), device)} if number % 2 else {}
+        inputs = a_inputs | b_inputs | {name: addend.to(dtype) for name, addend in addends.items()}
+        options = a_options | b_options | {"dtype": str(dtype)[6:], "fast_accumulation": int(form == "fast")}
+        options["b.power_of_two"] = int(form == "short columns")
+        assert_same(product(inputs, options, device), (a @ b.T + sum(addends.values())).to(dtype))
+
+
+@pytest.mark.kernels
+@each("transposed", ["", "b", "ab"])
+def test_plain_products_are_exact(device, transposed):
+    for m, n, k in sizes(device):
+        a, b = whole_numbers((-(-m // 8) * 8, k - 8), device), whole_numbers((n, k - 8), device)
+        inputs = {"a": a.to(BF16), "b": b.to(BF16)}
+        inputs |= {name: inputs[name].T.contiguous().T for name in transposed}
+        assert_same(product(inputs, {}, device), (a.double() @ b.double().T).to(BF16))
+
+
+@pytest.mark.kernels
+@each("columns", [128, 1152, 8320])
+@each("dtype", [BF16, FP32])
+@each("scale", ["block", 0.0, 37.0])
+@each("kind", ["LayerNorm", "RMSNorm"])
+def test_a_norm_casts_as_quantize_does(device, columns, dtype, scale, kind):
+    inputs = {"x": random((21, columns), dtype, device), "gamma": random(columns, dtype, device)}
+    inputs["x"][3] = 0
+    options = {"format": "e4m3", "columnwise": False} | ({"scheme": "block"} if scale == "block" else {})
+
+    def cast(op, inputs, **more):
+        state = {"scale": scale, "amax": 0.0} if scale != "block" else {}
+        state = {name: torch.tensor([value], device=device) for name, value in state.items()}
+        return [t.view(torch.uint8) for t in (*run_op(op, inputs | state, **options, **more), *state.values())]
+
+    (plain,) = run_op("norm", inputs, normalization=kind)
+    assert_same(cast("norm", inputs, normalization=kind), cast("quantize", {"x": plain}))
+
+
+class TwoLayers(torch.nn.Module):
+    """An MLP whose first product is exact in every recipe, so that any GEMM gives the same bits."""
+
+    def __init__(self, ffn, activation, device):
+        super().__init__()
+        self.activation, self.visits = activation, Visits()
+        self.fc1 = build(te.Linear, 128, 2 * ffn, dtype=BF16, device=device)
+        self.fc2 = build(te.Linear, ffn, 128, dtype=BF16, device=device)
+        with torch.no_grad():
+            self.fc1.weight.copy_(self.exact(self.fc1.weight.shape, device))
+            self.fc1.bias.copy_(whole_numbers((2 * ffn,), device))
+
+    @staticmethod
+    def exact(shape, device):
+        values = whole_numbers(shape, device) / 4
+        values[0, 0] = 7 / 8  # the amax, which makes the scale a power of two
+        return values.to(BF16)
+
+    def forward(self, x):
+        request = Request("mlp", "x", x)
+        for name, linear in self.named_children():
+            request.add_linear(f"{name}.", [linear.weight], [linear.bias], linear._scaling[0])
+        request.options.append(f"activation={self.activation}")
+        return request.run(self.visits)[0]
+
+    def in_parts(self, x):
+        return self.fc2(run_op("activation", {"x": self.fc1(x)}, activation=self.activation)[0])
+
+
+@pytest.mark.kernels
+@each("name", RECIPES)
+@each("activation", ["swiglu", "geglu"])
+def test_an_activation_in_the_gemm_equals_its_parts(device, name, activation):
+    rows, ffn = (2101, 2176) if device == "cuda" else (21, 128)
+    fused, parts = (torch.manual_seed(0) and TwoLayers(ffn, activation, device) for _ in range(2))
+    for size in (1, 4, 1):  # so that delayed scales are missing, too large and too small
+        x, dy = TwoLayers.exact((rows, 128), device) * size, random((rows, 128), BF16, device)
+        results = step(fused, x, dy, RECIPES[name]), step(parts, x, dy, RECIPES[name], parts.in_parts)
+        for result in results:
+            del result["fc1.bias"]  # summed in another order
+        assert_same(*results)
+        assert_same(fused.fc2.get_extra_state(), parts.fc2.get_extra_state())
+    with quantized(RECIPES[name]):
+        assert ("fc1.fprop_activation" in [each.name for each in te.explain(fused, x)]) == on_hopper(device)
+    with quantized(RECIPES[name]), torch.no_grad():
+        assert_same(fused(x), parts.in_parts(x))
