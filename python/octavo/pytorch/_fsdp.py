@@ -147,7 +147,7 @@ def gather_weights_quantized(model: nn.Module, recipe: Recipe | None = None) -> 
     """Makes FSDP2 all-gather the GEMM weights of `model` as `recipe` quantizes them, by default with current scaling.
 
     Call it after `fully_shard`, once the parameters are on their device, and before the first forward pass. Gives the
-    names of the weights that still travel as they are: those that are split, tied, or not sharded by rows.
+    names of the weights that still travel as they are: those that are split, tied, offloaded, or not sharded by rows.
     """
     owner = "gather_weights_quantized"
     if recipe is not None and not isinstance(recipe, Recipe):
@@ -169,7 +169,8 @@ def gather_weights_quantized(model: nn.Module, recipe: Recipe | None = None) -> 
         }
         for name, weight in weights.items():
             by_rows = is_dtensor(weight) and weight.placements[-1].is_shard(0) and weight.numel() > 0
-            if len(weights) != len(module._scaling) or uses[id(weight)] > 1 or not by_rows:
+            usable = by_rows and weight._local_tensor.device.type == weight.device_mesh.device_type
+            if len(weights) != len(module._scaling) or uses[id(weight)] > 1 or not usable:
                 left.append(f"{path}.{name}".lstrip("."))
                 continue
             gathering = _Gathering(
