@@ -16,7 +16,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import torch
 
-from lm import DemoError, checkpoint, report
+from lm import DemoError, checkpoint, parallel, report
 from lm.corpus import Corpus, split
 from lm.optimizers import OPTIMIZERS
 from lm.settings import BASELINE, MODELS, RECIPES, Settings
@@ -60,6 +60,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--out", type=Path, default=Path("out"), metavar="DIR", help="where results and checkpoints go (default: out)")
     add("--save-every", type=at_least(0), default=250, metavar="STEPS", help="0 saves no checkpoints (default: 250)")
     add("--resume", action="store_true", help="continue from the checkpoints in --out; repeat the other arguments")
+    parallel.add_arguments(parser, at_least(1))
     arguments = parser.parse_args(argv)
     if arguments.encoding and not arguments.text:
         parser.error("--encoding needs --text")
@@ -91,8 +92,8 @@ def load_states(paths: dict[str, Path], settings: Settings, corpus: Corpus) -> d
     return {recipe: checkpoint.load(path, identity(recipe, settings, corpus)) for recipe, path in found.items()}
 
 
-def run(arguments: argparse.Namespace) -> None:
-    device = choose_device(arguments.device)
+def run(arguments: argparse.Namespace, ranks: parallel.Ranks | None) -> None:
+    device = ranks.device if ranks else choose_device(arguments.device)
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     model = arguments.model or ("small" if device.type == "cuda" else "tiny")
     names = ("steps", "batch", "context", "learning_rate", "seed", "optimizer", "experts")
@@ -101,8 +102,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     text = read_text(arguments.text, arguments.encoding) if arguments.text else python_text()
     corpus = split(text, settings.context, settings.validation_tokens, device)
-    paths = {recipe: arguments.out / f"{model}-{recipe}.pt" for recipe in arguments.recipes}
-    states = load_states(paths, settings, corpus) if arguments.resume else {}
+    paths = {recipe: arguments.out / f"{model}-{recipe}{'' if ranks else '.pt'}" for recipe in arguments.recipes}
+    states = load_states(paths, settings, corpus) if arguments.resume and not ranks else {}
+    resumed = parallel.resumable(paths) if arguments.resume and ranks else []
     prepare_folder(arguments.out)
 
     source = arguments.text or "Python's documentation and sources"
@@ -117,21 +119,28 @@ def run(arguments: argparse.Namespace) -> None:
     histories: dict[str, History] = {}
     prompt = bytes(corpus.validation[0, :PROMPT_BYTES].tolist())
     for recipe, path in paths.items():
-        trainer = Trainer(recipe, settings, corpus)
-        parameters = sum(parameter.numel() for parameter in trainer.parameters)
+        trainer = (
+            parallel.ParallelTrainer(recipe, settings, corpus, ranks) if ranks else Trainer(recipe, settings, corpus)
+        )
+        parameters = trainer.size
         print(f"\n{recipe}: {parameters:,} parameters", flush=True)
-        if recipe in states:
-            trainer.restore(states.pop(recipe))
+        if recipe in states or recipe in resumed:
+            trainer.resume(path) if isinstance(trainer, parallel.ParallelTrainer) else trainer.restore(
+                states.pop(recipe)
+            )
             print(f"Resuming after step {len(trainer.history.train_losses)} from {path}")
         elif arguments.save_every and path.exists():
             print(f"Starting afresh: the first save will replace {path}, which --resume would continue")
         trainer.train(path, arguments.save_every)
         histories[recipe] = trainer.history
-        sample = trainer.model.generate(prompt, SAMPLE_BYTES, settings.seed)
-        print(f"\nSample from {recipe}, continuing {len(prompt)} held-out bytes:")
-        print(textwrap.indent(report.printable(sample), "  | ", lambda _: True))
-        del trainer  # Frees the device's memory before the next model is built.
+        if (whole := trainer.whole_model(path)) is not None:
+            sample = whole.generate(prompt, SAMPLE_BYTES, settings.seed)
+            print(f"\nSample from {recipe}, continuing {len(prompt)} held-out bytes:")
+            print(textwrap.indent(report.printable(sample), "  | ", lambda _: True))
+        del trainer, whole  # Frees the device's memory before the next model is built.
 
+    if ranks and torch.distributed.get_rank() > 0:
+        return
     print(f"\n{report.summary(histories)}\n")
     curves, plot = arguments.out / "loss.json", arguments.out / "loss.png"
     description = {"model": model, "parameters": parameters, "hardware": hardware, "text": corpus.digest}
@@ -143,7 +152,8 @@ def run(arguments: argparse.Namespace) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse_arguments(argv)
     try:
-        run(arguments)
+        with parallel.joined(arguments, choose_device(arguments.device)) as ranks:
+            run(arguments, ranks)
     except (DemoError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

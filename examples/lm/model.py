@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,7 +20,7 @@ class LanguageModel(nn.Module):
 
     angles: torch.Tensor
 
-    def __init__(self, settings: Settings, recipe: Recipe | None, device: torch.device) -> None:
+    def __init__(self, settings: Settings, recipe: Recipe | None, device: torch.device, **layer_options: Any) -> None:
         super().__init__()
         self.recipe = recipe
         self.context = settings.context
@@ -44,6 +45,7 @@ class LanguageModel(nn.Module):
                 attn_input_format="bshd",
                 device=device,
                 moe=experts.arguments(settings),
+                **layer_options,
             )
             for _ in range(settings.layers)
         )

@@ -59,9 +59,26 @@ class Trainer:
         device = corpus.train.device
         self.order = batch_order(len(corpus.train), settings.steps, settings.batch, settings.seed).to(device)
         torch.manual_seed(settings.seed)
-        self.model = LanguageModel(settings, RECIPES[recipe](), device)
+        self.model = self._build(device)
         self.parameters = list(self.model.parameters())
         self.optimizer = make_optimizer(settings.optimizer, recipe, self.model)
+
+    def _build(self, device: torch.device) -> LanguageModel:
+        model = LanguageModel(self.settings, RECIPES[self.recipe](), device)
+        self.size = sum(parameter.numel() for parameter in model.parameters())
+        return model
+
+    def _loss(self, rows: torch.Tensor) -> torch.Tensor:
+        return self.model.loss(rows)
+
+    def _clip(self) -> None:
+        torch.nn.utils.clip_grad_norm_(self.parameters, 1.0)
+
+    def save(self, path: Path) -> None:
+        checkpoint.save(path, identity(self.recipe, self.settings, self.corpus), self.state())
+
+    def whole_model(self, path: Path) -> LanguageModel | None:
+        return self.model
 
     def state(self) -> dict[str, Any]:
         return {
@@ -100,14 +117,14 @@ class Trainer:
             if end in reports:
                 self._report(end, validated=end in validations)
             if end in saves:
-                checkpoint.save(path, identity(self.recipe, self.settings, self.corpus), self.state())
+                self.save(path)
             begin = end
 
     @torch.no_grad()
     def validate(self) -> float:
         """The mean loss over the held-out rows, computed under the run's own recipe."""
         batches = torch.split(self.corpus.validation, self.settings.batch)
-        total = torch.stack([self.model.loss(rows) * len(rows) for rows in batches]).sum()
+        total = torch.stack([self._loss(rows) * len(rows) for rows in batches]).sum()
         return float(total) / len(self.corpus.validation)
 
     def _step(self, step: int) -> torch.Tensor:
@@ -115,9 +132,9 @@ class Trainer:
             group["lr"] = learning_rate(self.settings, step)
         # Stochastic rounding draws from the generator, and a resumed run must draw the same.
         torch.manual_seed(self.settings.seed * self.settings.steps + step)
-        loss = self.model.loss(self.corpus.train.index_select(0, self.order[step]))
+        loss = self._loss(self.corpus.train.index_select(0, self.order[step]))
         torch.autograd.backward(loss)
-        torch.nn.utils.clip_grad_norm_(self.parameters, 1.0)
+        self._clip()
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss.detach()
