@@ -13,6 +13,7 @@ A world starts at its first use and serves all later tests. On a GPU its ranks s
 
 import atexit
 import datetime
+import gc
 import io
 import multiprocessing
 import multiprocessing.connection
@@ -28,7 +29,10 @@ import torch.distributed as dist
 # Ranks are forked from one process that has imported these, which takes seconds, and has never touched CUDA.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "torch.distributed.tensor", "pytest"]
+    [
+        *(f"torch.distributed.{name}" for name in ("checkpoint", "fsdp", "pipelining", "tensor")),
+        *("torch._dynamo", "torch._inductor.compile_fx", "pytest"),
+    ]
 )
 _worlds = {}
 
@@ -55,6 +59,7 @@ def _poisoned(*arguments, **options):
 
 
 def _serve(pipe, rank, size, backend, store):
+    gc.freeze()  # a collection would walk, and so copy, all that the ranks share
     from octavo.pytorch import _native
 
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"

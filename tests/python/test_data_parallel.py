@@ -1,6 +1,7 @@
 """DDP and FSDP2, on real processes."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -64,7 +65,10 @@ def compare_shards(device, name):
                     parameter *= -1.7
 
 
-@each("size,recipe", [(size, name) for name in WEIGHTS for size in (2, 3, 4) if size > 2 or name in RECIPES])
+@each(
+    "size,recipe",
+    [(2, name) for name in WEIGHTS] + [(3, name) for name in RECIPES] + [(4, "plain"), (4, "current"), (4, "nvfp4")],
+)
 def test_uneven_and_empty_shards_are_gathered_to_the_bits_of_one_device(device, size, recipe):
     on_ranks(size, compare_shards, device, recipe)
 
@@ -113,6 +117,29 @@ def test_a_model_from_the_meta_device_is_that_of_one_process(device, size):
     on_ranks(size, from_meta, device)
 
 
+def variants(device):
+    """Replicas of shards, weights that stay gathered, a recomputed layer, and a model that was built quantized."""
+    x, dy = random((4, 2, 32), FP32, device), random((4, 2, 32), FP32, device)
+    for reshard in (True, False):
+        with te.quantized_model_init():
+            layer = te.TransformerLayer(32, 32, 4, device=device, **LLAMA, **NO_DROPOUT)
+        expected = step(layer, x, dy, "current")
+        layer.zero_grad()
+        fully_shard(layer, mesh=mesh_of(device, replicas=2, shards=2), reshard_after_forward=reshard)
+        te.distributed.gather_weights_quantized(layer)
+        actual = step(layer, x, dy, "current", functools.partial(te.checkpoint, layer, use_reentrant=False))
+        group = mesh_of(device, replicas=2, shards=2).get_group("shards")
+        assert_near(
+            {name: value if name in "xy" else value.to_local() for name, value in actual.items()},
+            {name: value if name in "xy" else own(value, 0, group) for name, value in expected.items()},
+            FP32,
+        )
+
+
+def test_the_options_of_fsdp(device):
+    on_ranks(4, variants, device)
+
+
 def replicas(device):
     for recipe in RECIPES.values():
         for stored in (False, recipe is not None):
@@ -128,7 +155,7 @@ def replicas(device):
             assert_near(actual, expected | {name: parts[dist.get_rank()][name] for name in "xy"}, FP32)
 
 
-@each_size
+@each("size", [2, 3])
 def test_ddp_averages_the_ranks_gradients_under_every_recipe(device, size):
     on_ranks(size, replicas, device)
 

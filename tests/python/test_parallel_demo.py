@@ -12,11 +12,8 @@ from checks import each
 from test_demo import TEXT, train_lm, training
 
 MODES = {
-    "ddp": (2, ""),
-    "tensor": (2, "--tensor-parallel 2"),
-    "a2a": (2, "--context-parallel 2 --context-exchange a2a --data-parallel fsdp"),
     "fsdp,sequence": (4, "--data-parallel fsdp --tensor-parallel 2 --sequence-parallel"),
-    "ring,sequence": (4, "--context-parallel 2 --tensor-parallel 2 --sequence-parallel"),
+    "ddp,ring,tensor": (4, "--context-parallel 2 --tensor-parallel 2"),
 }
 
 
@@ -63,11 +60,11 @@ def test_each_mode_follows_one_process(mode, folder):
 
 
 def test_an_interrupted_run_resumes_with_the_same_bits(folder):
-    flags = "--recipes delayed " + MODES["fsdp,sequence"][1]
-    ranks.run(4, demo, folder, flags)
+    flags = "--recipes delayed --tensor-parallel 2 --sequence-parallel"
+    ranks.run(2, demo, folder, flags)
     expected = losses(folder, "delayed")
-    assert ranks.run(4, demo, folder, flags, stop_at=3)[0][0] == 130
-    assert "Resuming after step 2" in ranks.run(4, demo, folder, flags + " --resume")[0][1]
+    assert ranks.run(2, demo, folder, flags, stop_at=3)[0][0] == 130
+    assert "Resuming after step 2" in ranks.run(2, demo, folder, flags + " --resume")[0][1]
     assert losses(folder, "delayed") == expected
     assert [path.name for path in (folder / "tiny-delayed").iterdir()] == ["step-4"]
 

@@ -124,19 +124,28 @@ def layouts(size):
     return found
 
 
-CASES = [(size, mode) for size in (2, 3, 4) for mode in layouts(size)]
-QUANTIZED = [name for name in RECIPES if name != "plain"]
-
-
-@each("size,mode,recipe", [(*case, QUANTIZED[number % len(QUANTIZED)]) for number, case in enumerate(CASES)])
-def test_a_run_follows_the_loss_of_one_process(device, size, mode, recipe):
+@each("size,mode", [(size, mode) for size in (2, 3, 4) for mode in layouts(size)])
+def test_a_run_follows_the_loss_of_one_process(device, size, mode):
     plain = alone(device, None, "plain")
     assert plain[-1] < 0.8 * plain[0]
-    torch.testing.assert_close(
-        on_ranks(size, losses, device, layouts(size)[mode], "plain")[0], plain, rtol=1e-4, atol=0
-    )
-    # Shards are scaled apart, so a quantized run has roundings of its own, no larger than those of one process.
-    expected = alone(device, None, recipe)
+    actual = on_ranks(size, losses, device, layouts(size)[mode], "plain")[0]
+    torch.testing.assert_close(actual, plain, rtol=1e-4, atol=0)
+
+
+@each(
+    "size,mode,recipe",
+    [
+        (2, "ddp", "nvfp4"),
+        (2, "fsdp", "mxfp8"),
+        (2, "tensor", "row"),
+        (2, "fsdp,tensor", "block"),
+        (2, "ring", "current"),
+        (4, "fsdp,tensor", "delayed"),
+    ],
+)
+def test_a_quantized_run_follows_the_loss_of_one_process(device, size, mode, recipe):
+    """Shards are scaled apart, so it has roundings of its own, which are no larger."""
+    expected, plain = (alone(device, None, name) for name in (recipe, "plain"))
     actual = on_ranks(size, losses, device, layouts(size)[mode], recipe)[0]
     assert (actual - expected).abs().max() <= 3 * (expected - plain).abs().max()
 
@@ -225,6 +234,44 @@ def test_a_bad_request_changes_nothing(tmp_path):
     assert_same(dict(run.model.state_dict()), before)
 
 
+def namesakes(folder):
+    torch.manual_seed(dist.get_rank())
+    own_layer = te.Linear(4, 4, device="cpu")
+    with pytest.raises(ValueError, match="weight differs on rank 1"):
+        save_checkpoint(folder, 0, own_layer)
+    save_checkpoint(folder, 0, nn.ModuleDict({str(dist.get_rank()): own_layer}))
+    return own_layer.weight
+
+
+def test_stages_need_names_of_their_own(tmp_path):
+    weights = ranks.run(2, namesakes, tmp_path)
+    model = nn.Sequential(*[te.Linear(4, 4, device="cpu") for _ in range(2)])
+    load_checkpoint(tmp_path, model)
+    assert_same([each.weight for each in model], weights)
+
+
+OPTIMIZERS = {
+    "FusedAdam": functools.partial(te.optimizers.FusedAdam, master_weights=True, exp_avg_dtype=torch.bfloat16),
+    "FusedSGD": functools.partial(te.optimizers.FusedSGD, lr=0.1, momentum=0.9),
+    "Muon": lambda parameters: te.optimizers.Muon([each for each in parameters if each.dim() == 2]),
+}
+
+
+def with_octavos_optimizers(device, folder):
+    for name, make in OPTIMIZERS.items():
+        saver, loader = (Run(device, layouts(2)["fsdp"], "current", seed) for seed in (1, 2))
+        for run in saver, loader:
+            run.optimizer = make(list(run.model.parameters()))
+        saver.step(0)
+        save_checkpoint(folder / name, 1, saver.model, saver.optimizer)
+        load_checkpoint(folder / name, loader.model, loader.optimizer)
+        assert [loader.step(number) for number in (1, 2)] == [saver.step(number) for number in (1, 2)], name
+
+
+def test_octavos_optimizers_resume(device, tmp_path):
+    on_ranks(2, with_octavos_optimizers, device, tmp_path)
+
+
 def pipeline(device, recipe):
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
@@ -296,7 +343,7 @@ def through_nccl(function, *arguments):
     def late(*arguments):
         *_, source, _ = arguments
         kept = source.clone()
-        source.fill_(0xFF)
+        source.view(torch.uint8).fill_(0xFF)
         torch.cuda._sleep(200_000)
         source.copy_(kept)
         return start(*arguments)

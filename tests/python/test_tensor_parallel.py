@@ -246,6 +246,24 @@ def test_checkpointed_and_compiled_layers(device):
     on_ranks(2, recomputation, device)
 
 
+def weight_gradient_options(device):
+    options = {"tp_group": dist.group.WORLD, "set_parallel_mode": True, "sequence_parallel": True, "device": device}
+    plain = te.LayerNormMLP(HIDDEN, FFN, **options)
+    late = te.LayerNormMLP(HIDDEN, FFN, fuse_wgrad_accumulation=True, delay_wgrad_compute=True, **options)
+    late.load_state_dict(plain.state_dict())
+    for weight in late.fc1_weight, late.fc2_weight:
+        weight.main_grad = torch.zeros_like(weight)
+    x, dy = (own(random((32, HIDDEN), FP32, device)) for _ in range(2))
+    actual = step(late, x, dy, "current", functools.partial(late, is_first_microbatch=True))
+    late.backward_dw()
+    actual |= {name: late.get_parameter(name).main_grad for name in ("fc1_weight", "fc2_weight")}
+    assert_same(actual, step(plain, x, dy, "current"))
+
+
+def test_late_and_accumulated_weight_gradients(device):
+    on_ranks(2, weight_gradient_options, device)
+
+
 def cross_entropy(device):
     words = 5 * dist.get_world_size()
     target = torch.randint(words, (7, 3)).to(device)

@@ -5,6 +5,7 @@ for each before its pass ends and keeps its memory apart until then, so the allo
 """
 
 import contextlib
+import functools
 import threading
 from typing import Any, NamedTuple
 
@@ -64,20 +65,23 @@ class _InFlight(threading.local):
 _in_flight = _InFlight()
 
 
-def _bytes_at(address: int, count: int, device: torch.device) -> Tensor:
+@functools.lru_cache(maxsize=4096)
+def _tensor_at(address: int, count: int, dtype: str, gpu: int) -> Tensor:
+    """Of `count` bytes that it does not own, so keeping it holds no memory."""
+    device = torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
     storage = torch._C._construct_storage_from_data_pointer(address, device, count)
-    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=getattr(torch, dtype), device=device).set_(storage)
 
 
-def _start(collective: int, group: Any, distance: int, dtype: str, source: Tensor, result: Tensor) -> Any:
+def _start(collective: int, group: Any, distance: int, source: Tensor, result: Tensor) -> Any:
     if collective == _ALL_GATHER:
         return dist.all_gather_into_tensor(result, source, group, async_op=True)
     if collective == _MAX:
         return all_max(result, group, async_op=True)
-    if collective in (_SUM, _REDUCE_SCATTER):
-        source, result = source.view(getattr(torch, dtype)), result.view(getattr(torch, dtype))
-        if collective == _SUM:
-            return dist.all_reduce(result, group=group, async_op=True)
+    if collective == _SUM:
+        return dist.all_reduce(result, group=group, async_op=True)
+    if collective == _REDUCE_SCATTER:
         return dist.reduce_scatter_tensor(result, source, group=group, async_op=True)
     if collective == _ALL_TO_ALL:
         return dist.all_to_all_single(result, source, group=group, async_op=True)
@@ -107,9 +111,9 @@ def _exchange(
             return
         if gpu >= 0 and stream != torch._C._cuda_getCurrentRawStream(gpu):
             raise RuntimeError("a pass with collectives must run on PyTorch's current stream")
-        device = torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
-        tensors = _bytes_at(source, source_bytes, device), _bytes_at(result, result_bytes, device)
-        works[result] = _start(collective, _process_groups[number], distance, dtype, *tensors)
+        dtype = dtype if collective in (_SUM, _REDUCE_SCATTER) else "uint8"
+        tensors = _tensor_at(source, source_bytes, dtype, gpu), _tensor_at(result, result_bytes, dtype, gpu)
+        works[result] = _start(collective, _process_groups[number], distance, *tensors)
     except BaseException as error:
         while works:
             with contextlib.suppress(RuntimeError):

@@ -97,6 +97,9 @@ class _Gathering:
 
     def before(self, mesh: Any) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
         """What travels, as bytes; and the dtype of each such part, or the part itself if all ranks have it."""
+        if mesh.size() == 1:  # FSDP then passes on only the first tensor
+            parts = self._quantizer._cast(self._shard)
+            return (parts["rowwise"].view(torch.uint8),), parts | {"rowwise": parts["rowwise"].dtype}
         chunk, count = -(-self._rows // mesh.size()), len(self._shard)
         values, lead = self._stand_in(chunk, mesh.get_group())
         sent, kept = [], dict[str, Any]()

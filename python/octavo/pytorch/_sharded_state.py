@@ -34,6 +34,7 @@ from octavo.pytorch._sharded_matrices import is_dtensor
 _VERSION = 1
 _COMPLETE = ".metadata"  # which is written last, and atomically
 _SCALES = "_extra_state"
+_SAMPLES = 16
 
 
 class _Boxes(Tensor):
@@ -138,6 +139,26 @@ class _Run:
         shapes = [parameter.shape, parameter._local_tensor.shape] if is_dtensor(parameter) else [parameter.shape]
         return _Boxes(self.shards[key], tensor) if tensor.shape in shapes else tensor
 
+    def check_replicas(self, owner: str) -> None:
+        """A box that several ranks have is saved from one, so a few of its values must agree on all of them."""
+        samples = {
+            (key, *corner): view.flatten()[:: max(view.numel() // _SAMPLES, 1)].float().cpu()
+            for key, shard in self.shards.items()
+            for view, corner in shard.views(self.state[key])
+        }
+        everyones: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(everyones, samples)
+        first: dict[tuple[Any, ...], Tensor] = {}
+        for rank, theirs in enumerate(everyones):
+            for place, values in theirs.items():
+                known = first.setdefault(place, values)
+                # Replicas may drift by a rounding where a gradient's kernel is not deterministic.
+                if known.shape != values.shape or (known - values).norm() > 2**-6 * known.norm():
+                    raise ValueError(
+                        f"{owner}: {place[0]} differs on rank {rank}, but only one rank's would be saved; give a "
+                        "pipeline's stages and a rank's own experts names of their own, or shard them as DTensors"
+                    )
+
     def model_entries(self) -> dict[str, Tensor]:
         return {f"model.{key}": self.entry(key, value) for key, value in self.state.items()}
 
@@ -172,6 +193,8 @@ def save_checkpoint(
     if (path / _COMPLETE).exists():
         raise FileExistsError(f"{owner}: {path} is a checkpoint already, which a crash while replacing it would lose")
     run = _Run(owner, model, optimizer)
+    if dist.is_initialized():
+        run.check_replicas(owner)
     entries = run.model_entries() | {"format_version": torch.tensor(_VERSION), f"extra.{run.place}": _serialized(extra)}
     try:
         _deserialized(entries[f"extra.{run.place}"])
