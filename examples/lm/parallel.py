@@ -99,7 +99,7 @@ class ParallelTrainer(Trainer):
         try:
             self.positions = distributed.context_positions(ranks.mesh.get_group("context"), settings.context)
             super().__init__(recipe, settings, corpus)
-        except ValueError as error:
+        except (ValueError, NotImplementedError) as error:
             raise DemoError(f"the model does not fit these ranks: {error}") from error
         self.positions = self.positions.to(ranks.device)
 

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from octavo import _checks
 from octavo.pytorch._collectives import all_max
+from octavo.pytorch._linear import Projection
+from octavo.pytorch._mlp import LayerNormMLP
 from octavo.pytorch._module import Module
 from octavo.pytorch._parallel import Shard
 from octavo.pytorch._quantized_tensor import QuantizedTensor
@@ -150,7 +152,7 @@ def gather_weights_quantized(model: nn.Module, recipe: Recipe | None = None) -> 
     """Makes FSDP2 all-gather the GEMM weights of `model` as `recipe` quantizes them, by default with current scaling.
 
     Call it after `fully_shard`, once the parameters are on their device, and before the first forward pass. Gives the
-    names of the weights that still travel as they are: those that are split, tied, offloaded, or not sharded by rows.
+    names of the weights that still travel as they are: experts', and split, tied, offloaded or column-sharded ones.
     """
     owner = "gather_weights_quantized"
     if recipe is not None and not isinstance(recipe, Recipe):
@@ -168,12 +170,13 @@ def gather_weights_quantized(model: nn.Module, recipe: Recipe | None = None) -> 
         if not isinstance(module, Module) or not module._scaling:
             continue
         weights: dict[str, Any] = {
-            name: each for name, each in module.named_parameters(recurse=False) if each.dim() == 2
+            name: each for name, each in module.named_parameters(recurse=False) if each.dim() > 1 and "weight" in name
         }
+        takes_codes = isinstance(module, Projection | LayerNormMLP) and len(weights) == len(module._scaling)
         for name, weight in weights.items():
             by_rows = is_dtensor(weight) and weight.placements[-1].is_shard(0) and weight.numel() > 0
             usable = by_rows and weight._local_tensor.device.type == weight.device_mesh.device_type
-            if len(weights) != len(module._scaling) or uses[id(weight)] > 1 or not usable:
+            if not takes_codes or uses[id(weight)] > 1 or not usable:
                 left.append(f"{path}.{name}".lstrip("."))
                 continue
             gathering = _Gathering(

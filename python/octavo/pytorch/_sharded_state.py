@@ -86,11 +86,11 @@ def _deserialized(data: Tensor) -> Any:
     return torch.load(io.BytesIO(_extra_state._to_bytes(data)), "cpu", weights_only=True)
 
 
-def _merged(saved: list[Tensor], gemms: int, key: str) -> Tensor:
+def _merged(saved: list[Tensor], module: Module, key: str) -> Tensor:
     """The state for a rank that the checkpoint lacks: the largest amaxes of all ranks, and so the smallest scales."""
-    states = [ScalingState() for _ in range(gemms)]
+    states = [ScalingState(state.groups) for state in module._scaling]
     for entry in saved:
-        for state, (tensor, targets) in zip(states, _extra_state.decode(entry, gemms, key), strict=True):
+        for state, (tensor, targets) in zip(states, _extra_state.decode(entry, states, key), strict=True):
             if tensor is not None and state.tensor is not None and state.tensor.shape == tensor.shape:
                 scales, others = state.tensor[0], tensor[0]
                 scales = scales.minimum(others).where((scales > 0) & (others > 0), scales + others)
@@ -276,7 +276,7 @@ def load_checkpoint(
     found = read({key: blank(key) for key in small})
     for name, keys in scales.items():
         if keys:
-            merged = _merged([found[key] for key in keys], len(run.modules[name]._scaling), keys[0])
+            merged = _merged([found[key] for key in keys], run.modules[name], keys[0])
             run.state[f"{name}.{_SCALES}".lstrip(".")] = merged
 
     states: dict[int, dict[str, Any]] = collections.defaultdict(dict)
