@@ -93,8 +93,12 @@ LOOPS = {
 
 def _in_loop(loop):
     def run(xs, others):
+        def body(xs):
+            rounded, orthogonal = te.Quantizer().round(xs[0]), te.orthogonalize(jax.lax.stop_gradient(xs[0]))
+            return everything(*((x, *rest) for x, rest in zip(xs, others, strict=True))), rounded, orthogonal
+
         with te.autocast(True):
-            return loop(lambda xs: everything(*((x, *rest) for x, rest in zip(xs, others, strict=True))), xs)
+            return loop(body, xs)
 
     xs = [np.stack([given[0], 3 * given[0][::-1]]) for given in ARGUMENTS]
     return with_gradients(run)(xs, [given[1:] for given in ARGUMENTS])
@@ -254,3 +258,13 @@ def _stochastic_gradient():
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         jax.eval_shape(call)
+
+
+def test_fp8_attention_follows_the_recipe(device):
+    heads = [normal(1, 64, 2, 128, seed=seed, scale=0.5).astype(jnp.bfloat16) for seed in range(3)]
+    exact = plain.attention(*map(np.float32, heads), 0.3, plain.future(64))
+    errors = []
+    for fp8_dpa in False, True:
+        with te.autocast(True, recipe.Float8CurrentScaling(fp8_dpa=fp8_dpa)):
+            errors.append(np.linalg.norm(np.float32(jax.jit(attend)(heads)) - exact) / np.linalg.norm(exact))
+    assert errors[0] < 0.01 < errors[1] < 0.1

@@ -9,6 +9,7 @@ from flax import linen as nn
 import octavo.jax as te
 import plain
 from octavo.jax.flax import TransformerLayer
+from octavo.recipe import Float8CurrentScaling, NVFP4BlockScaling
 from plain import normal
 
 torch = pytest.importorskip("torch")
@@ -50,9 +51,19 @@ def as_pytorch(params):
     }
 
 
-@pytest.mark.parametrize("name", ["bf16", *plain.RECIPES])
+RECIPES = {
+    "bf16": None,
+    **plain.RECIPES,
+    "fp8_attention": Float8CurrentScaling(fp8_dpa=True, backward_override="high_precision"),
+    "four_over_six": NVFP4BlockScaling(
+        disable_2d_quantization=True, nvfp4_4over6="weights", backward_override="dequantized"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RECIPES)
 def test_a_layer_over_two_steps(device, name):
-    recipe, shared = plain.RECIPES.get(name), {"num_gqa_groups": 1, "hidden_dropout": 0.0, "attention_dropout": 0.0}
+    recipe, shared = RECIPES[name], {"num_gqa_groups": 1, "hidden_dropout": 0.0, "attention_dropout": 0.0}
     module = TransformerLayer(
         128,
         160,

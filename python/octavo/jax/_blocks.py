@@ -77,7 +77,7 @@ class Linear(NamedTuple):
         """For each axis of the kernel: the mesh axes that split the work, and those that only split its storage."""
         hints = self.axes or [None] * (self.kernel.ndim - 1) + [W_TP if self.kernel.ndim > self.contracted else None]
         stored = placement.each(self.kernel, hints, "the kernel's axes")
-        data = {*sum(tokens, ()), *placement.resolve((BATCH, W_FSDP))} - set(placement.resolve(W_TP))
+        data = {*sum(tokens, ()), *placement.named((BATCH, W_FSDP))} - set(placement.named(W_TP))
         working = [without(names, data) for names in stored]
         return working, [without(names, own) for names, own in zip(stored, working, strict=True)]
 
@@ -142,7 +142,7 @@ def _scattered(
     placement: Placement, x: Array, tokens: Tokens, split: Sequence[Names], summed: Names
 ) -> tuple[Names, ...]:
     """Under sequence parallelism, each device gets the sum for a part of the sequence."""
-    axis, names = (0 if tokens.sequence_first else 1), placement.resolve(SEQUENCE_TP)
+    axis, names = (0 if tokens.sequence_first else 1), placement.named(SEQUENCE_TP)
     fits = len(split) >= 2 and set(names) <= set(summed) and x.shape[axis] % placement.size(split[axis] + names) == 0
     return ((),) * axis + (names,) if fits else ()
 
@@ -200,7 +200,8 @@ class Mlp(NamedTuple):
 
     def features(self, placement: Placement, tokens: Sequence[Names]) -> Names:
         """The mesh axes of tensor parallelism."""
-        return self.fc1.split(placement, tokens)[0][-1] or placement.of(self.fc1.kernel, -1, W_TP)
+        usual = placement.dividing(placement.resolve(W_TP), self.fc1.kernel.shape[-1])
+        return self.fc1.split(placement, tokens)[0][-1] or usual
 
     def add_to(self, request: Request, tokens: Sequence[Names], features: Names = ()) -> None:
         self.fc1.add_to(request, "fc1.", [(), (), features], self.fc1.split(request.placement, tokens)[1])

@@ -75,10 +75,14 @@ class Placement:
     def size(self, names: Names) -> int:
         return math.prod(self.mesh.shape[name] for name in names) if self.mesh is not None else 1
 
-    def resolve(self, hint: str | Sequence[str] | None) -> Names:
-        """The automatic mesh axes that a logical name stands for."""
+    def named(self, hint: str | Sequence[str] | None) -> Names:
+        """The mesh axes that a logical name stands for."""
         names = (name for given in _names(hint) for name in self._rules.get(given, (given,)))
-        return tuple(name for name in dict.fromkeys(names) if name in self._automatic)
+        return tuple(name for name in dict.fromkeys(names) if name in self.free and self.size((name,)) > 1)
+
+    def resolve(self, hint: str | Sequence[str] | None) -> Names:
+        """Those of them that are automatic."""
+        return without(self.named(hint), set(self.explicit))
 
     def of(self, array: Array, axis: int, hint: str | Sequence[str] | None = None, size: int | None = None) -> Names:
         """The mesh axes that split one axis, as far as they divide it, or `size` if that is given."""

@@ -132,12 +132,17 @@ class QuantizerSet:
     _settings: _Settings | None = field(default=None, metadata={"static": True})
 
     @classmethod
-    def create(cls, recipe: Recipe | None = None, *, key: Array | None = None, name: str = "") -> "QuantizerSet":
-        """A new set for `recipe`, by default that of `autocast`. A `CustomRecipe` is asked about `name`."""
+    def create(
+        cls, recipe: Recipe | None = None, *, key: Array | None = None, name: str = "", groups: int | None = None
+    ) -> "QuantizerSet":
+        """A new set for `recipe`, by default that of `autocast`. A `CustomRecipe` is asked about `name`.
+
+        The state for `grouped_dense` needs the number of `groups`.
+        """
         settings = _autocast.scope.get().settings if recipe is None else _autocast.settings_of("QuantizerSet", recipe)
         if settings is not None and settings.by_layer is not None:
             settings = settings.by_layer.settle(name, [""])
-        state = _scaling.new_state(settings.history) if settings and settings.history else {}
+        state = _scaling.new_state(settings.history, groups) if settings and settings.history else {}
         return cls(state, key if settings and settings.stochastic else None, settings)
 
     def _options(self) -> dict[str, str]:
@@ -171,14 +176,14 @@ class QuantizerSet:
         own = {key: value for key, value in options.items() if key.startswith(("input.", "weight.", "gradient."))}
         return own, {key: value for key, value in options.items() if key not in own}
 
-    def _add_to(self, request: Request, prefix: str) -> None:
+    def _add_to(self, request: Request, prefix: str, groups: int | None = None) -> None:
         if self._settings is None:
             return
         own, shared = self._split_options()
         request.add_options(prefix, **own)
         request.add_options(**shared)
         if self.state:
-            request.add(prefix + "scaling", _scaling.head(self._settings, self.state))
+            request.add(prefix + "scaling", _scaling.head(self._settings, self.state, groups))
         if self._settings.stochastic and "seed" not in request.arrays:
             request.add_seed(jax.random.key(0) if self.key is None else self.key)
             if self.key is None:  # only gradients need it

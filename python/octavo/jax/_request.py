@@ -156,11 +156,17 @@ class Request:
         """The results by name. Without `outputs` nothing may be split, and they come as the core shapes them."""
         placement = self.placement
         working = {name for given in self._inputs.values() for names in given.split for name in names}
-        idle = set(placement.free - working)  # XLA gathers over these, and the devices along them all do the same
-        inputs = tuple(
-            given._replace(gathered=tuple(without(names, idle) for names in given.gathered))
-            for given in self._inputs.values()
-        )
+        idle = set(placement.free - working)  # the devices along these all do the same
+
+        def fitted(given: _Input) -> _Input:
+            """Leaves to XLA what cannot be gathered here."""
+            axes = zip(
+                self.arrays[given.name].shape, given.gathered, (*given.split, *[()] * len(given.gathered)), strict=False
+            )
+            kept = (placement.dividing(without(names, idle), size // placement.size(own)) for size, names, own in axes)
+            return given._replace(gathered=tuple(kept))
+
+        inputs = tuple(map(fitted, self._inputs.values()))
         op = self.op._replace(options=" ".join(f"{key}={value}" for key, value in self.options.items()))
         call = _Call(op, self.local, inputs, outputs, placement.mesh, placement.free, placement.explicit)
         results: Arrays = _run(call, *self.arrays.values())

@@ -20,13 +20,15 @@ from octavo.recipe import _History, _Settings
 OPERANDS = ("x", "kernel", "grad")
 
 
-def new_state(history: _History) -> Arrays:
-    sizes = {"scale": 1, "amax_history": history.length}
-    return {f"{operand}_{part}": jnp.zeros(size, jnp.float32) for operand in OPERANDS for part, size in sizes.items()}
+def new_state(history: _History, groups: int | None = None) -> Arrays:
+    """That of a grouped product has the groups as a first axis."""
+    first = () if groups is None else (groups,)
+    shapes = {"scale": (*first, 1), "amax_history": (*first, history.length)}
+    return {f"{name}_{part}": jnp.zeros(shape, jnp.float32) for name in OPERANDS for part, shape in shapes.items()}
 
 
 def _updated(options: str, table: Array, most_recent: bool = False) -> Array:
-    options += f" history={len(table) - 1} most_recent={most_recent:d}"
+    options += f" history={len(table) - 1} groups={table.shape[1] // len(OPERANDS)} most_recent={most_recent:d}"
     return _native.update(Op("update_scales", options), {"state.0": table})["state.0"]
 
 
@@ -51,8 +53,8 @@ def _own_scales(history: _History, table: Array) -> Array:
 
 def _table(state: Arrays) -> Array:
     """The state as the core lays it out, with no present amaxes."""
-    columns = [jnp.concatenate([state[f"{name}_scale"], state[f"{name}_amax_history"]]) for name in OPERANDS]
-    table = jnp.stack(columns, axis=1)
+    columns = [jnp.concatenate([state[f"{name}_scale"], state[f"{name}_amax_history"]], -1).T for name in OPERANDS]
+    table = jnp.stack(columns, axis=-1).reshape(len(columns[0]), -1)
     return jnp.where(((table[1] == 0) | (table[1] == 1)) & (jnp.arange(len(table)) != 1)[:, None], table, 0)
 
 
@@ -65,11 +67,15 @@ def _next_state(settings: _Settings, negates: bool, state: Arrays, recorded: Arr
     assert settings.history is not None
     before = _table(state).at[1].set(recorded[1])
     after = _updated(settings.options, before, settings.history.most_recent).at[1].set(1)
-    scales = after[0] if settings.history.custom is None else _own_scales(settings.history, before)
+    scales = after[0]
+    if settings.history.custom is not None:
+        own = functools.partial(_own_scales, settings.history)
+        scales = jax.vmap(own, 1)(before.reshape(len(before), -1, len(OPERANDS))).ravel()
     result = {}
-    for column, name in enumerate(OPERANDS):
-        result[f"{name}_scale"] = (-scales if negates else scales)[column : column + 1]
-        result[f"{name}_amax_history"] = after[1:, column]
+    for first, name in enumerate(OPERANDS):
+        columns = slice(first, None, len(OPERANDS))
+        result[f"{name}_scale"] = (-scales if negates else scales)[columns].reshape(state[f"{name}_scale"].shape)
+        result[f"{name}_amax_history"] = after[1:, columns].T.reshape(state[f"{name}_amax_history"].shape)
     return (result,)
 
 
@@ -91,7 +97,7 @@ def _plain_backward(dtype: Any, _: None, found: Array) -> tuple[Array]:
 _plain.defvjp(lambda leaf, dtype: (_plain(leaf, dtype), None), _plain_backward)
 
 
-def head(settings: _Settings, state: Arrays) -> Array:
+def head(settings: _Settings, state: Arrays, groups: int | None = None) -> Array:
     """The input `scaling` of a linear layer."""
     assert settings.history is not None
     combined = any(jnp.issubdtype(leaf.dtype, jax.dtypes.extended) for leaf in state.values())
@@ -101,7 +107,7 @@ def head(settings: _Settings, state: Arrays) -> Array:
         for operand in OPERANDS:
             leaf = state.get(f"{operand}_{name}")
             found = None if leaf is None else f"{leaf.dtype}{list(leaf.shape)}"
-            expected = f"float32[{size}]"
+            expected = f"float32{[size] if groups is None else [groups, size]}"
             _checks.require(found == expected, "DelayedScaling", f"the state's {operand}_{name}", expected, found)
     return _head(settings, combined, state)
 
@@ -129,18 +135,6 @@ def combine_by_max(state: Any) -> Any:
 def spread(scaling: Array, names: tuple[str, ...]) -> Array:
     """Hands a `scaling` to the devices along these mesh axes, whose amaxes combine by max."""
     return _jaxlib.vary(scaling, names)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def repeated(scaling: Array, groups: int) -> Array:
-    """One `scaling` for all groups of a grouped product."""
-    return jnp.tile(scaling, (1, groups))
-
-
-repeated.defvjp(
-    lambda scaling, groups: (repeated(scaling, groups), None),
-    lambda groups, _, found: (found.reshape(2, groups, -1).max(1),),
-)
 
 
 def _largest(amaxes: Array, names: tuple[str, ...]) -> Array:

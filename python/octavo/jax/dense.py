@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from octavo import _checks
-from octavo.jax import _blocks, _jaxlib, _scaling
+from octavo.jax import _blocks, _jaxlib
 from octavo.jax._placement import BATCH, W_TP, Axes, Placement, without
 from octavo.jax._quantizers import QuantizerSet, chosen
 from octavo.jax._request import Output
@@ -135,7 +135,5 @@ def grouped_dense(
     if bias is not None:  # of the devices that share a sum, the first adds it
         terms = jnp.pad(jnp.asarray(bias)[None], [(0, placement.size(inner) - 1)] + [(0, 0)] * bias.ndim)
         request.add("bias", terms, [inner, (), outer], merged=[2])
-    linear.quantizers._add_to(request, "")
-    if "scaling" in request.arrays:
-        request.add("scaling", _scaling.repeated(request.arrays["scaling"], len(kernel)))
+    linear.quantizers._add_to(request, "", len(kernel))
     return request.run(Output("y", (len(x), linear.kernel.shape[1]), (rows, outer)))["y"]
