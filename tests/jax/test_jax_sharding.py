@@ -160,7 +160,7 @@ def test_packed_attention_is_split_by_rows_and_heads():
     assert found == {}
 
 
-@pytest.mark.filterwarnings("ignore:`with mesh:`")
+@pytest.mark.filterwarnings("ignore:`with mesh")
 def test_devices_draw_their_own_dropout_masks():
     def attend(x):
         key = jax.random.key(0)
