@@ -1,7 +1,6 @@
 // The products of Newton-Schulz: d = alpha * a * b^T + beta * c over a batch of FP16 matrices, rounded once.
 //
 // Where d is symmetric, each pair of mirrored 128 x 128 blocks is computed once and stored twice.
-#include "cuda/sm90/epilogues.cuh"
 #include "cuda/sm90/schedulers.cuh"
 #include "kernels/newton_schulz.h"
 
@@ -63,63 +62,69 @@ struct PolynomialEpilogue {
   int m, n;
   float alpha, beta;
 
+  // A word holds a pair of the thread's sums: first their addends, then their results.
+  using Words = uint32_t[64];
+
   template <class C>
   __device__ __forceinline__ void store(const Tile& tile, unsigned, Sums<C>& sums, Chunks<C>& chunks) const {
-    // Rows past the end read the last one.
+    // Rows and columns past the end read the last ones. With no branch between them, the loads are in flight together.
     auto start = [&](int r) { return (int64_t{tile.a_matrix} * m + min(tile.a_row + own_row() + 8 * r, m - 1)) * n; };
-    const int64_t starts[] = {start(0), start(1)};
+    const int64_t starts[] = {start(0) + own_column(), start(1) + own_column()};
+    auto column = [&](int i) { return tile.b_rows[i / 32] + i % 32 / 2 * 8; };
+    Words words = {};
+    if (c != nullptr) {
+      const __half* rows[] = {c + starts[0], c + starts[1]};
 #pragma unroll
-    for (float& sum : sums) sum *= alpha;
-    if (c != nullptr) add<C>(tile, starts, sums);
-    if (kSymmetric || dtype == DType::kFloat16) return store_as<C, __half>(tile, sums, chunks);
-    if (dtype == DType::kBFloat16) return store_as<C, __nv_bfloat16>(tile, sums, chunks);
-    for_each_pair<C>(tile, n, sums, [&](int r, int column, float first, float second) {
-      if (tile.a_row + own_row() + 8 * r >= m) return;
-      *reinterpret_cast<float2*>(static_cast<float*>(d) + starts[r] + column) = {first, second};
-    });
+      for (int i = 0; i < 64; ++i) {
+        words[i] = *reinterpret_cast<const uint32_t*>(rows[i % 2] + static_cast<unsigned>(min(column(i), n - 8)));
+      }
+    }
+    auto finish = [&](auto keep) {
+#pragma unroll
+      for (int i = 0; i < 64; ++i) {
+        keep(i, fmaf(beta, Pack<__half>::decode(words[i]), alpha * sums[2 * i]),
+             fmaf(beta, Pack<__half>::decode(words[i] >> 16U), alpha * sums[2 * i + 1]));
+      }
+    };
+    if (kSymmetric || dtype == DType::kFloat16) {
+      finish([&](int i, float first, float second) { words[i] = round_pair<__half>(first, second); });
+    } else if (dtype == DType::kBFloat16) {
+      finish([&](int i, float first, float second) { words[i] = round_pair<__nv_bfloat16>(first, second); });
+    } else {
+      return finish([&](int i, float first, float second) {
+        if (column(i) >= n || tile.a_row + own_row() + i % 2 * 8 >= m) return;
+        *reinterpret_cast<float2*>(static_cast<float*>(d) + starts[i % 2] + column(i)) = {first, second};
+      });
+    }
+#pragma unroll
+    for (int i = 0; i < 64; i += 16) {
+      if (column(i) >= n) continue;
+      const unsigned lane = threadIdx.x % 32;
+      const uint32_t chunk = shared_address(chunks.take());
+      fill<false>(words + i, [&](int j) { return chunk + Chunks<C>::offset(lane % 16, 2 * j + lane / 16); });
+      chunks.send(map, {column(i), tile.a_row + warp_row(), tile.a_matrix});
+      if (kSymmetric && tile.b_rows[i / 32] != tile.a_row) mirror<C>(tile, column(i), words + i, chunks);
+    }
   }
 
-  // All the loads start before the first is used, as the tensor cores are idle meanwhile.
+  // Stores a warp's four squares of 16 x 16 results.
+  template <bool kTransposed, class Place>
+  static __device__ __forceinline__ void fill(const uint32_t* words, const Place& place) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      store_matrices<kTransposed>(place(j), words[4 * j], words[4 * j + 1], words[4 * j + 2], words[4 * j + 3]);
+    }
+  }
+
+  // Transposes the warpgroup's 64 x 64 results. A warp's 16 rows become a quarter of each line of all four chunks.
   template <class C>
-  __device__ __forceinline__ void add(const Tile& tile, const int64_t (&starts)[2], Sums<C>& sums) const {
-    uint32_t pairs[C::kHalves * 32];
-#pragma unroll
-    for (int i = 0; i < C::kHalves * 32; ++i) {
-      const int first = tile.b_rows[i / 32], offset = i % 32 / 2 * 8;
-      const auto* row = reinterpret_cast<const uint32_t*>(c + starts[i % 2] + first + own_column());
-      pairs[i] = offset < n - first ? __ldg(row + offset / 2) : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < C::kHalves * 64; ++i) {
-      sums[i] = fmaf(beta, Pack<__half>::decode(pairs[i / 2] >> i % 2 * 16), sums[i]);
-    }
-  }
-
-  template <class C, class T>
-  __device__ __forceinline__ void store_as(const Tile& tile, Sums<C>& sums, Chunks<C>& chunks) const {
-#pragma unroll
-    for (int i = 0; i < 2 * C::kHalves; ++i) {
-      const int column = tile.b_rows[i / 2] + i % 2 * 64;
-      if (column >= n) continue;
-      fill_chunk<C, T>(chunks.take(), sums + 32 * i);
-      chunks.send(map, {column, tile.a_row + warp_row(), tile.a_matrix});
-      if (kSymmetric && tile.b_rows[i / 2] != tile.a_row) mirror<C>(tile, column, sums + 32 * i, chunks);
-    }
-  }
-
-  // Transposes the warpgroup's 64 x 64 sums. A warp's 16 rows become a quarter of each line of all four warps' chunks.
-  template <class C>
-  __device__ __forceinline__ void mirror(const Tile& tile, int column, const float* sums, Chunks<C>& chunks) const {
+  __device__ __forceinline__ void mirror(const Tile& tile, int column, const uint32_t* words, Chunks<C>& chunks) const {
     constexpr unsigned kWarpStride = C::kChunks * kChunkBytes;
     const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
     const uint32_t first = shared_address(chunks.take()) - warp * kWarpStride +
                            Chunks<C>::offset(lane % 8 + lane / 16 * 8, 2 * warp + lane / 8 % 2);
     join_warpgroup();
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      auto word = [&](int j) { return round_pair<__half>(sums[8 * i + 2 * j], sums[8 * i + 2 * j + 1]); };
-      store_matrices<true>(first + i * kWarpStride, word(0), word(1), word(2), word(3));
-    }
+    fill<true>(words, [&](int j) { return first + j * kWarpStride; });
     fence_copy_engine();
     join_warpgroup();
     chunks.send(map, {tile.a_row + warp_row() / 64 * 64, column + static_cast<int>(warp) * 16, tile.a_matrix});
