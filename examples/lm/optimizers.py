@@ -46,7 +46,7 @@ def make_optimizer(name: str, recipe: str, model: LanguageModel) -> torch.optim.
     matrices = [] if name == "adamw" else [p for p in model.layers.parameters() if p.ndim == 2]
     groups = _adamw_groups([p for p in model.parameters() if all(p is not matrix for matrix in matrices)])
     if name == "muon" or (name == "muon-vs-torch" and recipe != BASELINE):
-        others = [group | {"algorithm": "adamw", "betas": BETAS} for group in groups]
-        return Muon([{"params": matrices}, *others], weight_decay=WEIGHT_DECAY, adjust_lr_fn=SCALING)
+        groups = [{"params": matrices}, *(group | {"algorithm": "adamw", "betas": BETAS} for group in groups)]
+        return Muon(groups, weight_decay=WEIGHT_DECAY, adjust_lr_fn=SCALING)
     adamw = torch.optim.AdamW(groups, betas=BETAS, fused=model.head.weight.is_cuda)
     return _TorchMuon(matrices, adamw) if matrices else adamw

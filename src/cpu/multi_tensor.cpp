@@ -46,8 +46,10 @@ class Block {
     if (args_.overflow != nullptr && !is_finite(from_bits(largest_magnitude(values_[kGradient], count_, 0)))) {
       __atomic_store_n(args_.overflow, 1, __ATOMIC_RELAXED);
     }
-    for_each(count_, [update = update_, param, all = values_](int64_t i) {
-      update(all[kGradient][i], param[i], all[kFirst][i], all[kSecond][i]);
+    vectorized([update = update_, param, all = values_, count = count_](auto /*vectors*/) {
+      const Update<kRule> own = update;  // which no store can change
+#pragma omp simd
+      for (int64_t i = 0; i < count; ++i) own(all[kGradient][i], param[i], all[kFirst][i], all[kSecond][i]);
     });
     if (has_remainder) {
       for_each(count_, [=](int64_t i) {

@@ -178,7 +178,7 @@ Tensor NewtonSchulz::multiply(const Product& product) {
     constexpr int64_t kBlock = PolynomialArgs::kBlock;
     const int64_t tiles = product.symmetric ? 2 * PolynomialArgs::triangle_tiles(n) : m * n / (2 * kBlock * kBlock);
     if (target.capability == 90 && dtype_ == DType::kFloat16 && size() > 2 * kBlock &&
-        4 * batch * tiles >= 3 * target.multiprocessors && std::max({m, n, k}) < int64_t{1} << 30) {
+        4 * batch * tiles >= int64_t{3} * target.multiprocessors && std::max({m, n, k}) < int64_t{1} << 30) {
       Kernel<PolynomialArgs> kernel;
       *kernel = {.dtype = product.result.value_or(dtype_),
                  .batch = batch,

@@ -14,6 +14,8 @@ from octavo.pytorch import _native
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+
 
 class Split(NamedTuple):
     """How an axis is spread over a group. Each rank has the next `sizes[rank]` places."""
@@ -35,12 +37,14 @@ class Split(NamedTuple):
 
 
 def is_dtensor(tensor: object) -> TypeGuard["DTensor"]:
+    if type(tensor) in _PLAIN:
+        return False
     module = sys.modules.get("torch.distributed.tensor")  # importing it takes a second
     return module is not None and isinstance(tensor, getattr(module, "DTensor", ()))
 
 
 def local(tensor: Tensor) -> Tensor:
-    return tensor._local_tensor if type(tensor) is not Tensor and is_dtensor(tensor) else tensor
+    return tensor._local_tensor if type(tensor) not in _PLAIN and is_dtensor(tensor) else tensor
 
 
 def shaped_like(model: Tensor, shard: Tensor) -> Tensor:

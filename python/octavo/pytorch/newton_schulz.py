@@ -76,7 +76,7 @@ def orthogonalize(
 
     if _sharded.is_dtensor(x):
         placements, split = _sharded.simplify(x)
-        simple = x.detach().redistribute(placements=placements)
+        simple = x.redistribute(placements=placements)
         result = _sharded.shaped_like(simple, _sharded.orthogonalize(_values(simple.to_local()), options, split))
         assert _sharded.is_dtensor(result)
         kept = [new if old.is_partial() else old for old, new in zip(x.placements, placements, strict=True)]

@@ -89,15 +89,17 @@ class FusedAdam(Optimizer):
             elif (gradient := self._grad(param)) is not None:
                 gradient.zero_()
 
-    def initialize_state(self, param: Tensor, store_param_remainders: bool) -> None:
+    def initialize_state(self, param: Tensor, store_param_remainders: bool | None = None) -> None:
         """Gives a parameter the state that it starts with. Its first step does so too."""
         self._before_new_state(param)
-        state = self.state[param] = {name: zeros_like(param, self._dtypes[name]) for name in ("exp_avg", "exp_avg_sq")}
-        for name in state:
+        for name in ("exp_avg", "exp_avg_sq"):
+            self.state[param][name] = zeros_like(param, self._dtypes[name])
             if self._dtypes[name] in _SCALED:
                 blocks = -(-local(param).numel() // _BLOCK)
                 self._scale_invs[param, name] = torch.ones(blocks, dtype=torch.float32, device=param.device)
-        self._add_master(param, store_param_remainders)
+        self._add_master(
+            param, self.store_param_remainders if store_param_remainders is None else store_param_remainders
+        )
 
     def get_unscaled_state(self, param: Tensor, state_name: str) -> Tensor:
         """The values in FP32, or a remainder as it is, in int16. Only narrower state is copied."""
@@ -113,7 +115,7 @@ class FusedAdam(Optimizer):
         """Takes what `get_unscaled_state` gives, and writes it in place."""
         codes, scale_inv = self._encode(param, state_name, unscaled_state)
         if "exp_avg" not in self.state[param]:
-            self.initialize_state(param, self.store_param_remainders)
+            self.initialize_state(param)
         old = self.state[param].get(state_name)
         if old is not None and old.dtype == codes.dtype:
             local(old).copy_(codes)
@@ -143,9 +145,11 @@ class FusedAdam(Optimizer):
             self._scale_invs = old
             raise
 
+    def _state_names(self, group: Group) -> set[str]:
+        return {"exp_avg", "exp_avg_sq"}
+
     def _convert_state(self, param: Tensor, saved: dict[str, Any]) -> dict[str, Any]:
-        has_moments = "exp_avg" in saved and "exp_avg_sq" in saved
-        _checks.require(has_moments, self, "the saved state", "Adam's, with exp_avg and exp_avg_sq", list(saved))
+        _checks.require("exp_avg" in saved, self, "a saved state", "one with moments", list(saved))
         state = {}
         for name, value in saved.items():
             codes, scale_inv = self._encode(param, name, value)
@@ -190,21 +194,25 @@ class FusedAdam(Optimizer):
         self._check_numbers(group, "betas", below=1)
         for name in ("amsgrad", "maximize"):
             _checks.require(not group.get(name), self, name, "False", group.get(name))
+        theirs = bool(group.get("decoupled_weight_decay", self.adam_w_mode))  # PyTorch's name for it
+        fits = theirs == bool(self.adam_w_mode) or not group["weight_decay"]
+        _checks.require(fits, self, "adam_w_mode", f"{theirs}, like decoupled_weight_decay", self.adam_w_mode)
 
     def _entry(self, param: Tensor) -> Entry:
-        if "exp_avg" not in self.state[param]:
-            self.initialize_state(param, self.store_param_remainders)
-        state = self.state[param]
-        if MASTER not in state:  # it was loaded without one
+        state, quantized = self.state[param], is_quantized(param)
+        if "exp_avg" not in state:
+            self.initialize_state(param)
+        elif (self.master_weights or quantized) and MASTER not in state:  # it was loaded without one
             self._add_master(param, self.store_param_remainders)
         entry = {"gradient": self._gradient(param)}
-        if MASTER not in state or not is_quantized(param):
+        if not quantized:
             entry["param"] = local(param)
         for name, part in _PARTS.items():
             if name in state:
-                stored = local(state[name])
-                entry[part] = stored.view(torch.bfloat16) if stored.dtype is torch.int16 else stored
-                if stored.dtype in _SCALED:
+                stored = entry[part] = local(state[name])
+                if (dtype := stored.dtype) is torch.int16:
+                    entry[part] = stored.view(torch.bfloat16)
+                elif dtype in _SCALED:
                     entry[part + _SCALE_INV] = self._scale_invs[param, name]
         return entry
 

@@ -21,7 +21,7 @@ MASTER = "master_param"
 
 
 def is_quantized(param: Tensor) -> bool:
-    return isinstance(local(param), QuantizedTensor)
+    return type(param) is not torch.nn.Parameter and isinstance(local(param), QuantizedTensor)
 
 
 def zeros_like(param: Tensor, dtype: torch.dtype) -> Tensor:
@@ -96,7 +96,7 @@ class Optimizer(torch.optim.Optimizer):
                 if is_quantized(param):
                     self._requantize(param)
             # Cached FP8 weights and autograd both go by the version.
-            torch.autograd.graph.increment_version([*params, *map(local, params)])
+            torch.autograd.graph.increment_version(params + [local(p) for p in params if is_dtensor(p)])
 
     def _is_ready(self, param: Tensor) -> bool:
         gradient = self._grad(param)
@@ -207,6 +207,8 @@ class Optimizer(torch.optim.Optimizer):
                             f"{type(self).__name__}: the saved state has master weights, and this has none"
                         )
                     if state:
+                        names, expected = state.keys() - {MASTER}, self._state_names(groups[-1])
+                        _checks.require(not names or names == expected, self, "a saved state", f"of {expected}", names)
                         loaded[param] = self._convert_state(param, state)
             return {"state": {}, "param_groups": groups}
 
@@ -215,6 +217,9 @@ class Optimizer(torch.optim.Optimizer):
 
         with self.register_load_state_dict_pre_hook(convert), self.register_load_state_dict_post_hook(install, True):
             super().load_state_dict(state_dict)
+
+    def _state_names(self, group: Group) -> set[str]:
+        return {"momentum_buffer"}
 
     def _convert_state(self, param: Tensor, saved: dict[str, Any]) -> dict[str, Any]:
         return {

@@ -1,5 +1,6 @@
 """Runs the op `update` on lists of tensors, and offers Transformer Engine's `multi_tensor_*` functions."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -29,23 +30,26 @@ def _scalar(name: str, value: float | Tensor, device: torch.device) -> Tensor:
     return torch.full((1,), value, dtype=dtype, device=device)
 
 
+@functools.lru_cache(maxsize=16384)
+def _numbered(names: tuple[str, ...], number: int) -> list[str]:
+    return [name.replace(".", f".{number}.") if "." in name else f"{name}.{number}" for name in names]
+
+
 def update(options: str, settings: Settings, entries: Iterable[Entry]) -> None:
     by_device: dict[torch.device, list[Entry]] = {}
     for entry in entries:
         by_device.setdefault(entry["gradient"].device, []).append(entry)
     for device, found in by_device.items():
-        inputs, written = {}, []
+        inputs = {}
         for number, entry in enumerate(found):
-            for name, tensor in entry.items():
-                dense = tensor.contiguous()
-                inputs[name.replace(".", f".{number}.") if "." in name else f"{name}.{number}"] = dense
-                if name != "gradient":
-                    written.append((tensor, dense))
+            inputs.update(zip(_numbered(tuple(entry), number), entry.values(), strict=True))
+        strided = {name: tensor for name, tensor in inputs.items() if not tensor.is_contiguous()}
+        inputs |= {name: tensor.contiguous() for name, tensor in strided.items()}
         inputs |= {name: _scalar(name, value, device) for name, value in settings.items() if value is not None}
         _native.run("update", options, inputs)
-        for tensor, dense in written:
-            if dense is not tensor:
-                tensor.copy_(dense)
+        for name, tensor in strided.items():
+            if not name.startswith("gradient"):
+                tensor.copy_(inputs[name])
 
 
 def _read_lists(owner: str, flag: Tensor, lists: Sequence[Sequence[Tensor]], count: int) -> None:

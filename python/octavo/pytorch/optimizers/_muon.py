@@ -131,6 +131,9 @@ class Muon(Optimizer):
             rows = param.shape[-2]
             _checks.require(rows % period == 0, self, "the sum of splits", f"a divisor of the {rows} rows", splits)
 
+    def _state_names(self, group: Group) -> set[str]:
+        return {"exp_avg", "exp_avg_sq"} if group.get("algorithm") == "adamw" else {"momentum_buffer"}
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         for group in self.param_groups:
