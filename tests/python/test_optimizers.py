@@ -30,6 +30,7 @@ KINDS = {
         exp_avg_dtype=FP8,
         exp_avg_sq_dtype=FP8,
     ),
+    "bf16": lambda params: FusedAdam(params, 0.01, exp_avg_dtype=BF16, exp_avg_sq_dtype=BF16),
     "half": lambda params: FusedAdam(params, 0.01, exp_avg_dtype=BF16, exp_avg_sq_dtype=FP16),
     "remainders": lambda params: FusedAdam(params, 0.01, master_weights=True, store_param_remainders=True),
     "sgd": lambda params: FusedSGD(params, 0.01, 0.9, master_weights=True),
@@ -158,6 +159,19 @@ def test_narrow_moments(device, dtype, unit, scale):
         assert error(ours.get_unscaled_state(params[0], name), theirs.state[expected[0]][name]) < unit
 
 
+@pytest.mark.kernels
+def test_all_in_bf16_rounds_what_fp32_parameters_get(device):
+    params = make(SHAPES, device, BF16)
+    wide = twins(params, FP32)
+    ours, theirs = KINDS["bf16"](params), KINDS["bf16"](wide)
+    for step in range(3):
+        train([step], ours, theirs)
+        for param in wide:
+            param.data = param.data.bfloat16().float()
+    assert_close(params, wide, 0)
+    assert_same_state(ours, theirs)
+
+
 @each("dtype", [BF16, FP8])
 def test_narrow_second_moments_decay(device, dtype):
     (param,) = make([(4096,)], device)
@@ -211,6 +225,10 @@ def test_adam_continues_from_pytorchs_state(device):
     ours.load_state_dict(theirs.state_dict())
     train(range(3, 5), ours, theirs)
     assert_close(params, expected)
+    with pytest.raises(ValueError, match="adam_w_mode must be False"):
+        ours.load_state_dict(torch.optim.Adam(expected, weight_decay=0.1).state_dict())
+    with pytest.raises(ValueError, match="a saved state must be of"):
+        Muon(params).load_state_dict(theirs.state_dict())
 
 
 def test_a_bad_state_is_refused_and_changes_nothing(device):
@@ -222,7 +240,7 @@ def test_a_bad_state_is_refused_and_changes_nothing(device):
         ("adam", MATRICES[::-1], "shape of exp_avg"),
         ("adam", MATRICES[1:], "sizes of the saved groups"),
         ("remainders", MATRICES, "master weights"),
-        ("dampened", MATRICES, "must be Adam's"),
+        ("dampened", MATRICES, "a saved state must be of"),
     ]:
         other = KINDS[kind](make(shapes, device, BF16))
         train([0], other)
