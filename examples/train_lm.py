@@ -19,7 +19,7 @@ import torch
 from lm import DemoError, checkpoint, parallel, report
 from lm.corpus import Corpus, split
 from lm.optimizers import OPTIMIZERS
-from lm.settings import BASELINE, MODELS, RECIPES, Settings
+from lm.settings import BASELINE, LEAN, MODELS, RECIPES, Settings
 from lm.text import python_text, read_text
 from lm.training import History, Trainer, identity
 
@@ -62,6 +62,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--resume", action="store_true", help="continue from the checkpoints in --out; repeat the other arguments")
     parallel.add_arguments(parser, at_least(1))
     arguments = parser.parse_args(argv)
+    if arguments.experts and LEAN in arguments.recipes:
+        parser.error(f"--experts cannot be combined with the recipe {LEAN}")
     if arguments.encoding and not arguments.text:
         parser.error("--encoding needs --text")
     return arguments

@@ -17,7 +17,7 @@ from torch import nn
 from lm import DemoError
 from lm.corpus import Corpus
 from lm.model import LanguageModel
-from lm.settings import RECIPES, Settings
+from lm.settings import LEAN, RECIPES, Settings
 from lm.training import History, Trainer, identity
 from octavo.pytorch import distributed
 
@@ -108,6 +108,7 @@ class ParallelTrainer(Trainer):
 
         ranks, recipe = self.ranks, RECIPES[self.recipe]()
         options = {"tp_group": self.tensor.get_group(), "sequence_parallel": ranks.sequence_parallel}
+        options["save_hidden_in_fp8"] = self.recipe == LEAN
         model = LanguageModel(self.settings, recipe, device, set_parallel_mode=True, **options)
         self.sharded = {name for name, each in model.named_parameters() if hasattr(each, "partition_dim")}
         self.size = sum(

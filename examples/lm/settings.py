@@ -14,11 +14,13 @@ from octavo.recipe import (
 )
 
 BASELINE = "bf16"
+LEAN = "lean"  # current scaling, with save_hidden_in_fp8
 
 RECIPES: dict[str, Callable[[], Recipe | None]] = {
     BASELINE: lambda: None,
     "current": Float8CurrentScaling,
     "delayed": DelayedScaling,
+    LEAN: Float8CurrentScaling,
     "row": Float8RowScaling,
     "block": Float8BlockScaling,
     "mxfp8": MXFP8BlockScaling,

@@ -12,7 +12,7 @@ from lm import DemoError, checkpoint
 from lm.corpus import Corpus, batch_order
 from lm.model import LanguageModel
 from lm.optimizers import make_optimizer
-from lm.settings import RECIPES, Settings
+from lm.settings import LEAN, RECIPES, Settings
 
 REPORTS = 20
 VALIDATIONS = 4
@@ -64,7 +64,7 @@ class Trainer:
         self.optimizer = make_optimizer(settings.optimizer, recipe, self.model)
 
     def _build(self, device: torch.device) -> LanguageModel:
-        model = LanguageModel(self.settings, RECIPES[self.recipe](), device)
+        model = LanguageModel(self.settings, RECIPES[self.recipe](), device, save_hidden_in_fp8=self.recipe == LEAN)
         self.size = sum(parameter.numel() for parameter in model.parameters())
         return model
 
