@@ -240,6 +240,22 @@ def test_tokens_travel_in_fp8_also_when_recomputed(device, recipe):
         assert error < 2.0**-10 if recipe == "block" else 2.0**-10 < error < 2.0**-3
 
 
+def save_across_ranks(device, folder):
+    module = te.MoE(32, 16, 4, expert_group=dist.group.WORLD, bias=True, device=device)
+    with torch.no_grad():
+        module.experts.fc2_bias += dist.get_rank()
+    te.distributed.save_checkpoint(folder, 0, module)
+    return module.state_dict()
+
+
+def test_a_checkpoint_holds_every_ranks_experts(device, tmp_path):
+    parts = ranks.run(2, save_across_ranks, device, tmp_path)
+    whole = te.MoE(32, 16, 4, bias=True, device=device)
+    te.distributed.load_checkpoint(tmp_path, whole)
+    for name, value in whole.experts.state_dict().items():
+        assert_same(value.cpu(), torch.cat([part[f"experts.{name}"] for part in parts]))
+
+
 def test_the_demo_trains_its_routers_and_experts(device, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     demo = importlib.import_module("train_lm")

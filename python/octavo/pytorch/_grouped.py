@@ -38,12 +38,11 @@ def to_device(values: Sequence[int], device: torch.device) -> Tensor:
     return torch.tensor(values, device="cpu").to(device, non_blocking=True)
 
 
-def _each_matrix(method: InitMethod, before: int = 0, after: int = 0) -> InitMethod:
-    """Fills a stack as it would separate weights. The values of so many before and after it are drawn and dropped."""
+def _each_matrix(method: InitMethod) -> InitMethod:
+    """Fills a stack as it would separate weights."""
 
     def fill(stack: Tensor) -> None:
-        others = [torch.empty_like(stack[0])] if before + after else []
-        for matrix in (*others * before, *stack, *others * after):
+        for matrix in stack:
             method(matrix) if method else matrix.normal_(0, 0.023)
 
     return fill
@@ -309,7 +308,6 @@ class GroupedMLP(Grouped):
     fc1_bias: Tensor
     fc2_weight: Tensor
     fc2_bias: Tensor
-    _others = (0, 0)  # the experts of other ranks before and after these
 
     def __init__(
         self,
@@ -355,7 +353,7 @@ class GroupedMLP(Grouped):
 
     def _initialize(self) -> None:
         for stack, method in (self.fc1_weight, self.init_method), (self.fc2_weight, self.output_layer_init_method):
-            self._initialize_weight(stack, _each_matrix(method, *self._others), self.get_rng_state_tracker)
+            self._initialize_weight(stack, _each_matrix(method), self.get_rng_state_tracker)
         self.fc1_bias.zero_()
         self.fc2_bias.zero_()
 

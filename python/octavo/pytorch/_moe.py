@@ -10,10 +10,12 @@ from torch import Tensor
 
 from octavo import _checks
 from octavo.pytorch import _autocast, _weights
+from octavo.pytorch._collectives import Group
 from octavo.pytorch._dispatch import Dispatch
 from octavo.pytorch._grouped import ExpertRequest, GroupedMLP
 from octavo.pytorch._module import Device, InitMethod, Module, resolve_device
 from octavo.pytorch._norm import LayerNorm, RMSNorm
+from octavo.pytorch._parallel import Cut, TensorSplit
 from octavo.pytorch._request import Request, RngTracker
 from octavo.pytorch.permutation import _merge
 from octavo.pytorch.router import _routing_options
@@ -90,6 +92,9 @@ class MoE(Module):
             device="meta",
             name=f"{name or ''}.experts".strip("."),
         ).to_empty(device=resolve_device(device))
+        if ranks > 1:  # by this, initialization and checkpoints see the parts of one stack
+            self.experts._split = TensorSplit(ranks, False, Group.of(expert_group, self, "expert_group"))
+            self.experts._cut(**{name: Cut(0, (len(own),)) for name, own in self.experts.named_parameters()})
         self._new_parameter("router_weight", (num_experts, hidden_size), params_dtype, device)
         zeros = torch.zeros(num_experts, dtype=torch.float32, device=resolve_device(device))
         self.register_buffer("expert_bias", zeros if expert_bias else None)
@@ -100,13 +105,6 @@ class MoE(Module):
                 self._new_parameter(f"shared_{layer}_weight", shape, params_dtype, device)
                 self._new_bias(f"shared_{layer}_bias", shape[0], bias, params_dtype, device)
         self._finish_construction(device)
-
-    def reset_parameters(self, defer_init: bool = False) -> None:
-        """Ranks that start from one seed get the weights that a single process would."""
-        if self.expert_group is not None:
-            before = dist.get_rank(self.expert_group) * self.experts.num_experts
-            self.experts._others = before, self.num_experts - before - self.experts.num_experts
-        super().reset_parameters(defer_init)
 
     def _initialize(self) -> None:
         experts = self.experts
