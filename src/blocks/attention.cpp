@@ -1,5 +1,6 @@
 #include "blocks/attention.h"
 
+#include "blocks/kv_cache.h"
 #include "ops/copy.h"
 #include "ops/rope.h"
 
@@ -57,6 +58,7 @@ MultiheadAttention::MultiheadAttention(Call& call, std::string name, const Shape
       head_size_(call.options().integer(within(name_, "head_size"), 1, kMaxHeads)),
       interleaved_(call.options().flag(within(name_, "interleaved"))),
       rope_interleaved_(call.options().flag(within(name_, "rope_interleaved"))),
+      cached_(kind == Kind::kSelf && call.has("cache.keys")),
       first_(call, within(name_, memory_ ? "query" : "qkv"), shape.back()),
       proj_(call, within(name_, "proj"), heads_ * head_size_),
       q_norm_(call, name_, "q_norm"),
@@ -72,11 +74,17 @@ MultiheadAttention::MultiheadAttention(Call& call, std::string name, const Shape
     key_value_->linear().expect_out_features(2 * groups_ * head_size_);
   }
   const Builder::Scope scope(builder_, name_);
-  spec_ = read_attention(call, name_, spread_.whole(query_lines), spread_.whole(key_lines), heads_);
+  const Sequences whole_lines = spread_.whole(query_lines);
+  if (cached_ && whole_lines.length != query_lines.length) {
+    fail(OCTAVO_UNSUPPORTED, "attention over a cache does not work under context parallelism");
+  }
+  spec_ = cached_ ? read_cached_attention(call, query_lines, heads_)
+                  : read_attention(call, name_, whole_lines, spread_.whole(key_lines), heads_);
   spread_.cut(within(name_, "cu_seqlens_q"), spec_.queries, spec_.keys);
   if (q_norm_.is_l2()) spec_.product_scale = static_cast<float>(1 / static_cast<double>(head_size_));
-  read_angles();
-  turns_last_ = q_norm_ && call.options().flag(within(name_, "qk_norm_before_rope")) && query_angles_;
+  if (!cached_) read_angles();
+  turns_last_ =
+      q_norm_ && call.options().flag(within(name_, "qk_norm_before_rope")) && call.has(within(name_, "query_angles"));
   // Attention reads the projections in place unless they are normalized or their query heads are unevenly spaced.
   repacks_ = q_norm_ || (!memory_ && interleaved_ && groups_ > 1 && groups_ < heads_);
 }
@@ -147,9 +155,7 @@ Heads MultiheadAttention::normalize_backward(Heads gradients) {
           as_heads(k_norm_.backward(as_rows(gradients.k)), true), gradients.v};
 }
 
-Tensor MultiheadAttention::forward(const Tensor& x, const Residual& residual) {
-  Projected projected{first_.forward(x)};
-  projected.kv = key_value_ ? key_value_->forward(call_.matrix(memory_)) : projected.q;
+void MultiheadAttention::attend(const Projected& projected) {
   d_projected_.q = builder_.temporary(call_.dtype(), projected.q.shape);
   d_projected_.kv = key_value_ ? builder_.temporary(call_.dtype(), projected.kv.shape) : d_projected_.q;
 
@@ -159,18 +165,38 @@ Tensor MultiheadAttention::forward(const Tensor& x, const Residual& residual) {
   if (repacks_ || query_angles_) move(unpack(projected), heads, !turns_last_, OCTAVO_FORWARD);
   if (q_norm_) heads = normalize(heads);
 
-  context_ = builder_.temporary(call_.dtype(), {projected.q.rows(), heads_ * head_size_});
   attention_.emplace(spread_, spec_, merge_groups(heads), merge_groups(as_heads(context_, false)),
                      merge_groups(d_heads_));
-  {
-    const Builder::Scope scope(builder_, name_);
-    attention_->forward();
+  const Builder::Scope scope(builder_, name_);
+  attention_->forward();
+}
+
+// The kernel that stores keys also turns them, unless a norm comes in between.
+void MultiheadAttention::attend_over_cache(Heads heads) {
+  const KvCache cache = read_cache(call_, order_, heads);
+  Rotary rotary = read_rotary(call_, head_size_, rope_interleaved_);
+  if (q_norm_) {
+    if (rotary.query_angles && !turns_last_)
+      heads = turn_at_positions(builder_, cache, heads, std::exchange(rotary, {}));
+    const Heads dense{new_heads(false), new_heads(true), heads.v};
+    move(heads, dense, false, OCTAVO_FORWARD);
+    heads = {as_heads(q_norm_.forward(as_rows(dense.q)), false), as_heads(k_norm_.forward(as_rows(dense.k)), true),
+             heads.v};
   }
+  cached_attention(builder_, cache, spec_, heads, rotary, as_heads(context_, false));
+}
+
+Tensor MultiheadAttention::forward(const Tensor& x, const Residual& residual) {
+  Projected projected{first_.forward(x)};
+  projected.kv = key_value_ ? key_value_->forward(call_.matrix(memory_)) : projected.q;
+  context_ = builder_.temporary(call_.dtype(), {projected.q.rows(), heads_ * head_size_});
+  cached_ ? attend_over_cache(unpack(projected)) : attend(projected);
   quantized_context_ = produce(builder_, Source::of(context_), proj_.quantization(Slot::kInput));
   return proj_.forward(quantized_context_, residual.of(first_), residual.dropout);
 }
 
 Tensor MultiheadAttention::backward(const Tensor& dy, const Bypass& bypass) {
+  if (cached_) return dy;  // no gradient is wanted, so nothing reads this
   if (!attention_) fail(OCTAVO_FAILED, "attention's backward pass was recorded before its forward pass");
   const Operand d_output = proj_.output_gradient(dy);
   proj_.parameter_gradients(d_output, produce(builder_, Source::of(context_), quantized_context_.again()));

@@ -5,6 +5,7 @@
 // Further inputs: the linear layer proj, and optionally query_angles, key_angles and the norms q_norm and k_norm.
 // Options: heads, groups, head_size, interleaved, rope_interleaved, qk_l2_eps, qk_norm_before_rope.
 // Every name but encoder_output has the block's as a prefix. read_attention() takes more.
+// With the inputs of read_cache(), self attention runs over a KV cache and has no backward pass.
 #pragma once
 
 #include <optional>
@@ -66,6 +67,9 @@ class MultiheadAttention {
   Heads normalize(const Heads& heads);
   Heads normalize_backward(Heads gradients);
   Heads turned(const Heads& heads, octavo_pass pass);
+  // Each fills context_.
+  void attend(const Projected& projected);
+  void attend_over_cache(Heads heads);
 
   Call& call_;
   Builder& builder_;
@@ -74,7 +78,7 @@ class MultiheadAttention {
   Tensor memory_;  // encoder_output; absent in self attention
   Shape query_tokens_, key_tokens_;
   int64_t heads_, groups_, head_size_;
-  bool interleaved_, rope_interleaved_;
+  bool interleaved_, rope_interleaved_, cached_;
   ContextParallel spread_{call_};
   AttentionSpec spec_;
   Projection first_;  // qkv or query

@@ -1,0 +1,231 @@
+"""InferenceParams: the KV caches of a model's layers, and which sequence owns which pages."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo import _checks
+from octavo.pytorch._module import Device, resolve_device
+from octavo.pytorch._request import Request
+
+_PADDING = 8  # of a head in the cache
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn)
+
+
+class _Cache(NamedTuple):
+    keys: Tensor
+    values: Tensor
+    scales: Tensor | None
+
+
+class InferenceParams:
+    """Call `pre_step` and then the model, with this as `inference_params`. Each layer needs its own `layer_number`.
+
+    The dtype `torch.float8_e4m3fn` stores the cache in FP8. A CUDA graph of one step serves all steps of its shape.
+    """
+
+    def __init__(
+        self,
+        max_batch_size: int,
+        max_sequence_length: int,
+        num_heads_kv: int,
+        head_dim_k: int,
+        dtype: torch.dtype,
+        head_dim_v: int | None = None,
+        is_paged: bool = False,
+        total_num_pages: int | None = None,
+        page_size: int | None = None,
+        max_ctx_len: int | None = None,
+        qkv_format: str = "bshd",
+        custom_cache_manager: Any = None,
+    ) -> None:
+        _checks.not_yet(self, custom_cache_manager=custom_cache_manager)
+        _checks.require(dtype in _DTYPES, self, "dtype", "float32, float16, bfloat16 or float8_e4m3fn", dtype)
+        _checks.one_of(self, "qkv_format", qkv_format, ("sbhd", "bshd", "thd"))
+        self.max_batch_size = _checks.size(self, "max_batch_size", max_batch_size)
+        self.max_sequence_length = _checks.size(self, "max_sequence_length", max_sequence_length)
+        self.num_heads_kv = _checks.size(self, "num_heads_kv", num_heads_kv)
+        self.head_dim_k = _checks.size(self, "head_dim_k", head_dim_k)
+        self.head_dim_v = head_dim_k if head_dim_v is None else _checks.size(self, "head_dim_v", head_dim_v)
+        self.dtype = dtype
+        self.is_paged = is_paged
+        paging = (page_size, total_num_pages)
+        fits = page_size is not None if is_paged else paging == (None, None)
+        _checks.require(fits, self, "page_size and total_num_pages", "given with is_paged, and only then", paging)
+        self.page_size = _checks.size(self, "page_size", max_sequence_length if page_size is None else page_size)
+        self._width = -(-max_sequence_length // self.page_size)
+        pages = max_batch_size * self._width if total_num_pages is None else total_num_pages
+        self.total_num_pages = _checks.size(self, "total_num_pages", pages)
+        self._caches: dict[int, _Cache] = {}
+        self._maps: dict[torch.device, tuple[Tensor, Tensor]] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        """Releases every sequence. The memory stays, and so CUDA graphs stay valid."""
+        self.sequences: OrderedDict[Hashable, int] = OrderedDict()  # their lengths after the present step
+        self._pages: dict[Hashable, list[int]] = {}
+        self._free = list(range(self.total_num_pages))[::-1]
+        self.pre_step({})
+
+    def pre_step(self, step_dict: Mapping[Any, int]) -> None:
+        """Takes each sequence's id and number of new tokens, in the order of the batch. Those left out are released.
+
+        If the step does not fit, it raises ValueError and changes nothing.
+        """
+        counts = {
+            key: _checks.size(self, f"the count of sequence {key!r}", count, 0) for key, count in step_dict.items()
+        }
+        lengths = OrderedDict((key, self.sequences.get(key, 0) + count) for key, count in counts.items())
+        needs = {key: -(-length // self.page_size) for key, length in lengths.items()}
+        self._check_room(lengths, sum(needs.values()))
+        moved = list(lengths) != list(self.sequences)
+        for key in [key for key in self._pages if key not in lengths]:
+            self._free += self._pages.pop(key)
+        for key, need in needs.items():
+            pages = self._pages.setdefault(key, [])
+            moved |= len(pages) < need
+            pages += [self._free.pop() for _ in range(need - len(pages))]
+        self.sequences, self._counts = lengths, list(counts.values())
+        self._users: dict[int, int] = {}
+        for device in self._maps:
+            self._upload(device, moved)
+
+    def _undo_step(self) -> None:
+        """Forgets the new tokens of a step that failed half-way, whose keys some layers lack."""
+        for key, count in zip(list(self.sequences), self._counts, strict=True):
+            self.sequences[key] -= count
+            while len(self._pages[key]) > -(-self.sequences[key] // self.page_size):
+                self._free.append(self._pages[key].pop())
+        self.pre_step(dict.fromkeys(self.sequences, 0))
+
+    def _check_room(self, lengths: Mapping[Hashable, int], pages: int) -> None:
+        longest = max(lengths, key=lengths.__getitem__, default=None)
+        if len(lengths) > self.max_batch_size:
+            lack = f"the step has {len(lengths)} sequences, and max_batch_size is {self.max_batch_size}"
+        elif lengths and lengths[longest] > self.max_sequence_length:
+            lack = (
+                f"sequence {longest!r} would have {lengths[longest]} tokens, and the most is {self.max_sequence_length}"
+            )
+        elif pages > self.total_num_pages:
+            lack = f"the step needs {pages} pages, and total_num_pages is {self.total_num_pages}"
+        else:
+            return
+        raise ValueError(f"InferenceParams: the cache is full: {lack}. It is unchanged; release a sequence to go on")
+
+    def _upload(self, device: torch.device, with_table: bool) -> None:
+        spans, table = self._maps[device]
+        rows, start = [], 0
+        for length, count in zip(self.sequences.values(), self._counts, strict=True):
+            rows.append((length - count, count, start))
+            start += count
+        upload(spans, rows + [(0, 0, start)] * (self.max_batch_size - len(rows)))
+        if with_table and rows:
+            pages = [self._pages[key] for key in self.sequences]
+            widest = max(map(len, pages))
+            upload(table[: len(rows), :widest], [own + [0] * (widest - len(own)) for own in pages])
+
+    def allocate_memory(self, layer_number: int, device: Device = None) -> None:
+        """Makes a layer's cache now, which its first call would do otherwise."""
+        if layer_number in self._caches:
+            return
+        place = resolve_device(device)
+        if place.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("InferenceParams: run one step, or call allocate_memory, before capturing a CUDA graph")
+        shape = (self.total_num_pages, self.page_size, self.num_heads_kv)
+        with torch.inference_mode(False):
+            keys, values = (
+                torch.zeros(*shape, size + -size % _PADDING, dtype=self.dtype, device=place)
+                for size in (self.head_dim_k, self.head_dim_v)
+            )
+            fp8 = self.dtype.itemsize == 1
+            scales = torch.zeros(*shape, 2, dtype=torch.float32, device=place) if fp8 else None
+            if keys.device not in self._maps:
+                self._maps[keys.device] = (
+                    torch.zeros(self.max_batch_size, 3, dtype=torch.int32, device=place),
+                    torch.zeros(self.max_batch_size, self._width, dtype=torch.int32, device=place),
+                )
+                self._upload(keys.device, with_table=True)
+        self._caches[layer_number] = _Cache(keys, values, scales)
+
+    def _device(self) -> torch.device:
+        return next(iter(self._maps), resolve_device(None))
+
+    def get_seqlens_pre_step(self) -> Tensor:
+        """Each sequence's length before the present step, as int32. It is a view that `pre_step` keeps up to date."""
+        if self._maps:
+            return self._maps[self._device()][0][: len(self._counts), 0]
+        cached = [length - count for length, count in zip(self.sequences.values(), self._counts, strict=True)]
+        return torch.tensor(cached, dtype=torch.int32, device=self._device())
+
+    def convert_paged_to_nonpaged(self, layer_number: int) -> tuple[Tensor, Tensor]:
+        """Copies of a layer's keys and values as [sequences, max_sequence_length, heads, size], padded with zeros.
+
+        An FP8 cache is decoded to float32.
+        """
+        _checks.require(layer_number in self._caches, self, "layer_number", "that of a cache in use", layer_number)
+        keys, values, scales = self._caches[layer_number]
+        spans, table = (part[: len(self._counts)] for part in self._maps[keys.device])
+        positions = torch.arange(self.max_sequence_length, device=keys.device)
+        at = table[:, positions // self.page_size], positions % self.page_size
+        present = (positions < spans[:, :2].sum(1, keepdim=True))[..., None, None]
+
+        def gather(part: Tensor, side: int, size: int) -> Tensor:
+            if scales is None:
+                return part[at][..., :size].where(present, 0)
+            codes = part.view(torch.uint8)[at].view(self.dtype)
+            return (codes[..., :size].float() * scales[at][..., side, None]).where(present, 0)
+
+        return gather(keys, 0, self.head_dim_k), gather(values, 1, self.head_dim_v)
+
+    @torch.no_grad()
+    def step(
+        self, layer_number: int, new_k: Tensor, new_v: Tensor, qkv_format: str
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, int, str]:
+        """For an attention of your own: stores the step's keys and values, which Octavo's layers do themselves.
+
+        Gives all keys, all values, cu_seqlens_q, cu_seqlens_kv, max_sequence_length and the layouts' name.
+        """
+        request = Request("cached_attention", "q", new_k)
+        request.inputs.update(k=new_k, v=new_v)
+        request.options.append(f"layout={qkv_format} window_left=0 window_right=0")
+        self._add_to(request, self, layer_number, qkv_format)
+        request.run()
+        counts = torch.tensor([[0, *self._counts], [0, *self.sequences.values()]], device=new_k.device)
+        of_queries, of_keys = counts.cumsum(1, dtype=torch.int32)
+        layouts = "bshd" if qkv_format == "bshd" else f"{qkv_format}_2bshd"
+        return *self.convert_paged_to_nonpaged(layer_number), of_queries, of_keys, self.max_sequence_length, layouts
+
+    def _add_to(self, request: Request, user: object, layer_number: int, layout: str) -> None:
+        """What a GPU could only mark with NaN is checked here, where the lengths are known."""
+        if torch.compiler.is_compiling():
+            raise NotImplementedError("InferenceParams does not work under torch.compile; capture a CUDA graph instead")
+        alone = self._users.setdefault(layer_number, id(user)) == id(user)
+        _checks.require(alone, self, "layer_number", "different for each layer", layer_number)
+        _checks.require(bool(self._counts), self, "pre_step", "called first, with at least one sequence", {})
+        first = next(iter(request.inputs.values()))
+        tokens = first.shape[: -2 if request.op == "cached_attention" else -1]
+        if layout == "thd":
+            fits, expected = tokens.numel() >= sum(self._counts), f"at least {sum(self._counts)}"
+        else:
+            lines, length = (*tokens, 0, 0)[:2][:: -1 if layout == "sbhd" else 1]
+            fits = len(self._counts) <= lines <= self.max_batch_size and length >= max(self._counts)
+            expected = f"{len(self._counts)} to {self.max_batch_size} sequences of at least {max(self._counts)}"
+        _checks.require(fits, self, f"the input's tokens in {layout}", f"{expected}, as pre_step said", list(tokens))
+        for name in ("query_angles", "key_angles"):
+            if (angles := request.inputs.get(name)) is not None:
+                longest = max(self.sequences.values())
+                _checks.require(len(angles) >= longest, self, "rotary_pos_emb", f"{longest} or longer", len(angles))
+        self.allocate_memory(layer_number, request.device)
+        cache = self._caches[layer_number]
+        spans, table = self._maps[cache.keys.device]
+        named = {**cache._asdict(), "spans": spans, "table": table}
+        request.inputs.update({f"cache.{name}": tensor for name, tensor in named.items() if tensor is not None})
+
+
+def upload(tensor: Tensor, values: Any) -> None:
+    """Fills a tensor from lists without waiting for its GPU."""
+    source = torch.tensor(values, dtype=tensor.dtype, device="cpu")
+    tensor.copy_(source.pin_memory() if tensor.is_cuda else source, non_blocking=True)

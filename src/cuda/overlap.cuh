@@ -1,0 +1,83 @@
+// What lets short kernels hide their latency: an early start, and copies that run in the background.
+#pragma once
+
+#include "cuda/common.cuh"
+
+namespace octavo {
+
+// Lets the next kernel start, if that is one of launch_early().
+__device__ __forceinline__ void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// A kernel on so few rows leaves memory idle, so a thin GEMM after it may fetch its weight meanwhile.
+__device__ __forceinline__ void allow_thin_gemm(int64_t rows) {
+  if (rows <= 128) allow_next_kernel();
+}
+
+// A kernel of launch_early() calls this before it writes, and before it reads what may still be written.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// From compute capability 9.0 on, the kernel may start while the one before it still runs.
+template <class Args>
+void launch_early(Cuda cuda, const char* name, void (*kernel)(Args), const Launch& shape, const Args& args,
+                  unsigned cluster = 0) {
+  if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
+  cudaFuncAttributes built{};
+  check_cuda(cudaFuncGetAttributes(&built, kernel), name);
+  if (const auto bytes = static_cast<int>(shape.shared_bytes); bytes > built.maxDynamicSharedSizeBytes) {
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), name);
+  }
+  cudaLaunchAttribute attributes[3]{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {cluster, 1, 1};
+  attributes[2].id = cudaLaunchAttributeClusterSchedulingPolicyPreference;
+  attributes[2].val.clusterSchedulingPolicyPreference = cudaClusterSchedulingPolicySpread;
+  // A newer GPU may be running code that was built for an older one, which does not wait.
+  const unsigned count = built.ptxVersion < 90 ? 0 : (cluster > 0 ? 3 : 1);
+  const cudaLaunchConfig_t config{shape.grid, shape.block, shape.shared_bytes, cuda.stream, attributes, count};
+  check_cuda(cudaLaunchKernelEx(&config, kernel, args), name);
+}
+
+// Starts to copy 4 or 16 bytes to shared memory. Unless `present`, it writes zeros and reads nothing.
+template <int kBytes>
+__device__ __forceinline__ void start_copy(void* to, const void* from, bool present) {
+#if __CUDA_ARCH__ >= 800
+  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(to));
+  const int size = present ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(size)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(size) : "memory");
+  }
+#else
+  using Word = std::conditional_t<kBytes == 16, uint4, uint32_t>;
+  *static_cast<Word*>(to) = present ? *static_cast<const Word*>(from) : Word{};
+#endif
+}
+
+// Closes a group of the thread's copies.
+__device__ __forceinline__ void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all but the thread's latest kPending groups.
+template <int kPending>
+__device__ __forceinline__ void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
+}  // namespace octavo
