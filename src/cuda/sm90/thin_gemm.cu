@@ -1,0 +1,276 @@
+// The product of few tokens with an E4M3 weight.
+//
+// The weight is the 64-row side of a warpgroup's product and the tokens are its columns. A thread block takes 128 rows
+// of the weight with two warpgroups, while a ninth warp streams blocks of 128 summed values into shared memory. For
+// 16-bit tokens the weight's codes are widened in registers, which rounds nothing. A cluster of blocks splits k; each
+// block then receives the others' sums for some of the rows, and adds them in a fixed order.
+#include <cuda_fp8.h>
+
+#include "cuda/overlap.cuh"
+#include "cuda/sm90/ptx.cuh"
+#include "cuda/sm90/tensor_map.h"
+#include "formats/element.h"
+#include "kernels/thin_gemm.h"
+
+namespace octavo {
+namespace {
+
+using namespace sm90;
+
+constexpr int kRows = ThinGemmArgs::kWeightRows, kBlock = ThinGemmArgs::kBlock;
+constexpr int kMultipliers = 256, kThreads = kMultipliers + 32;
+constexpr int kSharedBytes = 112 * 1024;  // two thread blocks fit on a multiprocessor
+// What goes to L2 while the previous kernel still runs. More would push the first of it out again.
+constexpr int64_t kPrefetchedBytes = 16 << 20;
+
+struct Parameters : ThinGemmArgs {
+  CUtensorMap weights, tokens;
+  int prefetched;  // blocks of k
+};
+
+template <class A, int kTokens>
+struct Shared {
+  // Lines of 128 swizzled bytes. 16-bit tokens take two boxes.
+  struct Stage {
+    uint8_t weights[kRows][128], tokens[sizeof(A)][kTokens][128];
+  };
+  static constexpr int kInbox = kTokens * (kRows + ThinGemmArgs::kMostSplits), kScales = kRows + 32;
+  static constexpr int kStages = (kSharedBytes - 1024 - 4 * kInbox) / (sizeof(Stage) + 4 * kScales + 16);
+
+  Stage stages[kStages];
+  float scales[kStages][kScales];  // of the weight's rows, then of the tokens
+  float inbox[kInbox];             // [splits, tokens, this block's rows]
+  uint64_t full[kStages], empty[kStages];
+};
+
+#if OCTAVO_SM90A
+// A weight is read once, so it should not displace the code and the activations of the kernels around it.
+constexpr uint64_t kEvictFirst = 0x12F0000000000000;
+
+__device__ __forceinline__ void load_weights(uint32_t to, const CUtensorMap& map, int column, int row,
+                                             uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(column), "r"(row), "r"(0), "r"(barrier), "l"(kEvictFirst)
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_weights(const CUtensorMap& map, int column, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(column), "r"(row),
+               "r"(0));
+}
+
+#define OCTAVO_SUMS(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
+#define OCTAVO_SIXTEEN "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}"
+
+// Starts d = a * b^T (+ d) over 32 codes.
+template <int kCount>
+__device__ __forceinline__ void multiply_codes(float (&d)[kCount], uint64_t a, uint64_t b, bool add) {
+  if constexpr (kCount == 4) {
+    asm volatile(
+        "{ .reg .pred add; setp.ne.b32 add, %6, 0;"
+        " wgmma.mma_async.sync.aligned.m64n8k32.f32.e4m3.e4m3 {%0,%1,%2,%3}, %4, %5, add, 1, 1; }"
+        : OCTAVO_SUMS(0)
+        : "l"(a), "l"(b), "r"(int{add}));
+  } else {
+    asm volatile(
+        "{ .reg .pred add; setp.ne.b32 add, %18, 0;"
+        " wgmma.mma_async.sync.aligned.m64n32k32.f32.e4m3.e4m3 " OCTAVO_SIXTEEN ", %16, %17, add, 1, 1; }"
+        : OCTAVO_SUMS(0), OCTAVO_SUMS(4), OCTAVO_SUMS(8), OCTAVO_SUMS(12)
+        : "l"(a), "l"(b), "r"(int{add}));
+  }
+}
+
+// The same over 16 values, with `a` in registers.
+template <class Types, int kCount>
+__device__ __forceinline__ void multiply_values(float (&d)[kCount], const uint32_t (&a)[4], uint64_t b, bool add) {
+  if constexpr (kCount == 4) {
+    asm volatile(
+        "{ .reg .pred add; setp.ne.b32 add, %9, 0;"
+        " wgmma.mma_async.sync.aligned.m64n8%10 {%0,%1,%2,%3}, {%4,%5,%6,%7}, %8, add, 1, 1, 0; }"
+        : OCTAVO_SUMS(0)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}), "C"(Types::kTypes));
+  } else {
+    asm volatile(
+        "{ .reg .pred add; setp.ne.b32 add, %21, 0;"
+        " wgmma.mma_async.sync.aligned.m64n32%22 " OCTAVO_SIXTEEN ", {%16,%17,%18,%19}, %20, add, 1, 1, 0; }"
+        : OCTAVO_SUMS(0), OCTAVO_SUMS(4), OCTAVO_SUMS(8), OCTAVO_SUMS(12)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}), "C"(Types::kTypes));
+  }
+}
+
+#undef OCTAVO_SUMS
+#undef OCTAVO_SIXTEEN
+
+template <class T>
+__device__ __forceinline__ uint32_t decode_pair(uint16_t codes) {
+  const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3);
+  if constexpr (std::is_same_v<T, __half>) return pair.x | uint32_t{pair.y} << 16U;
+  const float2 wide = __half22float2(pair);
+  return __byte_perm(to_bits(wide.x), to_bits(wide.y), 0x7632);
+}
+
+// This warpgroup's rows times the tokens. The thread holds rows `row` and `row + 8`.
+template <class A, class Stage, int kCount>
+__device__ __forceinline__ void multiply_stage(const Stage& stage, int row, float (&products)[kCount]) {
+  if constexpr (sizeof(A) == 1) {
+    const uint64_t weights = describe_slabs(shared_address(stage.weights[row & 64]));
+    const uint64_t tokens = describe_slabs(shared_address(stage.tokens));
+    begin_products();
+#pragma unroll
+    for (int k = 0; k < 4; ++k) multiply_codes(products, weights + 2 * k, tokens + 2 * k, k > 0);
+  } else {
+    constexpr DType kDType = std::is_same_v<A, __half> ? DType::kFloat16 : DType::kBFloat16;
+    uint32_t weights[8][4];
+#pragma unroll
+    for (int k = 0; k < 8; ++k) {
+      const uint8_t* chunk = &stage.weights[row][(k ^ (row & 7)) * 16 + threadIdx.x % 4 * 2];
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        weights[k][e] = decode_pair<A>(*reinterpret_cast<const uint16_t*>(chunk + e % 2 * 8 * 128 + e / 2 * 8));
+        asm volatile("" : "+r"(weights[k][e]));  // before the fence below
+      }
+    }
+    begin_products();
+#pragma unroll
+    for (int k = 0; k < 8; ++k) {
+      const uint64_t tokens = describe_slabs(shared_address(stage.tokens[k / 4])) + k % 4 * 2;
+      multiply_values<Operands<kDType, kDType>>(products, weights[k], tokens, k > 0);
+    }
+  }
+  commit_products();
+  wait_products<0>();
+  pin(products);
+}
+
+// The ninth warp. Each lane also copies the scales of four rows and of one token.
+template <class Memory>
+__device__ __forceinline__ void stream(const Parameters& args, Memory& shared, int begin, int end, int first_row,
+                                       int first_token) {
+  const int lane = threadIdx.x % 32;
+  const float* scales[5];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) {
+    const ThinScales& side = i < 4 ? args.b_scales : args.a_scales;
+    const int row = i < 4 ? min(first_row + 32 * i + lane, args.n - 1) : min(first_token + lane, args.m - 1);
+    scales[i] = side.values + (row >> side.row_shift) * side.row_stride;
+  }
+  // A prefetch cannot see stale bytes, so it need not wait for the previous kernel.
+  for (int block = begin + lane; block < min(end, begin + args.prefetched); block += 32) {
+    prefetch_weights(args.weights, block * kBlock, first_row);
+  }
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(scales[0] + begin * args.b_scales.block_stride));
+  if (lane == 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&args.tokens));
+  wait_for_previous_kernel();
+  for (int block = begin, slot = 0, parity = 1; block < end; ++block) {
+    auto& stage = shared.stages[slot];
+    const uint32_t full = shared_address(&shared.full[slot]);
+    wait_barrier(shared_address(&shared.empty[slot]), parity);
+    if (lane == 0) {
+      constexpr int kBoxes = sizeof(stage.tokens) / sizeof(stage.tokens[0]);
+      arrive_expecting(full, sizeof(stage));
+      load_weights(shared_address(stage.weights), args.weights, block * kBlock, first_row, full);
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box) {
+        load_box<1>(shared_address(stage.tokens[box]), args.tokens, {block * kBlock + box * 64, first_token, 0}, full);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 5; ++i) {
+      const ThinScales& side = i < 4 ? args.b_scales : args.a_scales;
+      if (side.values == nullptr) continue;
+      start_copy<4>(&shared.scales[slot][32 * i + lane], scales[i] + block * side.block_stride, true);
+    }
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(full) : "memory");
+    if (++slot == Memory::kStages) slot = 0, parity ^= 1;
+  }
+}
+#endif
+
+// blockIdx.x counts splits, y groups of tokens and z tiles of the weight.
+template <class A, int kTokens>
+__global__ void __launch_bounds__(kThreads, 2) thin_gemm_kernel(const __grid_constant__ Parameters args) {
+#if OCTAVO_SM90A
+  using Memory = Shared<A, kTokens>;
+  extern __shared__ std::byte memory[];
+  auto& shared = *reinterpret_cast<Memory*>(memory + (0U - shared_address(memory)) % 1024);
+  const int thread = threadIdx.x, split = blockIdx.x, splits = args.splits;
+  const int first_token = blockIdx.y * kTokens, first_row = blockIdx.z * kRows;
+  const int blocks = (args.k + kBlock - 1) / kBlock;
+  const int begin = blocks * split / splits, end = blocks * (split + 1) / splits;
+  const int tokens = min(kTokens, args.m - first_token), share = (kRows + splits - 1) / splits;
+  allow_next_kernel();
+  if (thread < Memory::kStages) {
+    init_barrier(shared_address(&shared.full[thread]), 1 + 32);
+    init_barrier(shared_address(&shared.empty[thread]), kMultipliers / 32);
+  }
+  publish_barriers();
+
+  if (uniform(thread) >= kMultipliers) {
+    stream(args, shared, begin, end, first_row, first_token);
+  } else {
+    const int row = thread / 32 * 16 + thread % 32 / 4, column = thread % 4 * 2;
+    float sums[kTokens / 2] = {}, products[kTokens / 2] = {};
+    for (int block = begin, slot = 0, parity = 0; block < end; ++block) {
+      wait_barrier(shared_address(&shared.full[slot]), parity);
+      multiply_stage<A>(shared.stages[slot], row, products);
+      const float* scales = shared.scales[slot];
+#pragma unroll
+      for (int i = 0; i < kTokens / 2; ++i) {
+        const float of_token = sizeof(A) == 1 ? scales[kRows + i / 4 * 8 + column + i % 2] : 1;
+        sums[i] = fmaf(products[i] * of_token, scales[row + i / 2 % 2 * 8], sums[i]);
+      }
+      __syncwarp();
+      if (thread % 32 == 0) arrive_here(shared_address(&shared.empty[slot]));
+      if (++slot == Memory::kStages) slot = 0, parity ^= 1;
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int owner = (row + 8 * half) / share;
+      float* inbox = static_cast<float*>(__cluster_map_shared_rank(shared.inbox, owner));
+      inbox += split * kTokens * share + row + 8 * half - owner * share;
+#pragma unroll
+      for (int j = 0; j < kTokens / 4; ++j) {
+        const int token = j / 2 * 8 + column + j % 2;
+        if (token < tokens) inbox[token * share] = sums[j / 2 * 4 + 2 * half + j % 2];
+      }
+    }
+  }
+  wait_for_previous_kernel();
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  for (int index = thread; index < tokens * share; index += kThreads) {
+    const int row = split * share + index % share;
+    if (row >= kRows || first_row + row >= args.n) continue;
+    const int64_t at = int64_t{first_token + index / share} * args.n + first_row + row;
+    float extra = args.residual != nullptr ? load_element(args.dtype, args.residual, at) : 0, sum = 0;
+    if (args.bias != nullptr) extra += load_element(args.dtype, args.bias, first_row + row);
+    for (int other = 0; other < splits; ++other) sum += shared.inbox[other * kTokens * share + index];
+    store_element(args.dtype, args.d, at, sum + extra);
+  }
+#endif
+}
+
+template <class A, int kTokens>
+void launch_for(Cuda cuda, const ThinGemmArgs& args) {
+  static_assert(sizeof(Shared<A, kTokens>) + 1024 <= kSharedBytes);
+  const dim3 grid(args.splits, blocks_for(ceil_div(args.m, kTokens)), blocks_for(ceil_div(args.n, kRows)));
+  const Parameters parameters{args, map_boxes({args.b, DType::kE4M3, args.n, args.k, args.b_stride}, kRows),
+                              map_boxes({args.a, args.a_dtype, args.m, args.k, args.a_stride}, kTokens),
+                              static_cast<int>(kPrefetchedBytes / (int64_t{grid.x} * grid.z * kRows * kBlock))};
+  launch_early(cuda, "thin GEMM", thin_gemm_kernel<A, kTokens>, {grid, kThreads, kSharedBytes}, parameters, grid.x);
+}
+
+template <class A>
+void launch_for(Cuda cuda, const ThinGemmArgs& args) {
+  args.m <= 8 ? launch_for<A, 8>(cuda, args) : launch_for<A, ThinGemmArgs::kTokens>(cuda, args);
+}
+
+}  // namespace
+
+void run(Cuda cuda, const ThinGemmArgs& args) {
+  if (args.a_dtype == DType::kE4M3) return launch_for<uint8_t>(cuda, args);
+  args.a_dtype == DType::kFloat16 ? launch_for<__half>(cuda, args) : launch_for<__nv_bfloat16>(cuda, args);
+}
+
+}  // namespace octavo

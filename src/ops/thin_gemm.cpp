@@ -1,0 +1,70 @@
+#include "ops/thin_gemm.h"
+
+#include <algorithm>
+
+#include "kernels/thin_gemm.h"
+
+namespace octavo {
+namespace {
+
+constexpr int kHopper = 90;
+constexpr int64_t kMostWeightSide = 1 << 22;
+// Past these, cuBLASLt wins. For 16-bit tokens it needs the weight decoded first.
+constexpr int64_t kMostFp8Tokens = 64, kMostPlainTokens = 128;
+
+bool has_float_scales(const Factor& factor) {
+  return factor.data.dtype == DType::kE4M3 && factor.quantizer.scheme <= Scheme::kBlock;
+}
+
+void bind_scales(Kernel<ThinGemmArgs>& kernel, ThinScales& scales, const Factor& factor) {
+  if (!factor.block_scales) {
+    scales.row_stride = factor.quantizer.scheme == Scheme::kRow ? 1 : 0;
+  } else if (factor.quantizer.square) {
+    scales = {.row_stride = factor.block_scales.shape[1], .block_stride = 1, .row_shift = 7};
+  } else {
+    scales = {.row_stride = 1, .block_stride = factor.block_scales.shape[1]};
+  }
+  kernel.read(scales.values, factor.block_scales ? factor.block_scales : factor.scale_inv);
+}
+
+// One wave of thread blocks, each with enough of k to fill its pipeline. A multiprocessor holds two, but clusters
+// leave some places empty.
+int count_splits(const Target& target, const ThinGemmArgs& args) {
+  const int64_t tiles = ceil_div(args.n, ThinGemmArgs::kWeightRows) * ceil_div(args.m, ThinGemmArgs::kTokens);
+  const int64_t most = std::clamp(args.k / (4 * ThinGemmArgs::kBlock), 1, ThinGemmArgs::kMostSplits);
+  return static_cast<int>(std::clamp<int64_t>(int64_t{7} * target.multiprocessors / 4 / tiles, 1, most));
+}
+
+}  // namespace
+
+Tensor try_thin_gemm(Builder& builder, const std::string& name, const Factor& tokens, const Factor& weight,
+                     const GemmSpec& spec) {
+  const Tensor& a = tokens.data;
+  const int64_t depth = lesser(tokens.depth(), weight.depth());
+  if (builder.target().capability != kHopper || !has_float_scales(weight)) return {};
+  if (tokens.rows == 0 || weight.rows == 0 || depth == 0 || greater(weight.rows, depth) > kMostWeightSide) return {};
+  const bool plain = size_of(a.dtype) == 2 && a.is_dense() && a.has_aligned_rows() && depth % 8 == 0;
+  if (tokens.rows > (has_float_scales(tokens) ? kMostFp8Tokens : (plain ? kMostPlainTokens : 0))) return {};
+
+  Kernel<ThinGemmArgs> kernel;
+  *kernel = {.m = static_cast<int>(tokens.rows),
+             .n = static_cast<int>(weight.rows),
+             .k = static_cast<int>(depth),
+             .a_dtype = a.dtype,
+             .dtype = spec.dtype,
+             .a_stride = a.columns(),
+             .b_stride = weight.depth()};
+  kernel->splits = count_splits(builder.target(), *kernel);
+  Tensor d = builder.temporary(spec.dtype, {tokens.rows, weight.rows});
+  bind_scales(kernel, kernel->a_scales, tokens);
+  bind_scales(kernel, kernel->b_scales, weight);
+  kernel.read(kernel->a, a);
+  kernel.read(kernel->b, weight.data);
+  kernel.read(kernel->bias, spec.bias);
+  kernel.read(kernel->residual, spec.residual);
+  kernel.write(kernel->d, d);
+  kernel.record(builder, name, "thin");
+  return d;
+}
+
+}  // namespace octavo
