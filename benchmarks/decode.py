@@ -1,0 +1,168 @@
+"""Tokens per second of a Llama-shaped model with random weights: Octavo's FP8 against compiled BF16 Transformers.
+
+Every contender decodes greedily under CUDA graphs and keeps its tokens on the device, as `Decoder.generate` does. One
+more goes through `Decoder.step`, which makes the host wait for each step's tokens.
+"""
+
+import argparse
+import contextlib
+import copy
+import inspect
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+import octavo.pytorch as te
+from octavo.recipe import Float8BlockScaling
+
+BASELINE = "BF16 Transformers, compiled"
+# hidden, FFN, layers, heads, KV heads, vocabulary
+SHAPES = {"8b": (4096, 14336, 32, 32, 8, 128256), "tiny": (256, 384, 2, 4, 2, 512)}
+# On |logits - baseline's| / |baseline's|. Both have the same weights, so this is BF16's rounding, which 32 random
+# layers amplify. Unrelated logits give 1.4.
+ERROR_BOUND = 0.3
+
+Step = Callable[[], object]
+
+
+def build_models(shape: str, device: str) -> tuple[Any, Any]:
+    """The model in BF16, and a converted one with the same values."""
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+    sizes: dict[str, Any] = dict(zip((*names, "vocab_size"), SHAPES[shape], strict=True))
+    config = transformers.LlamaConfig(**sizes, max_position_embeddings=8192)
+    torch.manual_seed(0)
+    with torch.device(device):
+        plain = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()  # type: ignore[no-untyped-call]
+    twin = copy.deepcopy(plain, {id(parameter): parameter for parameter in plain.parameters()})
+    te.convert(twin, Float8BlockScaling(), fp8_weights=True)
+    for parameter, stored in zip(plain.parameters(), twin.parameters(), strict=True):
+        if isinstance(stored, te.QuantizedTensor):
+            parameter.data.copy_(stored.dequantize())
+    return plain, twin
+
+
+class Baseline:
+    """Transformers' layers over static caches. One compiled layer serves all, and a step is one CUDA graph."""
+
+    @torch.no_grad()
+    def __init__(self, model: Any, prompts: Tensor, capacity: int, compiles: bool) -> None:
+        self.model = model
+        config = copy.copy(model.config)
+        config.num_hidden_layers = 1
+        self.caches = [transformers.StaticCache(config, max_cache_len=capacity) for _ in model.model.layers]
+        for layer in model.model.layers:
+            layer.self_attn.layer_idx = 0  # of its own cache, or each layer would be compiled anew
+        self.keyword = "cache" if "cache" in inspect.signature(type(layer).forward).parameters else "past_key_values"
+        self.keys = torch.arange(capacity, device=prompts.device)
+        self.layer, self.norm = self._layer, model.model.norm
+        self.first_logits = self._logits(prompts, self.keys[None, : prompts.shape[1]])
+        self.tokens = self.first_logits.argmax(-1, keepdim=True)
+        self.position = torch.full((1, 1), prompts.shape[1], device=prompts.device)
+        if compiles:
+            self.layer = torch.compile(self._layer, fullgraph=True, dynamic=False)
+        self._advance()
+        self.run: Step = self._advance
+        if prompts.is_cuda:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                self._advance()
+            self.run = graph.replay
+
+    def _layer(self, layer: Any, x: Tensor, mask: Tensor, rotation: Any, cache: Any) -> Any:
+        return layer.forward(x, attention_mask=mask, position_embeddings=rotation, **{self.keyword: cache})
+
+    def _logits(self, tokens: Tensor, positions: Tensor) -> Any:
+        x = self.model.model.embed_tokens(tokens)
+        mask, rotation = self.keys <= positions[:, None, :, None], self.model.model.rotary_emb(x, positions)
+        for layer, cache in zip(self.model.model.layers, self.caches, strict=True):
+            x = self.layer(layer, x, mask, rotation, cache)
+        return self.model.lm_head(self.norm(x[:, -1]))
+
+    @torch.no_grad()
+    def _advance(self) -> None:
+        self.tokens.copy_(self._logits(self.tokens, self.position).argmax(-1, keepdim=True))
+        self.position += 1
+
+
+class Octavo:
+    """One decoder, whose steps quantize the activations or leave them in BF16."""
+
+    def __init__(self, model: Any, prompts: Tensor, capacity: int) -> None:
+        self.decoder, self.ids = te.Decoder(model, len(prompts), capacity), range(len(prompts))
+        with te.autocast(enabled=False):
+            self.first_logits = self.decoder.step(dict(enumerate(prompts.tolist())))
+        self.tokens = self.first_logits.argmax(-1)
+        for step in self.steps().values():
+            step()
+
+    @torch.no_grad()
+    def _follow(self, quantizes: bool) -> None:
+        with contextlib.nullcontext() if quantizes else te.autocast(enabled=False):
+            self.tokens = self.decoder._follow(self.ids, self.tokens).argmax(-1)
+
+    def _step(self) -> None:
+        with te.autocast(enabled=False):
+            self.tokens = self.decoder.step(dict(enumerate(self.tokens[:, None].tolist()))).argmax(-1)
+
+    def steps(self) -> dict[str, Step]:
+        return {
+            "FP8 weights": lambda: self._follow(False),
+            "FP8 weights and activations": lambda: self._follow(True),
+            "FP8 weights, by step()": self._step,
+        }
+
+
+def check_agreement(ours: Octavo, baseline: Baseline) -> float:
+    error = float((ours.first_logits - baseline.first_logits).float().norm() / baseline.first_logits.float().norm())
+    if not error < ERROR_BOUND:
+        raise RuntimeError(f"the logits differ from the baseline's by {error:.3f}, past {ERROR_BOUND}")
+    return error
+
+
+def measure(contenders: dict[str, Step], batch: int, rounds: int, steps: int) -> dict[str, float]:
+    """Prints and gives the median milliseconds of a step. Contenders take turns."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, step in contenders.items():
+            began = time.perf_counter()
+            for _ in range(steps):
+                step()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            times[name].append(1e3 * (time.perf_counter() - began) / steps)
+    medians = {name: statistics.median(values) for name, values in times.items()}
+    for name, ms in medians.items():
+        speed = f"{medians[BASELINE] / ms:6.2f}x" if BASELINE in medians else ""
+        print(f"batch {batch:<4}{name:<30}{ms:8.3f} ms{1e3 * batch / ms:9.0f} tokens/s{speed}", flush=True)
+    return medians
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="8b")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--batch", type=int, nargs="+", default=[1, 32])
+    parser.add_argument("--context", type=int, default=320, help="tokens of each prompt")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--no-compile", action="store_true")
+    options = parser.parse_args(arguments)
+    plain, converted = build_models(options.shape, options.device)
+    capacity = options.context + 3 * options.rounds * options.steps + 8
+    for batch in options.batch:
+        prompts = torch.randint(plain.config.vocab_size, (batch, options.context), device=options.device)
+        ours, baseline = (
+            Octavo(converted, prompts, capacity),
+            Baseline(plain, prompts, capacity, not options.no_compile),
+        )
+        print(f"batch {batch:<4}logits differ by {check_agreement(ours, baseline):.3f}")
+        measure({BASELINE: baseline.run, **ours.steps()}, batch, options.rounds, options.steps)
+
+
+if __name__ == "__main__":
+    main()

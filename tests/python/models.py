@@ -1,0 +1,54 @@
+"""Small Transformers models with random weights."""
+
+import copy
+
+import torch
+import transformers
+
+import octavo.pytorch as te
+
+VOCABULARY = 96
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 1e4}
+CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(**SIZES, tie_word_embeddings=True),
+    "ragged": lambda: transformers.LlamaConfig(
+        **SIZES | {"hidden_size": 192, "head_dim": 16, "intermediate_size": 320}
+    ),
+    "mistral": lambda: transformers.MistralConfig(**SIZES, sliding_window=5),
+    "qwen2": lambda: transformers.Qwen2Config(**SIZES, use_sliding_window=True, sliding_window=4, max_window_layers=1),
+    "qwen3": lambda: transformers.Qwen3Config(**SIZES, rope_parameters=dict(YARN), max_position_embeddings=64),
+    "gpt2": lambda: transformers.GPT2Config(vocab_size=VOCABULARY, n_embd=64, n_layer=2, n_head=2, n_positions=64),
+}
+FUSED = [family for family in CONFIGS if family != "gpt2"]
+
+
+def language_model(family, device, dtype=torch.float32):
+    """Its norms and biases have values that matter, and it has no stop token."""
+    config = CONFIGS[family]()
+    config.bos_token_id = config.eos_token_id = None
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += torch.randn_like(parameter) * (0.2 if parameter.dim() == 1 else 0.06)
+    return model.to(device).eval()
+
+
+def converted_copy(model, *arguments, **options):
+    return te.convert(copy.deepcopy(model), *arguments, **options)
+
+
+def tokens(device, shape=(2, 12)):
+    return torch.randint(VOCABULARY, shape).to(device)
+
+
+def relative_error(actual, expected):
+    return ((actual.float() - expected.float()).norm() / expected.float().norm()).item()

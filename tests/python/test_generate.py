@@ -1,0 +1,55 @@
+"""The example and the benchmarks that run language models, on small ones. No test here times anything."""
+
+import importlib
+import sys
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from checks import each
+from models import VOCABULARY, language_model
+
+sys.path[:0] = [str(Path(__file__).parents[2] / folder) for folder in ("examples", "benchmarks")]
+generate, decode, perplexity = (importlib.import_module(name) for name in ("generate", "decode", "perplexity"))
+
+
+def write_model(family, folder):
+    """With a token for each printable character."""
+    language_model(family, "cpu").save_pretrained(folder)
+    letters = tokenizers.models.BPE({chr(32 + number): number for number in range(VOCABULARY)}, [])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(letters)).save_pretrained(folder)
+    return str(folder)
+
+
+@each("family", ["llama", "gpt2"])
+def test_the_example_gives_the_same_text_from_its_fp8_file(device, family, tmp_path, capsys):
+    source, saved = write_model(family, tmp_path / "source"), str(tmp_path / "fp8")
+    options = ["Hello", "Hi", "--tokens", "5", "--device", device]
+    assert generate.main([source, *options, "--save", saved]) == 0
+    first = capsys.readouterr()
+    assert generate.main([saved, *options]) == 0
+    assert capsys.readouterr().out == first.out and "> Hi\n" in first.out and "10 tokens" in first.err
+    for bad, message in [([saved, ""], "must not be empty"), ([saved, "Hi", "--tokens", "99999"], "this needs")]:
+        assert generate.main(bad) == 1
+        assert message in capsys.readouterr().err
+
+
+def test_the_decoding_benchmark_checks_its_contenders(device, capsys):
+    quick = ["--shape", "tiny", "--device", device, "--no-compile", "--context", "4", "--steps", "1", "--batch", "2"]
+    decode.main(quick)
+    assert capsys.readouterr().out.count("tokens/s") == 4
+    plain, converted = decode.build_models("tiny", device)
+    prompts = torch.arange(8, device=device).view(2, 4)
+    with pytest.raises(RuntimeError, match="differ from the baseline"):
+        decode.check_agreement(decode.Octavo(converted, prompts, 8), decode.Baseline(plain, prompts + 9, 8, False))
+
+
+def test_the_perplexity_benchmark_covers_every_recipe(device, tmp_path, capsys):
+    (text := tmp_path / "text").write_text("Some words. " * 9)
+    options = ["--text", str(text), "--windows", "1", "--length", "16", "--device", device]
+    perplexity.main([write_model("llama", tmp_path), *options])
+    output = capsys.readouterr().out
+    assert output.count("%") == len(perplexity.RECIPES) + 2 and "same logits: True" in output
