@@ -1,0 +1,3 @@
+"""The older name of `quantization`."""
+
+from transformer_engine.pytorch.quantization import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""The same as octavo.pytorch.optimizers."""
+
+from octavo.pytorch.optimizers import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""Quantized tensors, under their newer path."""
+
+from transformer_engine.pytorch.tensor import *  # noqa: F403
