@@ -30,6 +30,9 @@ void plan_l2_norm(Call& call);
 void plan_rope(Call& call);
 void plan_attention(Call& call);
 
+// kv_cache.cpp
+void plan_cached_attention(Call& call);
+
 // layers.cpp
 void plan_linear(Call& call);
 void plan_mlp(Call& call);

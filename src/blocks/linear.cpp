@@ -1,7 +1,7 @@
 #include "blocks/linear.h"
 
 #include "ops/copy.h"
-#include "ops/gemm.h"
+#include "ops/thin_gemm.h"
 
 namespace octavo {
 
@@ -24,6 +24,9 @@ void Linear::expect_out_features(int64_t expected) const {
 }
 
 std::pair<Operand, Factor> Linear::factors(const Operand& own) {
+  if (const std::string name = within(name_, "input_tap"); call_.has(name)) {
+    copy(builder_, own.plain, call_.exact(name, call_.dtype(), {own.rows, own.columns}));
+  }
   const auto arrival = parallel_.gather(Slot::kInput, own, quantization_of_whole(Slot::kInput));
   const Factor weight = weight_.forward(quantization(Slot::kWeight));
   const Operand x = arrival();
@@ -38,11 +41,18 @@ GemmSpec Linear::forward_spec(const Tensor& residual) {
           .fast_accumulation = recipe_.fast_fprop};
 }
 
+Tensor Linear::try_thin(const Operand& x, const GemmSpec& spec) {
+  const std::optional<Factor> stored = call_.differentiable() ? std::nullopt : weight_.stored();
+  return stored ? try_thin_gemm(builder_, "fprop", over_columns(x), *stored, spec) : Tensor{};
+}
+
 std::pair<Tensor, Operand> Linear::forward(const Operand& own, const Activation& activation, const Quantization& next) {
   require(!parallel_.is_row(), "option ", within(name_, "split"), " must be column, got row");
   const Builder::Scope scope(builder_, name_);
   const auto [x, weight] = factors(own);
-  return activated_gemm(builder_, "fprop", over_columns(x), weight, forward_spec({}), activation, next);
+  const GemmSpec spec = forward_spec({});
+  if (const Tensor y = try_thin(x, spec)) return {y, produce(builder_, Source::activated(y, activation), next)};
+  return activated_gemm(builder_, "fprop", over_columns(x), weight, spec, activation, next);
 }
 
 Tensor Linear::forward(const Operand& own, const Tensor& residual, const DropoutSite& dropout) {
@@ -55,7 +65,8 @@ Tensor Linear::forward(const Operand& own, const Tensor& residual, const Dropout
     const Tensor sum = parallel_.reduce(gemm(builder_, "fprop", over_columns(x), weight, bare)).wait();
     return produce(builder_, Source::combination(sum, spec.bias, dropout, residual)).plain;
   }
-  const Tensor y = gemm(builder_, "fprop", over_columns(x), weight, spec);
+  Tensor y = try_thin(x, spec);
+  if (!y) y = gemm(builder_, "fprop", over_columns(x), weight, spec);
   return dropout ? produce(builder_, Source::combination(y, {}, dropout, residual)).plain : y;
 }
 
@@ -95,6 +106,11 @@ void Linear::parameter_gradients(const Operand& dy, const Operand& x) {
     spec.dtype = main_grad.dtype;
     if (!call_.options().flag(within(name_, "overwrite_main_grad"))) spec.residual = main_grad;
     receivers = {main_grad};
+  }
+  if (const std::string name = within(name_, "gradient_tap"); call_.has(name)) {
+    const Tensor tap = call_.floats(name);
+    require(tap.shape == dy.plain.shape, name, " must have shape ", dy.plain.shape, ", got ", tap.shape);
+    call_.gradient(tap, duplicate(builder_, dy.plain, tap.dtype));
   }
   const Factor input = recipe_.backward_factor(builder_, x, call_.dtype());
   if (weight_.transposed()) {

@@ -1,6 +1,7 @@
 // y = x * weight^T + bias. Inputs: <name>.weight, and optionally <name>.bias and <name>.scaling.
 // With <name>.main_grad, the weight's gradient is added to that and given as its gradient, which may be the same
 // memory; the option <name>.overwrite_main_grad leaves out the addition.
+// The input <name>.input_tap receives x, and <name>.gradient_tap gets the gradient of y as its own.
 //
 // The block that produces x or dy quantizes it, as this one says.
 #pragma once
@@ -44,6 +45,8 @@ class Linear {
   // The input with every rank's tokens, and the weight, which is cast while those travel.
   std::pair<Operand, Factor> factors(const Operand& own);
   GemmSpec forward_spec(const Tensor& residual);
+  // The forward GEMM, if few tokens meet a stored weight and no gradient is wanted.
+  Tensor try_thin(const Operand& x, const GemmSpec& spec);
 
   Call& call_;
   Builder& builder_;

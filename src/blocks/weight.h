@@ -25,6 +25,10 @@ class Weight {
   [[nodiscard]] bool transposed() const { return transposed_; }
 
   Factor forward(const Quantization& quantization);
+  // The given copy, if forward() took that or decoded it.
+  [[nodiscard]] std::optional<Factor> stored() const {
+    return takes_copies_ || (quantized_only_ && !loaded_.quantizer) ? rowwise_ : std::nullopt;
+  }
   Factor backward(const Recipe& recipe);
 
  private:

@@ -4,6 +4,7 @@
 // gathers four runs: the same 16 places in four neighbouring rows of that copy. Eight lanes span a row and a warp 16
 // rows, so a block's amax takes a few shuffles, and a row's codes leave as one 128-byte line.
 #include "cuda/cast.cuh"
+#include "cuda/overlap.cuh"
 #include "cuda/producers.cuh"
 #include "kernels/block_scaled.h"
 
@@ -304,6 +305,7 @@ constexpr int kResidentBlocks = sizeof(T) == 4 || Make::kParts > 1 || kNv ? 2 : 
 template <class Make, class T, bool kNv>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Make, T, kNv>)
     block_scaled_kernel(const __grid_constant__ BlockArgs args, unsigned across, bool whole) {
+  allow_thin_gemm(args.rows);
   extern __shared__ uint4 shared[];
   auto* stages = reinterpret_cast<Stage<T>*>(shared);
   // The passes run in opposite directions, so each starts on what its predecessor left in the L2 cache.

@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "cuda/cast.cuh"
+#include "cuda/overlap.cuh"
 #include "kernels/norm.h"
 
 namespace octavo {
@@ -88,6 +89,7 @@ __device__ __forceinline__ void cast_packs(const NormArgs& args, int64_t row, in
 template <class T, bool kFits, bool kBare = false>
 __global__ void __launch_bounds__(kForwardThreads, kResidentBlocks)
     norm_kernel(const __grid_constant__ NormArgs args, bool whole_packs) {
+  allow_thin_gemm(args.rows);
   __shared__ float2 slots[2][16];
   const bool whole = kFits || whole_packs, casts = args.cast.casts();
   const int64_t span = blockDim.x * kForwardPacks * kPack, step = gridDim.x * blockDim.y;

@@ -4,6 +4,7 @@
 // values go straight from registers. For the column-wise copy a patch's bytes are transposed in registers and gathered
 // in shared memory, so that each column leaves as one 128-byte line.
 #include "cuda/cast.cuh"
+#include "cuda/overlap.cuh"
 #include "cuda/producers.cuh"
 
 namespace octavo {
@@ -118,6 +119,7 @@ constexpr int kResidentBlocks = sizeof(T) == 4 ? 1 : (Make::kParts > 1 ? 2 : 4);
 template <class Make, class T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Make, T>)
     produce_kernel(const __grid_constant__ ProduceArgs args, const Tiling tiling) {
+  allow_thin_gemm(args.rows);
   if (args.measure && args.sinks[0].source.is_known()) return;
   extern __shared__ Stage stages[];
   Sums* sums = reinterpret_cast<Sums*>(stages + Make::kParts);

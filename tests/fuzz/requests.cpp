@@ -42,6 +42,7 @@ class Generator {
             {"combine", &Generator::elementwise},
             {"rope", &Generator::rope},
             {"attention", &Generator::attention},
+            {"cached_attention", &Generator::cached_attention},
             {"update_scales", &Generator::update_scales},
             {"orthogonalize", &Generator::orthogonalize},
             {"orthogonalize_shard", &Generator::orthogonalize},
@@ -417,6 +418,20 @@ class Generator {
     operand("k", joined(sequences(keys), {groups, head_size}));
     operand("v", joined(sequences(keys), {groups, rarely() ? size() : head_size}));
     scores("", heads, queries, keys);
+  }
+
+  void cached_attention() {
+    const int64_t groups = few(), head_size = pick<int64_t>({8, 16, size()}), pages = few(), page_size = size();
+    const int64_t rows = pick<int64_t>({3, few()});
+    layout();
+    const Sizes tokens = sequences(size());
+    add("q", dtype_, joined(tokens, {times(groups, few()), head_size}));
+    for (const char* name : {"k", "v"}) add(name, dtype_, joined(tokens, {groups, head_size}));
+    for (const char* name : {"cache.keys", "cache.values"}) add(name, dtype_, {pages, page_size, groups, head_size});
+    add("cache.spans", kInt32, {rows, 3});
+    add("cache.table", kInt32, {rows, few()});
+    option("window_right", 0);
+    if (maybe()) add("query_angles", kFloat32, {size(), 8});
   }
 
   void attention_weights(const std::string& prefix, int64_t queries, int64_t width, bool cross) {
