@@ -39,8 +39,8 @@ def test_unsupported_constructor_arguments(name, argument, value):
 
 
 @each("name", ["DotProductAttention", "MultiheadAttention", "TransformerLayer"])
-def test_a_key_value_cache_is_unsupported(name):
-    with pytest.raises(NotImplementedError, match="inference_params"):
+def test_a_key_value_cache_must_be_one(name):
+    with pytest.raises(ValueError, match="inference_params must be an InferenceParams"):
         make(name)(*inputs_of(name), inference_params=object())
 
 

@@ -1,13 +1,18 @@
 """Octavo's layers for PyTorch, with Transformer Engine's arguments, parameter names and layouts."""
 
-from octavo.pytorch import attention, distributed, optimizers, permutation, router
+from octavo.pytorch import attention, distributed, export, optimizers, permutation, router
 from octavo.pytorch._attention import DotProductAttention
 from octavo.pytorch._autocast import autocast, fp8_autocast
 from octavo.pytorch._checkpoint import checkpoint
+from octavo.pytorch._convert import convert
 from octavo.pytorch._cross_entropy import LinearCrossEntropy, parallel_cross_entropy
+from octavo.pytorch._decoder import Decoder
 from octavo.pytorch._explain import explain, strict
+from octavo.pytorch._fp8_files import load_fp8, save_fp8
 from octavo.pytorch._graph import make_graphed_callables
 from octavo.pytorch._grouped import GroupedLinear, GroupedMLP
+from octavo.pytorch._inference import InferenceParams
+from octavo.pytorch._inspect import inspect
 from octavo.pytorch._linear import LayerNormLinear, Linear
 from octavo.pytorch._mlp import LayerNormMLP
 from octavo.pytorch._module import allocate_scaling_state
@@ -41,6 +46,7 @@ from octavo.pytorch._support import (
 )
 from octavo.pytorch._transformer import TransformerLayer
 from octavo.pytorch._weights import fp8_model_init, quantized_model_init
+from octavo.pytorch.export import onnx_export
 from octavo.pytorch.newton_schulz import CusolverMpCtx, get_coefficients, newton_schulz, orthogonalize
 from octavo.pytorch.permutation import (
     Fp8Padding,
@@ -57,6 +63,7 @@ __all__ = [
     "CudaRNGStatesTracker",
     "CusolverMpCtx",
     "DType",
+    "Decoder",
     "DotProductAttention",
     "Float8BlockQuantizer",
     "Float8CurrentScalingQuantizer",
@@ -66,6 +73,7 @@ __all__ = [
     "Fp8Unpadding",
     "GroupedLinear",
     "GroupedMLP",
+    "InferenceParams",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",
@@ -89,17 +97,21 @@ __all__ = [
     "check_mxfp8_support",
     "check_nvfp4_support",
     "checkpoint",
+    "convert",
     "distributed",
     "explain",
+    "export",
     "fp8_autocast",
     "fp8_model_init",
     "get_coefficients",
     "get_cpu_offload_context",
     "get_default_recipe",
+    "inspect",
     "is_fp8_available",
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "load_fp8",
     "make_graphed_callables",
     "mark_not_offload",
     "moe_permute",
@@ -109,11 +121,13 @@ __all__ = [
     "moe_sort_chunks_by_index_with_probs",
     "moe_unpermute",
     "newton_schulz",
+    "onnx_export",
     "optimizers",
     "orthogonalize",
     "parallel_cross_entropy",
     "permutation",
     "quantized_model_init",
     "router",
+    "save_fp8",
     "strict",
 ]

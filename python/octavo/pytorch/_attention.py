@@ -10,6 +10,7 @@ from torch import Tensor
 from octavo import _checks
 from octavo.pytorch import _fp8_ends
 from octavo.pytorch._collectives import Group
+from octavo.pytorch._inference import InferenceParams
 from octavo.pytorch._module import Device, Module
 from octavo.pytorch._parallel import ContextSplit, Cut, Spread
 from octavo.pytorch._quantized_tensor import QuantizedTensor
@@ -40,6 +41,7 @@ class Masking(NamedTuple):
     mask_type: str | None
     window: Window
     bottom_right: bool | None
+    cache: InferenceParams | None = None
 
 
 class Bias(NamedTuple):
@@ -202,11 +204,13 @@ class DotProductAttention(Module):
         elif mask_type == "arbitrary":
             _checks.require(mask is not None, self, "attention_mask", "given for the mask type arbitrary", None)
             return {"attention_mask": mask}
+        self._warn_of_mask(mask, "cu_seqlens_q gives the lengths" if inputs else f"the mask type is {mask_type!r}")
+        return inputs
+
+    def _warn_of_mask(self, mask: Any, reason: str) -> None:
         if mask is not None and not torch.compiler.is_compiling() and not self._warned_of_mask:
             self._warned_of_mask = True
-            reason = "cu_seqlens_q gives the lengths" if inputs else f"the mask type is {mask_type!r}"
             warnings.warn(f"attention_mask is ignored, since {reason}", stacklevel=2)
-        return inputs
 
     def _add_bias(self, request: Request, prefix: str, bias: Bias) -> None:
         kind = _checks.one_of(self, "core_attention_bias_type", bias.kind, _BIAS_TYPES)
@@ -230,9 +234,15 @@ class DotProductAttention(Module):
         window = self.window_size if masking.window is None else masking.window
         diagonal = self.bottom_right_diagonal if masking.bottom_right is None else masking.bottom_right
         request.options.append(self._band_options(prefix, mask_type, window, diagonal))
-        for name, tensor in self._mask_inputs(layout, mask_type, masking.attention_mask, lengths).items():
-            if tensor is not None:
-                request.inputs[prefix + name] = tensor
+        if masking.cache is None:
+            for name, tensor in self._mask_inputs(layout, mask_type, masking.attention_mask, lengths).items():
+                if tensor is not None:
+                    request.inputs[prefix + name] = tensor
+        else:
+            fits = isinstance(masking.cache, InferenceParams) and self.attention_type == "self"
+            _checks.require(fits, self, "inference_params", "an InferenceParams, in self attention", masking.cache)
+            masking.cache._add_to(request, self, self.layer_number, layout)
+            self._warn_of_mask(masking.attention_mask, "inference_params gives the lengths")
         self._add_bias(request, prefix, bias)
         if self.softmax_type == "learnable":
             request.inputs[prefix + "softmax_offset"] = self.softmax_offset.to(request.device)
@@ -304,7 +314,6 @@ class DotProductAttention(Module):
     ) -> Any:
         _checks.not_yet(
             self,
-            inference_params=inference_params,
             score_mod=score_mod,
             score_mod_bprop=score_mod_bprop,
             score_mod_tensors=score_mod_tensors,
@@ -316,7 +325,7 @@ class DotProductAttention(Module):
         elif kv_layer is not None:
             key_layer, value_layer = self._unpack("kv_layer", kv_layer, 2, qkv_interleave_dim, (key_layer, value_layer))
         q = self._checked("query_layer", query_layer, self.num_attention_heads, self.hidden_size_per_attention_head_k)
-        request = Request("attention", "q", q)
+        request = Request("attention" if inference_params is None else "cached_attention", "q", q)
         request.inputs["k"] = self._checked(
             "key_layer", key_layer, self.num_gqa_groups, self.hidden_size_per_attention_head_k
         )
@@ -329,13 +338,13 @@ class DotProductAttention(Module):
             request,
             "",
             layout,
-            Masking(attention_mask, attn_mask_type, window_size, bottom_right_diagonal),
+            Masking(attention_mask, attn_mask_type, window_size, bottom_right_diagonal, inference_params),
             Bias(core_attention_bias_type, core_attention_bias, alibi_slopes),
             Lengths(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
         )
         if self.return_max_logit:
             request.options.append("max_logits=1")
-        out, *max_logits = request.run(self._visits)
+        out, *max_logits = request.run(self._visits if inference_params is None else None)
         if fp8_output:
             out = _fp8_ends.cast_output(request, out)
         return (out, max_logits[0].detach()) if max_logits else out

@@ -190,6 +190,10 @@ class MultiheadAttention(Module):
         first._add_to(request, prefix + ("query." if cross else "qkv."))
         if cross:
             self._part("key_value", Linear)._add_to(request, prefix + "key_value.")
+        if isinstance(rotary_pos_emb, tuple | list):
+            request.inputs[prefix + "query_angles"], request.inputs[prefix + "key_angles"] = rotary_pos_emb
+        elif rotary_pos_emb is not None:
+            request.inputs[prefix + "query_angles"] = rotary_pos_emb
         core_attention = self._part("core_attention", DotProductAttention)
         core_attention._add_to(request, prefix, core_attention.qkv_format, masking, bias, lengths)
         self._part("proj", Linear)._add_to(request, prefix + "proj.", add_bias)
@@ -201,10 +205,6 @@ class MultiheadAttention(Module):
         )
         if self.qk_norm_type is not None:
             self._add_qk_norm(request, prefix)
-        if isinstance(rotary_pos_emb, tuple | list):
-            request.inputs[prefix + "query_angles"], request.inputs[prefix + "key_angles"] = rotary_pos_emb
-        elif rotary_pos_emb is not None:
-            request.inputs[prefix + "query_angles"] = rotary_pos_emb
 
     def forward(
         self,
@@ -231,7 +231,6 @@ class MultiheadAttention(Module):
         pad_between_seqs: bool | None = None,
     ) -> Any:
         request = Request("multihead_attention", "x", hidden_states, is_first_microbatch)
-        _checks.not_yet(self, inference_params=inference_params)
         fits = (encoder_output is not None) == (self.attention_type == "cross")
         _checks.require(fits, self, "encoder_output", "given exactly if attention_type is cross", self.attention_type)
         if encoder_output is not None:
@@ -241,7 +240,7 @@ class MultiheadAttention(Module):
             request,
             "",
             rotary_pos_emb,
-            Masking(attention_mask, attn_mask_type, window_size, bottom_right_diagonal),
+            Masking(attention_mask, attn_mask_type, window_size, bottom_right_diagonal, inference_params),
             Bias(core_attention_bias_type, core_attention_bias, alibi_slopes),
             Lengths(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
             add_bias=not self.return_bias,

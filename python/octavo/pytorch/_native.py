@@ -49,6 +49,7 @@ Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]  # with a shape an
 class _Watch(threading.local):
     strict = False
     observer: Callable[["Plan"], None] | None = None
+    exporter: Callable[..., Sequence[Tensor]] | None = None
 
 
 watch = _Watch()

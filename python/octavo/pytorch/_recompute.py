@@ -7,6 +7,7 @@ Autograd numbers its nodes in order of creation, so the number of the node that 
 import weakref
 from collections import deque
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -38,6 +39,8 @@ class Visit:
 
 class Visits:
     """A module's latest training calls."""
+
+    inspector: Any = None  # what runs its requests during `inspect`, on autograd's threads too
 
     def __init__(self) -> None:
         self.handle = handle_of(self)

@@ -104,8 +104,13 @@ class Request:
         """The outputs. A module with linear layers passes its `visits`, and is quantized as `autocast` says."""
         if self.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(self.device.type):
             self.options.append(_DTYPE_OPTIONS[torch.get_autocast_dtype(self.device.type)])
+        if _native.watch.exporter is not None:
+            return _native.watch.exporter(self)
         if not torch.compiler.is_compiling():
-            return self._run_eagerly(visits)
+            if visits is None or visits.inspector is None:
+                return self._run_eagerly(visits)
+            inspected: Sequence[Tensor] = visits.inspector(self, visits)
+            return inspected
         scope = _autocast.local.scope
         needs_python = self._accumulating or self.backlog is not None or self.spread is not None
         if needs_python or (scope is not None and scope.needs_python):

@@ -204,7 +204,6 @@ class TransformerLayer(Module):
         pad_between_seqs: bool | None = None,
     ) -> Any:
         request = Request("transformer_layer", "x", hidden_states, is_first_microbatch)
-        _checks.not_yet(self, inference_params=inference_params)
         decoder = self.layer_type == "decoder"
         fits = encoder_output is not None if decoder else encoder_output is None and enc_dec_attn_mask is None
         expected = "given to a decoder, and neither it nor enc_dec_attn_mask to an encoder"
@@ -214,7 +213,7 @@ class TransformerLayer(Module):
             request.add_dropout("drop_path", self.drop_path_rate)
         attention = self._part("self_attention", MultiheadAttention)
         request.options.append(f"layout={attention.core_attention.qkv_format}")
-        masking = Masking(attention_mask, self_attn_mask_type, window_size, bottom_right_diagonal)
+        masking = Masking(attention_mask, self_attn_mask_type, window_size, bottom_right_diagonal, inference_params)
         bias = Bias(core_attention_bias_type, core_attention_bias, alibi_slopes)
         lengths = Lengths(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded)
         if encoder_output is None:
