@@ -16,7 +16,7 @@ struct GroupedScheduler {
   DenseScheduler within;  // by depth, the order of one group's tiles
   const RowTile* tiles;   // null by depth
   const int32_t* starts;
-  unsigned count;  // of the table's entries, or of groups
+  unsigned groups;
   int stages_of_tile;
 
   __device__ __forceinline__ bool find(unsigned index, unsigned rank, Tile& tile) const {
@@ -24,38 +24,34 @@ struct GroupedScheduler {
   }
 
   // The tiles of a band are numbered down its columns.
-  __device__ __forceinline__ bool locate(unsigned number, Tile& tile) const {
+  __device__ __forceinline__ Tile locate(unsigned number) const {
     const unsigned entry = number / within.across;
-    if (entry >= count) return false;
     const int4 words = __ldg(reinterpret_cast<const int4*>(tiles + entry));
     RowTile found;
     memcpy(&found, &words, sizeof found);
-    if (found.rows == 0) return false;
     const unsigned top = entry - found.above, in_band = number - top * within.across, step = in_band / found.band;
     const int column = static_cast<int>(step) * within.tile_columns;
-    tile = {.a_row = static_cast<int>(top + in_band - step * found.band) * kTile,
+    return {.a_row = static_cast<int>(top + in_band - step * found.band) * kTile,
             .b_rows = {column, column + kTile},
             .b_matrix = found.group,
             .stages = within.stages};
-    return true;
   }
 
   // A cluster takes two consecutive tiles, whichever they are, so an odd number of rows leaves no block idle. A last
   // tile without a partner is computed twice.
   __device__ __forceinline__ bool find_by_rows(unsigned index, unsigned rank, Tile& tile) const {
-    Tile second;
-    if (!locate(2 * index, tile)) return false;
-    if (!locate(2 * index + 1, second)) return true;
-    const bool apart = tile.b_matrix != second.b_matrix || tile.b_rows[0] != second.b_rows[0];
-    if (rank == 1) tile = second;
-    tile.apart = apart;
+    const unsigned count = __ldg(starts + groups) * within.across;
+    if (2 * index >= count) return false;
+    tile = locate(min(2 * index + rank, count - 1));
+    const Tile partner = locate(min(2 * index + 1 - rank, count - 1));
+    tile.apart = tile.b_matrix != partner.b_matrix || tile.b_rows[0] != partner.b_rows[0];
     return true;
   }
 
   // A tile must have a stage, so an empty group sums one of another's, and the epilogue drops that.
   __device__ __forceinline__ bool find_by_depth(unsigned index, unsigned rank, Tile& tile) const {
     const unsigned each = within.down * within.across, group = index / each;
-    if (group >= count) return false;
+    if (group >= groups) return false;
     within.find(index - group * each, rank, tile);
     const int first = __ldg(starts + group), height = __ldg(starts + group + 1) - first;
     tile.start = height > 0 ? first * kTile : 0;
@@ -64,102 +60,139 @@ struct GroupedScheduler {
   }
 };
 
+// It finishes 64 columns at a time, which leaves registers for what it loads.
 struct GroupedEpilogue {
   CUtensorMap map;  // of a 16-bit d as one matrix, with boxes of one chunk
   GroupedGemmArgs args;
   unsigned tiles_of_group;  // by depth
 
+  using Part = float[32];
+
+  // A warp's rows of d. There may be more than its 16, or none.
+  struct Rows {
+    int group, first, count;
+  };
+
   template <class C>
   __device__ __forceinline__ void store(const Tile& tile, unsigned index, Sums<C>& sums, Chunks<C>& chunks) const {
-    const int n = static_cast<int>(args.n);
-    int group = tile.b_matrix, first, rows;  // the last two are the warp's, in d
+    Rows rows{tile.b_matrix};
     bool empty = false;
     if (args.by_depth) {
-      group = index / tiles_of_group;
-      first = group * static_cast<int>(args.m) + tile.a_row, rows = static_cast<int>(args.m) - tile.a_row;
+      const int group = static_cast<int>(index / tiles_of_group), m = static_cast<int>(args.m);
+      rows = {group, group * m + tile.a_row, m - tile.a_row};
       empty = __ldg(args.starts + group) == __ldg(args.starts + group + 1);
     } else {
-      first = __ldg(&args.tiles[tile.a_row / kTile].first), rows = __ldg(&args.tiles[tile.a_row / kTile].rows);
+      const RowTile* found = args.tiles + tile.a_row / kTile;
+      rows.first = __ldg(&found->first), rows.count = __ldg(&found->rows);
     }
-    first += warp_row(), rows -= warp_row();
-    if (rows <= 0) return;
+    rows.first = uniform(rows.first + warp_row()), rows.count = uniform(rows.count - warp_row());
+    if (rows.count <= 0) return;
+    if (uniform(int{empty}) != 0) return store_nothing(rows, tile.b_rows[0], C::kHalves * kTile);
 
-    if (empty) {
-#pragma unroll
-      for (float& sum : sums) sum = 0;
-    } else if constexpr (!C::kScaled) {
-      if (args.a.scale_inv != nullptr) scale<C>(tile, group, sums);
+    const bool scaled = may_scale<C>() && args.a.scale_inv != nullptr;
+    float by_row[] = {1, 1}, by_b = 1;
+    const float* by_column = nullptr;
+    if (scaled) {
+      const ScaleStrides& strides = args.a.strides;
+      const float* of_a = args.a.scale_inv + rows.group * strides.group + (tile.a_row + own_row()) * strides.row;
+      by_row[0] = of_a[0], by_row[1] = of_a[8 * strides.row];
+      const float* of_b = args.b.scale_inv + rows.group * args.b.strides.group;
+      args.b.strides.row == 0 ? void(by_b = *of_b) : void(by_column = of_b);
     }
-    if (args.bias != nullptr) {
-      const float* bias = args.bias + int64_t{group} * n;
-      for_each_pair<C>(tile, n, sums, [&](int, int column, float& left, float& right) {
-        const float2 pair = load_pair<float>(bias, column);
-        left += pair.x, right += pair.y;
-      });
-    }
-    if (args.dtype == DType::kFloat32) return store_wide<C>(tile, first, rows, sums);
 #pragma unroll
     for (int i = 0; i < 2 * C::kHalves; ++i) {
-      const uint8_t* chunk = chunks.take();
-      if (args.dtype == DType::kBFloat16) {
-        fill_chunk<C, __nv_bfloat16>(chunk, sums + 32 * i);
-      } else {
-        fill_chunk<C, __half>(chunk, sums + 32 * i);
-      }
-      const int column = tile.b_rows[i / 2] + i % 2 * 64;
-      if (rows >= 16) {
-        chunks.send(map, {column, first, 0});
-      } else {
-        store_some<C>(chunk, first, rows, column);
-        chunks.skip();
-      }
-    }
-  }
-
-  template <class C>
-  __device__ __forceinline__ void scale(const Tile& tile, int group, Sums<C>& sums) const {
-    const int row = tile.a_row + own_row();
-    const float by_row[] = {args.a.outer_scale(group, row), args.a.outer_scale(group, row + 8)};
-    const float* by_column = args.b.scale_inv + group * args.b.strides.group;
-    if (args.b.strides.row == 0) {
-      const float by_b = *by_column;
+      const int column = tile.b_rows[0] + 64 * i;
+      Part part;
 #pragma unroll
-      for (int i = 0; i < C::kHalves * 64; ++i) sums[i] = sums[i] * by_row[i / 2 % 2] * by_b;
-      return;
+      for (int j = 0; j < 32; ++j) {
+        part[j] = may_scale<C>() ? sums[32 * i + j] * by_row[j / 2 % 2] * by_b : sums[32 * i + j];
+      }
+      if (may_scale<C>() && args.b.strides.row != 0) {
+        for_each_column(by_column, column, part, [](float sum, float scale) { return sum * scale; });
+      }
+      if (args.bias != nullptr) {
+        for_each_column(args.bias + rows.group * args.n, column, part,
+                        [](float sum, float bias) { return sum + bias; });
+      }
+      if (args.dtype == DType::kFloat32) {
+        store_wide(rows, column, part);
+      } else {
+        store_narrow(rows, column, part, chunks);
+      }
     }
-    for_each_pair<C>(tile, static_cast<int>(args.n), sums, [&](int r, int column, float& left, float& right) {
-      const float2 pair = load_pair<float>(by_column, column);
-      left = left * by_row[r] * pair.x, right = right * by_row[r] * pair.y;
-    });
+  }
+
+  // Whether there may be scales that come after the sum.
+  template <class C>
+  static __device__ constexpr bool may_scale() {
+    return !C::kScaled && !C::kTransposedB;
+  }
+
+  // Columns past the end read the last ones, and are never stored.
+  template <class Apply>
+  __device__ __forceinline__ void for_each_column(const float* vector, int column, Part& part,
+                                                  const Apply& apply) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float2 pair = load_pair<float>(vector, min(column + 8 * i, static_cast<int>(args.n) - 8) + own_column());
+#pragma unroll
+      for (int j = 0; j < 4; ++j) part[4 * i + j] = apply(part[4 * i + j], j % 2 == 0 ? pair.x : pair.y);
+    }
+  }
+
+  __device__ __forceinline__ void store_wide(const Rows& rows, int column, const Part& part) const {
+    const int row = static_cast<int>(threadIdx.x % 32 / 4), left = static_cast<int>(args.n) - column;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int64_t start = (rows.first + row + 8 * r) * args.n + column + own_column();
+      const int pairs = row + 8 * r < rows.count ? left / 8 : 0;
+      float2 given[8] = {};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (i < pairs && args.residual != nullptr) given[i] = load_pair<float>(args.residual + start, 8 * i);
+      }
+      auto* to = reinterpret_cast<float2*>(static_cast<float*>(args.d) + start);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (i < pairs) to[4 * i] = {part[4 * i + 2 * r] + given[i].x, part[4 * i + 2 * r + 1] + given[i].y};
+      }
+    }
   }
 
   template <class C>
-  __device__ __forceinline__ void store_wide(const Tile& tile, int first, int rows, Sums<C>& sums) const {
-    const int n = static_cast<int>(args.n), row = static_cast<int>(threadIdx.x % 32 / 4);
-    const int64_t starts[] = {int64_t{first + row} * n, int64_t{first + row + 8} * n};
-    if (args.residual != nullptr) {
-      for_each_pair<C>(tile, n, sums, [&](int r, int column, float& left, float& right) {
-        if (row + 8 * r >= rows) return;
-        const float2 pair = load_pair<float>(args.residual + starts[r], column);
-        left += pair.x, right += pair.y;
-      });
-    }
-    for_each_pair<C>(tile, n, sums, [&](int r, int column, float left, float right) {
-      if (row + 8 * r < rows)
-        *reinterpret_cast<float2*>(static_cast<float*>(args.d) + starts[r] + column) = {left, right};
-    });
-  }
-
-  // The copy engine would write over the next group's first rows.
-  template <class C>
-  __device__ __forceinline__ void store_some(const uint8_t* chunk, int first, int rows, int column) const {
+  __device__ __forceinline__ void store_narrow(const Rows& rows, int column, const Part& part,
+                                               Chunks<C>& chunks) const {
+    uint32_t words[16];
+    args.dtype == DType::kBFloat16 ? round_chunk<__nv_bfloat16>(part, words) : round_chunk<__half>(part, words);
+    const uint8_t* chunk = chunks.take();
+    fill_chunk<C>(chunk, words);
+    if (rows.count >= 16) return chunks.send(map, {column, rows.first, 0});
+    // The copy engine would write over the next group's first rows.
     __syncwarp();
-    const unsigned piece = threadIdx.x % 8;
-    uint16_t* to = static_cast<uint16_t*>(args.d) + column + piece * 8;
+    const int line = static_cast<int>(threadIdx.x % 32 / 8), piece = static_cast<int>(threadIdx.x % 8);
+    uint16_t* to = static_cast<uint16_t*>(args.d) + (rows.first + line) * args.n + column + piece * 8;
+#pragma unroll
+    for (int below = 0; below < 16; below += 4) {
+      const uint4 values = *reinterpret_cast<const uint4*>(chunk + Chunks<C>::offset(line + below, piece));
+      if (line + below < rows.count && column + piece * 8 < args.n)
+        *reinterpret_cast<uint4*>(to + below * args.n) = values;
+    }
+    chunks.skip();
+  }
+
+  // For a group without rows: the residual, or zeros.
+  __device__ __forceinline__ void store_nothing(const Rows& rows, int column, int columns) const {
+    const int size = args.dtype == DType::kFloat32 ? 4 : 2;
+    const int pieces = min(columns, static_cast<int>(args.n) - column) * size / 16;
 #pragma unroll 1
-    for (int line = threadIdx.x % 32 / 8; line < rows && column + piece * 8 < args.n; line += 4) {
-      *reinterpret_cast<uint4*>(to + (first + line) * args.n) =
-          *reinterpret_cast<const uint4*>(chunk + Chunks<C>::offset(line, piece));
+    for (int row = 0; row < min(rows.count, 16); ++row) {
+      const int64_t start = ((rows.first + row) * args.n + column) * size / 16;
+#pragma unroll
+      for (int piece = threadIdx.x % 32, i = 0; i < 2; ++i, piece += 32) {
+        if (piece >= pieces) continue;
+        const auto* residual = reinterpret_cast<const uint4*>(args.residual);
+        static_cast<uint4*>(args.d)[start + piece] = residual != nullptr ? residual[start + piece] : uint4{};
+      }
     }
   }
 };
@@ -183,8 +216,8 @@ void launch_grouped(Cuda cuda, const GroupedGemmArgs& args) {
       .a = map_factor(args.a, 1),
       .b = map_factor(args.b, args.by_depth ? 1 : args.groups),
       .epilogue = {.args = args, .tiles_of_group = within.down * within.across},
-      .scheduler = {within, args.by_depth ? nullptr : args.tiles, args.starts,
-                    static_cast<unsigned>(args.by_depth ? args.groups : args.capacity), kTile / C::kDepth},
+      .scheduler = {within, args.by_depth ? nullptr : args.tiles, args.starts, static_cast<unsigned>(args.groups),
+                    kTile / C::kDepth},
       .a_scales = block_scales(args.a),
       .b_scales = block_scales(args.b)};
   if (args.dtype != DType::kFloat32) {
