@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -206,6 +207,16 @@ def test_state_survives_a_checkpoint_and_a_recomputation(device):
         assert_same(step(wrapped, x, dy, DELAYED, again), expected)
     with pytest.raises(ValueError, match="scales of 6 GEMMs"):
         mlp_on(device, sizes=(2, 48, 128)).set_extra_state(module.get_extra_state())
+
+
+def test_transformer_engines_state_loads_by_expert(device):
+    """It has three forward slots and two backward ones for each expert in turn."""
+    forward, backward = torch.arange(2.0, 11), torch.arange(20.0, 26)
+    state = {"scale_fwd": forward, "scale_bwd": backward}
+    state |= {"amax_history_fwd": torch.ones(3, 9), "amax_history_bwd": torch.ones(3, 6)}
+    module = linear_on(device)
+    module.set_extra_state(torch.frombuffer(bytearray(pickle.dumps(state)), dtype=torch.uint8))
+    assert module._scaling[0].tensor[0].tolist() == [2, 3, 20, 5, 6, 22, 8, 9, 24]
 
 
 @pytest.mark.kernels

@@ -81,6 +81,21 @@ def test_a_nan_token_spoils_only_itself(device):
         assert module(x).isfinite().all(1).tolist() == [i != 4 for i in range(9)]
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@each("recipe", ["block", "delayed"])
+def test_a_step_never_waits_for_the_gpu(recipe):
+    module, linear = moe_on("cuda", shared_ffn_hidden_size=16), linear_on("cuda", inner=32, outer=32)
+    x = random((40, 32), BF16, "cuda")
+    run = functools.partial(step, module, x, x, RECIPES[recipe], lambda x: linear(module(x), [3, 0, 37]))
+    expected = run()["y"]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        actual = run()["y"]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same(actual, expected)
+
+
 def test_meta_device_and_conversion(device):
     with torch.device("meta"):
         module = te.MoE(16, 8, 4, score_function="sigmoid", expert_bias=True, shared_ffn_hidden_size=8)
@@ -130,6 +145,19 @@ def test_grouped_linear_compiles(device, listed):
         x, dy = (random((sum(counts), size), BF16, device) for size in (48, 40))
         given = counts if listed else torch.tensor(counts, device=device)
         assert_same(*(step(module, x, dy, BLOCKS, functools.partial(f, m_splits=given)) for f in (compiled, module)))
+
+
+def test_separate_weights_accumulate_late_in_a_compiled_model(device):
+    torch._dynamo.reset()
+    x, dy, results = random((9, 48), BF16, device), random((9, 40), BF16, device), []
+    module = linear_on(device, experts=2, fuse_wgrad_accumulation=True, delay_wgrad_compute=True)
+    for call in module, torch.compile(module, backend="aot_eager"):
+        module.weight0.main_grad, module.weight1.main_grad = main_grads = torch.zeros(2, 40, 48, device=device)
+        results.append((step(module, x, dy, BLOCKS, functools.partial(call, m_splits=[4, 5])), main_grads))
+        assert not main_grads.any()
+        module.backward_dw()
+        assert main_grads.any()
+    assert_same(*results)
 
 
 @each("recipe", RECIPES)

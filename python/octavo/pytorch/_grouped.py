@@ -21,7 +21,7 @@ Counts = Sequence[int] | Tensor
 
 
 def host_counts(owner: object, argument: str, counts: Counts, groups: int, rows: int) -> list[int]:
-    listed = counts.tolist() if isinstance(counts, Tensor) else counts
+    listed = counts.tolist() if hasattr(counts, "tolist") else counts
     whole = isinstance(listed, Sequence) and all(isinstance(count, int | numbers.Integral) for count in listed)
     if not (whole and len(listed) == groups and min(listed) >= 0 and sum(listed) <= rows):
         expected = f"{groups} integers that are not negative and add up to at most the {rows} rows"
@@ -106,7 +106,7 @@ class ExpertRequest(Request):
                 self._accumulating[prefix] = weights[0]
         elif not torch.compiler.is_compiling():
             self._add_separate(prefix, weights, accumulates)
-        elif accumulates or isinstance(weights[0], QuantizedTensor):
+        elif accumulates or self.backlog is not None or isinstance(weights[0], QuantizedTensor):
             _add_separate_outside_graph(self, prefix, weights, accumulates)
         else:
             self.inputs[prefix + "weight"] = torch.stack(list(weights))
