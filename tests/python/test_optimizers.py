@@ -10,7 +10,7 @@ from torch import nn
 
 import octavo.pytorch as te
 from checks import BF16, FP16, FP32, each, each_dtype
-from octavo.pytorch import optimizers
+from octavo.pytorch import _native, optimizers
 from octavo.pytorch.optimizers import FusedAdam, FusedSGD, Muon, multi_tensor_applier
 from octavo.recipe import Float8BlockScaling, Float8CurrentScaling
 from reference_optimizers import error
@@ -416,3 +416,23 @@ def test_multi_tensor_l2norm(device, dtype, scale):
     tensors[2][3] = torch.nan
     assert optimizers.multi_tensor_l2norm(0, flag, [tensors])[0].isnan()
     assert flag == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "changes", "message"),
+    [
+        ("rule=lion", {}, "one of adam"),
+        ("rule=adam", {}, "option lr is required"),
+        ("rule=adam lr=1 nesterov=1", {}, "nesterov is unknown or has no effect"),
+        ("rule=adam lr=1", {"lr": torch.ones(1)}, "lr is unknown or has no effect"),
+        ("rule=adam lr=1", {"first.0": torch.zeros(299)}, "first.0 must have shape"),
+        ("rule=adam lr=1", {"param.0": torch.zeros(600)[::2]}, "param.0 must be contiguous"),
+        ("rule=adam lr=1", {"second.0": torch.zeros(300).half()}, "second.0.scale_inv is required"),
+        ("rule=adam lr=1", {"master.0": torch.zeros(300).bfloat16()}, "needs a bfloat16 param.0"),
+        ("rule=adam lr=1", {"param.2": torch.zeros(300)}, "param.2 is unknown"),
+    ],
+)
+def test_the_core_refuses_a_bad_update(options, changes, message):
+    inputs = {f"{name}.0": torch.zeros(300) for name in ("gradient", "param", "first", "second")}
+    with pytest.raises(ValueError, match=message):
+        _native.run("update", options, {**inputs, "step": torch.ones(1, dtype=torch.int32), **changes})

@@ -40,7 +40,7 @@ def update(options: str, settings: Settings, entries: Iterable[Entry]) -> None:
     for entry in entries:
         by_device.setdefault(entry["gradient"].device, []).append(entry)
     for device, found in by_device.items():
-        inputs = {}
+        inputs: dict[str, Tensor] = {}
         for number, entry in enumerate(found):
             inputs.update(zip(_numbered(tuple(entry), number), entry.values(), strict=True))
         strided = {name: tensor for name, tensor in inputs.items() if not tensor.is_contiguous()}
