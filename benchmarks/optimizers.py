@@ -19,6 +19,7 @@ BATCHES = [(32, 2048, 7168), (1, 4096, 14336), (48, 768, 3072), (1, 4096, 4096)]
 LAYER = [(2048, 2048), (512, 2048), (512, 2048), (2048, 2048), (8192, 2048), (8192, 2048), (2048, 8192)]
 LAYERS = 16
 OTHERS = [(128256, 2048)] + [(2048,)] * (2 * LAYERS + 1)
+DTYPES = (torch.float32, torch.bfloat16)
 CPU_DIVISOR = 64  # there it only checks itself
 ROUND_SECONDS = 0.04
 BOUND = 0.1  # the baselines compute in BF16
@@ -61,7 +62,7 @@ def optimizer_contests(
     shapes: Sequence[Sequence[int]],
     device: torch.device,
 ) -> Iterator[Contest]:
-    for dtype in (torch.float32, torch.bfloat16):
+    for dtype in DTYPES:
         gradients = [torch.randn([fit(size, device) for size in shape], dtype=dtype, device=device) for shape in shapes]
         models = [[nn.Parameter(torch.zeros_like(gradient)) for gradient in gradients] for _ in kinds]
         for model in models:
@@ -71,6 +72,7 @@ def optimizer_contests(
         baseline(), octavo()
         worst = max(map(difference, models[1][: len(LAYER)], models[0]))
         yield Contest(f"{name}, {str(dtype).removeprefix('torch.')}", baseline, octavo, worst)
+        del gradients, models, model, baseline, octavo  # FP32 AdamW alone takes 45 GB
 
 
 def muon(device: torch.device) -> Iterator[Contest]:
@@ -124,6 +126,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             else:
                 times, status = f"{'not timed: the results differ':>32}", 1
             print(f"{contest.name:36}{times}{contest.difference:12.2%}", flush=True)
+            del contest
     return status
 
 

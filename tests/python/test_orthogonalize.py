@@ -76,7 +76,7 @@ def test_sets_repeat_as_transformer_engines_do():
 
 # Enough tiles for Hopper's own kernels, with each height of the triangle's last band and ragged edges.
 @pytest.mark.kernels
-@each("shape", [(32, 264, 400), (10, 720, 512), (13, 520, 520), (6, 648, 904), (4, 1000, 900), (3, 1160, 1600)])
+@each("shape", [(34, 264, 400), (10, 720, 512), (13, 520, 520), (6, 648, 904), (4, 1000, 900), (3, 1160, 1600)])
 def test_large_batches(device, shape):
     if device == "cpu":
         shape = (2, 264, shape[2] // 4)
