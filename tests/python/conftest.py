@@ -17,6 +17,7 @@ settings.load_profile("octavo")
 
 def pytest_addoption(parser):
     parser.addoption("--capability", type=int, help="plan for the GPU as for an older one, such as 75 or 80")
+    parser.addoption("--racecheck", action="store_true", help="skip the cases that run cuBLASLt's or cuDNN's kernels")
 
 
 def pytest_configure(config):
@@ -47,6 +48,25 @@ def poisoned(monkeypatch):
         return tensor
 
     monkeypatch.setattr(_native, "allocate", allocate)
+
+
+@pytest.fixture(autouse=True)
+def own_kernels_only(request, monkeypatch):
+    """compute-sanitizer's racecheck crashes in cuBLASLt's block-scaled kernel, which planning tries out too."""
+    if not request.config.getoption("racecheck"):
+        return
+    plan = _core.plan
+
+    def plan_or_skip(op, options, *arguments):
+        multiplies = op in ("gemm", "linear", "mlp", "multihead_attention", "transformer_layer")
+        if multiplies and "scheme=block" in options and "prefer=octavo" not in options:
+            pytest.skip("plans a block-scaled GEMM")
+        made = plan(op, options, *arguments)
+        if any(step[1] in ("cublaslt", "cudnn") for pass_ in (0, 1) for step in _core.steps(made, pass_)):
+            pytest.skip("runs a library's kernel")
+        return made
+
+    monkeypatch.setattr(_core, "plan", plan_or_skip)
 
 
 @pytest.fixture

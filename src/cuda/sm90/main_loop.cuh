@@ -307,9 +307,10 @@ class Multiplier {
     commit_products();
   }
 
+  // Each lane that has read scales arrives itself, since racecheck does not see the order that a warp's barrier gives.
   __device__ __forceinline__ void release(unsigned stage) const {
     __syncwarp();
-    if (leads_) arrive_here(full_ + 8 * (C::kStages + stage));
+    if (C::kScaled || leads_) arrive_here(full_ + 8 * (C::kStages + stage));
     if (C::kCluster == 2 && leads_) arrive(neighbour_ + 8 * stage);
   }
 
@@ -427,7 +428,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x < C::kStages) {
     init_barrier(shared_address(&shared.full[threadIdx.x]), C::kShort ? 1 + 32 : (C::kScaled ? 2 : 1));
     init_barrier(shared_address(&shared.unshortened[threadIdx.x]), 1);
-    init_barrier(shared_address(&shared.empty[threadIdx.x]), kMultiplyingWarps * C::kCluster);
+    init_barrier(shared_address(&shared.empty[threadIdx.x]), kMultiplyingWarps * (C::kCluster + (C::kScaled ? 31 : 0)));
   }
   publish_barriers();
 
