@@ -62,7 +62,7 @@ def own_kernels_only(request, monkeypatch):
         if multiplies and "scheme=block" in options and "prefer=octavo" not in options:
             pytest.skip("plans a block-scaled GEMM")
         made = plan(op, options, *arguments)
-        if any(step[1] in ("cublaslt", "cudnn") for pass_ in (0, 1) for step in _core.steps(made, pass_)):
+        if any(step[1].startswith(("cublaslt", "cudnn")) for pass_ in (0, 1) for step in _core.steps(made, pass_)):
             pytest.skip("runs a library's kernel")
         return made
 
