@@ -120,9 +120,7 @@ class ParallelTrainer(Trainer):
             layer.set_context_parallel_group(ranks.mesh.get_group("context"), cp_comm_type=ranks.exchange)
         self.call: nn.Module = model
         if not ranks.fsdp:
-            self.call = nn.parallel.DistributedDataParallel(
-                model, process_group=ranks.replicas.get_group(), broadcast_buffers=False
-            )
+            self.call = nn.parallel.DistributedDataParallel(model, process_group=ranks.replicas.get_group())
             return model
         for part in (*layers, model):
             fully_shard(part, mesh=ranks.replicas, reshard_after_forward=True)

@@ -13,7 +13,7 @@ from checks import FP32, NO_DROPOUT, assert_same, each, random, randomize, step
 from parallel_checks import assert_near, dtypes_on, each_size, on_ranks, summed, traffic
 
 each_exchange = each("exchange", ["p2p", "all_gather", "a2a"])
-HEADS, GROUPS, HEAD = 24, 12, 16
+HEAD = 16
 # Slots of 48, 0, 24, 24 and 72 tokens, and 12 more after them. The lengths leave some chunks empty.
 OFFSETS, SUMS, TOKENS = [0, 48, 48, 72, 96, 168], [0, 48, 48, 49, 66, 107], 180
 
@@ -56,6 +56,8 @@ def compare(module, call, width, out_width, layout, exchange, dtype, device):
 
 
 def compare_attention(device, exchange):
+    groups = 2 * dist.get_world_size()
+    heads = 2 * groups
     cases = [
         ("sbhd", "causal", HEAD, {}),
         ("bshd", "no_mask", 2 * HEAD, {}),
@@ -72,15 +74,15 @@ def compare_attention(device, exchange):
         cases.append(("thd", "padding_causal", HEAD, {"window_size": (9, 0)}))
     for dtype in dtypes_on(device):
         for layout, mask, v_size, options in cases:
-            attention = te.DotProductAttention(HEADS, (HEAD, v_size), GROUPS, 0, layout, mask, **options)
+            attention = te.DotProductAttention(heads, (HEAD, v_size), groups, 0, layout, mask, **options)
             randomize(attention.to(device))
-            widths = [HEADS * HEAD, GROUPS * HEAD, GROUPS * v_size]
+            widths = [heads * HEAD, groups * HEAD, groups * v_size]
 
             def call(x, attention=attention, widths=widths, layout=layout):
-                heads = zip(x.split(widths, -1), (HEADS, GROUPS, GROUPS), strict=True)
-                return attention(*[part.unflatten(-1, (count, -1)) for part, count in heads], **lengths(layout, device))
+                parts = zip(x.split(widths, -1), (heads, groups, groups), strict=True)
+                return attention(*[part.unflatten(-1, (count, -1)) for part, count in parts], **lengths(layout, device))
 
-            compare(attention, call, sum(widths), HEADS * v_size, layout, exchange, dtype, device)
+            compare(attention, call, sum(widths), heads * v_size, layout, exchange, dtype, device)
 
 
 @each_size
@@ -90,10 +92,13 @@ def test_attention_matches_one_process(device, size, exchange):
 
 
 def compare_layer(device, exchange):
+    groups = dist.get_world_size()
     for dtype in dtypes_on(device):
         for layout, mask in ("sbhd", "causal"), ("thd", "padding_causal"):
             options = {"kv_channels": HEAD, "attn_input_format": layout, "self_attn_mask_type": mask, **NO_DROPOUT}
-            layer = randomize(te.TransformerLayer(32, 48, HEADS, GROUPS, params_dtype=dtype, device=device, **options))
+            layer = randomize(
+                te.TransformerLayer(32, 48, 2 * groups, groups, params_dtype=dtype, device=device, **options)
+            )
             angles = te.RotaryPositionEmbedding(HEAD)(48).to(device)
             call = functools.partial(layer, rotary_pos_emb=angles, **lengths(layout, device))
             compare(layer, call, 32, 32, layout, exchange, dtype, device)

@@ -67,7 +67,7 @@ class Run:
         else:
             self.mesh = mesh_of(device, dp=layout.dp, cp=layout.cp, tp=layout.tp)
             self.model = self.spread(layout, options)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-2)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-2, foreach=True)
 
     def spread(self, layout, options):
         options |= {"tp_group": self.mesh.get_group("tp"), "sequence_parallel": layout.sequence_parallel}

@@ -43,7 +43,7 @@ class _Boxes(Tensor):
     views: list[tuple[Tensor, list[int]]]
 
     def __new__(cls, shard: Shard, own: Tensor) -> "_Boxes":
-        self = Tensor._make_wrapper_subclass(cls, shard.whole, dtype=own.dtype, device="cpu")
+        self = Tensor._make_wrapper_subclass(cls, shard.whole, dtype=own.dtype, device=torch.device("cpu"))
         self.views = list(shard.views(own.detach()))
         return self
 
@@ -55,7 +55,7 @@ class _Boxes(Tensor):
         raise NotImplementedError(f"{op} on a checkpoint's entry")
 
     def __create_chunk_list__(self) -> list[Any]:
-        from torch.distributed.checkpoint import ChunkStorageMetadata
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
         return [ChunkStorageMetadata(torch.Size(corner), view.shape) for view, corner in self.views]
 
