@@ -1,5 +1,6 @@
 """Context parallelism, on real processes."""
 
+import contextlib
 import functools
 import itertools
 
@@ -9,7 +10,7 @@ import torch.distributed as dist
 
 import octavo.pytorch as te
 import ranks
-from checks import FP32, NO_DROPOUT, assert_same, each, random, randomize, step
+from checks import BF16, FP32, NO_DROPOUT, assert_same, each, planned_capability, random, randomize, step
 from parallel_checks import assert_near, dtypes_on, each_size, on_ranks, summed, traffic
 
 each_exchange = each("exchange", ["p2p", "all_gather", "a2a"])
@@ -101,7 +102,9 @@ def compare_layer(device, exchange):
             )
             angles = te.RotaryPositionEmbedding(HEAD)(48).to(device)
             call = functools.partial(layer, rotary_pos_emb=angles, **lengths(layout, device))
-            compare(layer, call, 32, 32, layout, exchange, dtype, device)
+            # No piece may fall from cuDNN to the slower kernel.
+            with te.strict() if dtype == BF16 and planned_capability() == (9, 0) else contextlib.nullcontext():
+                compare(layer, call, 32, 32, layout, exchange, dtype, device)
 
 
 @each_size
@@ -121,6 +124,7 @@ def rotary(device):
         assert_same(turn(x[mine], **place), turn(x)[mine])
 
 
+@pytest.mark.kernels
 @each_size
 def test_positions_and_their_rotary_angles(device, size):
     on_ranks(size, rotary, device)
@@ -142,6 +146,7 @@ def dropout(device, exchange):
     return out[0] != 0, mine
 
 
+@pytest.mark.kernels
 @each_exchange
 def test_dropout_is_independent_between_ranks_and_the_same_in_both_passes(device, exchange):
     results = on_ranks(2, dropout, device, exchange)

@@ -20,7 +20,7 @@ import ranks
 import test_context_parallel
 import test_data_parallel
 import test_tensor_parallel
-from checks import FP32, assert_same, each, quantized, random
+from checks import FP32, assert_same, each, quantized, random, step
 from octavo.pytorch import _collectives
 from octavo.pytorch.distributed import context_positions, gather_weights_quantized, load_checkpoint, save_checkpoint
 from parallel_checks import RECIPES, assert_near, each_size, mesh_of, on_ranks, own, summed, traffic
@@ -361,6 +361,14 @@ def follows(device, mode, recipe):
     )
 
 
+def graphed(device):
+    model = layer(device, tp_group=dist.group.WORLD, set_parallel_mode=True, sequence_parallel=True)
+    x, dy = (random((16, 2, HIDDEN), FP32, device) for _ in range(2))
+    expected = step(model, x, dy, "current")
+    call = te.make_graphed_callables(model, (torch.zeros_like(x, requires_grad=True),), enabled=True)
+    assert_same(step(model, x, dy, "current", call), expected)
+
+
 NCCL_CASES = {
     "tensor": (test_tensor_parallel.compare_layer, test_tensor_parallel.LAYERS["llama"], "current"),
     "codes": (test_tensor_parallel.compare_bits, "delayed"),
@@ -370,6 +378,7 @@ NCCL_CASES = {
     "a2a": (test_context_parallel.compare_layer, "a2a"),
     "fsdp": (test_data_parallel.gathered_bytes, "current"),
     "run": (follows, "ring", "delayed"),
+    "graph": (graphed,),
 }
 
 

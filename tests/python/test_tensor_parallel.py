@@ -117,6 +117,7 @@ def compare_bits(device, recipe):
                     assert_same(actual[name], expected[name])
 
 
+@pytest.mark.kernels
 @each("recipe", GATHERED)
 def test_gathered_operands_have_the_bits_of_one_device(device, recipe):
     on_ranks(2 if device == "cuda" else 3, compare_bits, device, recipe)
@@ -289,6 +290,7 @@ def cross_entropy(device):
     assert_near(heads[1], {name: value if name in "xy" else own(value) for name, value in heads[0].items()}, FP32)
 
 
+@pytest.mark.kernels
 @each_size
 def test_cross_entropy_over_a_shared_vocabulary(device, size):
     on_ranks(size, cross_entropy, device)
