@@ -24,6 +24,7 @@ RECIPES = {
     "nvfp4": recipes.NVFP4BlockScaling(disable_stochastic_rounding=True),
 }
 each_size = pytest.mark.parametrize("size", [2, 3, 4])
+each_size_of_kernels = pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.kernels), 3, 4])
 
 
 def on_ranks(size, function, device, *arguments, **options):

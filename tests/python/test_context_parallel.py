@@ -11,7 +11,7 @@ import torch.distributed as dist
 import octavo.pytorch as te
 import ranks
 from checks import BF16, FP32, NO_DROPOUT, assert_same, each, planned_capability, random, randomize, step
-from parallel_checks import assert_near, dtypes_on, each_size, on_ranks, summed, traffic
+from parallel_checks import assert_near, dtypes_on, each_size, each_size_of_kernels, on_ranks, summed, traffic
 
 each_exchange = each("exchange", ["p2p", "all_gather", "a2a"])
 HEAD = 16
@@ -124,8 +124,7 @@ def rotary(device):
         assert_same(turn(x[mine], **place), turn(x)[mine])
 
 
-@pytest.mark.kernels
-@each_size
+@each_size_of_kernels
 def test_positions_and_their_rotary_angles(device, size):
     on_ranks(size, rotary, device)
 
@@ -146,8 +145,7 @@ def dropout(device, exchange):
     return out[0] != 0, mine
 
 
-@pytest.mark.kernels
-@each_exchange
+@each("exchange", [pytest.param("p2p", marks=pytest.mark.kernels), "all_gather", "a2a"])
 def test_dropout_is_independent_between_ranks_and_the_same_in_both_passes(device, exchange):
     results = on_ranks(2, dropout, device, exchange)
     pieces = [kept[:, head, keys] for kept, _ in results for _, keys in results for head in range(2)]

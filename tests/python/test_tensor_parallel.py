@@ -12,7 +12,17 @@ import octavo.pytorch as te
 import ranks
 from checks import BF16, FP32, NO_DROPOUT, assert_same, each, quantized, random, randomize, step
 from octavo import recipe as recipes
-from parallel_checks import RECIPES, assert_near, dtypes_on, each_size, on_ranks, own, summed, traffic
+from parallel_checks import (
+    RECIPES,
+    assert_near,
+    dtypes_on,
+    each_size,
+    each_size_of_kernels,
+    on_ranks,
+    own,
+    summed,
+    traffic,
+)
 
 HIDDEN, FFN, HEADS, GROUPS, HEAD = 32, 48, 24, 12, 8
 LAYERS = {
@@ -117,8 +127,7 @@ def compare_bits(device, recipe):
                     assert_same(actual[name], expected[name])
 
 
-@pytest.mark.kernels
-@each("recipe", GATHERED)
+@each("recipe", [pytest.param(name, marks=pytest.mark.kernels if name == "current" else ()) for name in GATHERED])
 def test_gathered_operands_have_the_bits_of_one_device(device, recipe):
     on_ranks(2 if device == "cuda" else 3, compare_bits, device, recipe)
 
@@ -290,8 +299,7 @@ def cross_entropy(device):
     assert_near(heads[1], {name: value if name in "xy" else own(value) for name, value in heads[0].items()}, FP32)
 
 
-@pytest.mark.kernels
-@each_size
+@each_size_of_kernels
 def test_cross_entropy_over_a_shared_vocabulary(device, size):
     on_ranks(size, cross_entropy, device)
 
