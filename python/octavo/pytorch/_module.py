@@ -69,7 +69,7 @@ class Module(nn.Module):
         ranks = 1 if group is None else group.ranks
         _checks.require(tp_group is None or ranks == self.tp_size, self, "tp_group", f"of {self.tp_size} ranks", ranks)
         for part in self.modules():
-            if isinstance(part, Module) and part._split is not None:
+            if isinstance(part, Module) and part._split is not None and part.tp_size == ranks and group is not None:
                 part._split.group = group
 
     def _mark_parameters(self) -> None:
