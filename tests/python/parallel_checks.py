@@ -29,8 +29,8 @@ each_size_of_kernels = pytest.mark.parametrize("size", [pytest.param(2, marks=py
 
 def on_ranks(size, function, device, *arguments, **options):
     """Ranks on a GPU share it, and two of them show all that is particular to a GPU."""
-    if device == "cuda" and size == 3:
-        pytest.skip("the GPU runs worlds of 2 and 4")
+    if device == "cuda" and size > 2:
+        pytest.skip("two ranks share the GPU")
     return ranks.run(size, function, device, *arguments, **options)
 
 

@@ -29,10 +29,7 @@ import torch.distributed as dist
 # Ranks are forked from one process that has imported these, which takes seconds, and has never touched CUDA.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    [
-        *(f"torch.distributed.{name}" for name in ("checkpoint", "fsdp", "pipelining", "tensor")),
-        *("torch._dynamo", "torch._inductor.compile_fx", "pytest"),
-    ]
+    ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "torch.distributed.tensor", "pytest"]
 )
 _worlds = {}
 

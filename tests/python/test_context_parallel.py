@@ -73,8 +73,9 @@ def compare_attention(device, exchange):
         ]
     if exchange == "a2a":
         cases.append(("thd", "padding_causal", HEAD, {"window_size": (9, 0)}))
-    for dtype in dtypes_on(device):
-        for layout, mask, v_size, options in cases:
+    for layout, mask, v_size, options in cases:
+        # Each new shape takes cuDNN a second, and the layer's test has the usual ones.
+        for dtype in dtypes_on(device) if exchange == "all_gather" and "window_size" in options else [FP32]:
             attention = te.DotProductAttention(heads, (HEAD, v_size), groups, 0, layout, mask, **options)
             randomize(attention.to(device))
             widths = [heads * HEAD, groups * HEAD, groups * v_size]

@@ -160,8 +160,8 @@ def train_and_save(device, layout, recipe, folder, load):
 
 @each("recipe", ["plain", "delayed"])
 def test_a_checkpoint_moves_between_layouts(device, recipe, tmp_path):
-    found = on_ranks(4, train_and_save, device, layouts(4)["fsdp,tensor"], recipe, tmp_path, False)[0]
-    size = 2 if device == "cuda" else 3
+    first, size = (2, 2) if device == "cuda" else (4, 3)
+    found = on_ranks(first, train_and_save, device, layouts(first)["fsdp,tensor"], recipe, tmp_path, False)[0]
     for mode in ("sequence", "fsdp"):
         found += on_ranks(size, train_and_save, device, layouts(size)[mode], recipe, tmp_path, True)[0]
     found += train_and_save(device, None, recipe, tmp_path, True)
@@ -171,7 +171,7 @@ def test_a_checkpoint_moves_between_layouts(device, recipe, tmp_path):
 
 
 def resume(device, folder, last, killed_at=None):
-    run = Run(device, layouts(4)["fsdp,tensor"], "delayed", hidden_dropout=0.1)
+    run = Run(device, layouts(dist.get_world_size())["fsdp,tensor"], "delayed", hidden_dropout=0.1)
     generator = torch.cuda if device == "cuda" else torch
     first, found = 0, []
     if Path(folder).exists():
@@ -190,12 +190,13 @@ def resume(device, folder, last, killed_at=None):
 
 
 def test_a_run_killed_while_saving_resumes_bit_for_bit(device, tmp_path):
-    expected = on_ranks(4, resume, device, tmp_path / "whole", 6)
+    size = 2 if device == "cuda" else 4
+    expected = on_ranks(size, resume, device, tmp_path / "whole", 6)
     with pytest.raises(ranks.RankError):
-        on_ranks(4, resume, device, tmp_path / "killed", 6, killed_at=4)
+        on_ranks(size, resume, device, tmp_path / "killed", 6, killed_at=4)
     assert list((tmp_path / "killed" / "step-4").iterdir())
     for (first, *actual), (_, *results) in zip(
-        on_ranks(4, resume, device, tmp_path / "killed", 6), expected, strict=True
+        on_ranks(size, resume, device, tmp_path / "killed", 6), expected, strict=True
     ):
         assert first == 2
         assert "layernorm_mlp._extra_state" in actual[1]

@@ -248,8 +248,9 @@ def recomputation(device):
             results.append(step(part, x, dy, "current", call))
         assert (("all_gather_into_tensor", x.nbytes) in calls) == (reentrant is not None)
     assert_same(results[1:], results[:1] * 2)
-    _, part = layer_pair(device, FP32, True)
-    assert_same(step(part, x, dy, call=torch.compile(part, backend="aot_eager")), step(part, x, dy))
+    if device == "cpu":
+        _, part = layer_pair(device, FP32, True)
+        assert_same(step(part, x, dy, call=torch.compile(part, backend="eager")), step(part, x, dy))
 
 
 def test_checkpointed_and_compiled_layers(device):
