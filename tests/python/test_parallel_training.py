@@ -18,7 +18,6 @@ from torch.distributed.fsdp import fully_shard
 import octavo.pytorch as te
 import ranks
 import test_context_parallel
-import test_data_parallel
 import test_tensor_parallel
 from checks import FP32, assert_same, each, quantized, random, step
 from octavo.pytorch import _collectives
@@ -377,7 +376,7 @@ NCCL_CASES = {
     "vocabulary": (test_tensor_parallel.cross_entropy,),
     "all_gather": (test_context_parallel.compare_layer, "all_gather"),
     "a2a": (test_context_parallel.compare_layer, "a2a"),
-    "fsdp": (test_data_parallel.gathered_bytes, "current"),
+    "fsdp": (follows, "fsdp,tensor", "current"),
     "run": (follows, "ring", "delayed"),
     "graph": (graphed,),
 }
@@ -386,4 +385,4 @@ NCCL_CASES = {
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="NCCL needs a GPU")
 @each("case", NCCL_CASES)
 def test_one_rank_through_nccl_on_cuda(case):
-    assert ranks.run(1, through_nccl, *NCCL_CASES[case], backend="nccl")[0] > 0
+    assert ranks.run(1, through_nccl, *NCCL_CASES[case], backend="nccl", timeout=60)[0] > 0

@@ -112,7 +112,7 @@ def compare_bits(device, recipe):
     for tokens in (256, 5, 0):
         x, dy = random((tokens * size, 200), BF16, device), random((tokens * size, 200), BF16, device)
         x[:tokens] *= 100  # so that the ranks' own amaxes are far apart
-        dy[:tokens] = 0
+        dy[tokens : 2 * tokens] = 0
         common = {"params_dtype": BF16, "device": device, "bias": False}
         options = {"tp_group": dist.group.WORLD, "sequence_parallel": True, **common}
         column = te.LayerNormLinear(200, 200 * size, parallel_mode="column", **options)
