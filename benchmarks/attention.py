@@ -71,12 +71,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     device = parser.parse_args().device
-    attentions = contenders()
-    for name, attention in attentions.items():
-        lengths = range(100, 1100, 200 if name == "pytorch" else 10) if device == "cuda" else range(2, 5)
-        new_lengths(name, attention, lengths, device)
+    attentions, varying = contenders(), contenders()["octavo"]
+    for name, attention, step in ("pytorch", baseline, 50), ("octavo", varying, 3):
+        new_lengths(name, attention, range(600, 1000, step) if device == "cuda" else range(2, 8), device)
     for batch, length in SHAPES if device == "cuda" else [(1, 16)]:
-        steady(attentions, batch, length, device)
+        steady(attentions | {"octavo, varying lengths": varying}, batch, length, device)
 
 
 if __name__ == "__main__":

@@ -143,6 +143,7 @@ AttentionSpec read_attention(Call& call, const std::string& block, const Sequenc
                      .second_stream = !block.empty(),
                      .deterministic = options.flag(within(block, "deterministic")),
                      .fp8 = options.flag("fp8_dpa") && !options.flag("calibrate"),
+                     .varying_lengths = options.flag(within(block, "varying_lengths")),
                      .differentiable = call.differentiable()};
   if (const std::string key = within(block, "softmax_scale"); options.has(key)) {
     spec.scale = static_cast<float>(options.real(key, -kLargestFloat, kLargestFloat));

@@ -60,6 +60,7 @@ struct AttentionProblem {
   float bias_scale;
   ScoreStrides bias, hidden;
   int64_t slope_batch_stride;
+  bool as_packed;  // lines follow one another in memory, and cuDNN takes them as packed sequences
 
   [[nodiscard]] OCTAVO_PORTABLE bool is_packed() const { return lengths == Lengths::kPacked; }
   [[nodiscard]] OCTAVO_PORTABLE int64_t group_of(int64_t head) const { return head / (heads / groups); }

@@ -115,19 +115,22 @@ struct CudnnSequencesArgs {
   OCTAVO_PORTABLE void apply(int64_t b, int lane, int /*lanes*/) const {
     if (lane != 0) return;
     const bool real = b < problem.batch;
-    const Span queries = query_spans[real ? b : problem.batch - 1], keys = key_spans[real ? b : problem.batch - 1];
+    const int64_t line = real ? b : problem.batch - 1;
+    const Span queries = TokenMap{query_spans, problem.batch, problem.queries, false}.span(line);
+    const Span keys = TokenMap{key_spans, problem.batch, problem.keys, false}.span(line);
+    const bool packed = problem.is_packed() || problem.as_packed;
     const bool works = real && queries.length > 0 && keys.length > 0;
-    const int32_t idle = problem.is_packed() ? 0 : 1;
+    const int32_t idle = packed ? 0 : 1;
     sequences.lengths[0][b] = works ? queries.length : idle;
     sequences.lengths[1][b] = works ? keys.length : idle;
-    if (!problem.is_packed()) return;
+    if (!packed) return;
     const int64_t query = queries.start + (real ? 0 : greater(queries.length, 0));
     const int64_t key = keys.start + (real ? 0 : greater(keys.length, 0));
-    sequences.offsets[0][b] = query * problem.q.position;
-    sequences.offsets[1][b] = key * problem.k.position;
-    sequences.offsets[2][b] = key * problem.v.position;
-    sequences.offsets[3][b] = query * problem.o.position;
-    sequences.offsets[4][b] = query * problem.rows.position;
+    sequences.offsets[0][b] = problem.q.at(line, query, 0);
+    sequences.offsets[1][b] = problem.k.at(line, key, 0);
+    sequences.offsets[2][b] = problem.v.at(line, key, 0);
+    sequences.offsets[3][b] = problem.o.at(line, query, 0);
+    sequences.offsets[4][b] = problem.rows.at(line, query, 0);
   }
 };
 

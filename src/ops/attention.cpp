@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 
 #include "kernels/attention_rows.h"
 #include "ops/attention_choice.h"
@@ -22,6 +23,13 @@ ScoreStrides broadcast_strides(const Tensor& scores) {
   if (!scores) return {};
   auto stride = [&](size_t axis) { return scores.shape[axis] == 1 ? 0 : scores.strides[axis]; };
   return {stride(0), stride(1), stride(2), stride(3)};
+}
+
+bool is_aligned(const Tensor& heads) { return heads.has_aligned_rows() && std::ranges::count(heads.strides, 0) == 0; }
+
+// Whether each line begins where the one before ends.
+bool is_packable(const Tensor& heads) {
+  return is_aligned(heads) && (heads.shape[0] == 1 || heads.strides[0] == heads.shape[1] * heads.strides[1]);
 }
 
 // A bound that hides no key is dropped, which lets more calls take cuDNN's plain kernels.
@@ -55,7 +63,8 @@ void bind_cudnn_sequences(Builder& builder, const AttentionSpec& spec, Kernel<Ar
     }
   };
   pass_on(lists->sequences.lengths, kernel->cudnn.sequences.lengths, DType::kInt32);
-  if (spec.queries.packed) pass_on(lists->sequences.offsets, kernel->cudnn.sequences.offsets, DType::kInt64);
+  if (spec.queries.packed || kernel->problem.as_packed)
+    pass_on(lists->sequences.offsets, kernel->cudnn.sequences.offsets, DType::kInt64);
   lists.record(builder, "cudnn_sequences");
 }
 
@@ -66,9 +75,19 @@ Attention::Attention(Builder& builder, AttentionSpec spec, Heads inputs, Tensor 
       spec_(std::move(spec)),
       inputs_(std::move(inputs)),
       gradients_(std::move(gradients)),
-      output_(std::move(output)),
-      lse_(per_row()) {
+      output_(std::move(output)) {
   if (spec_.fp8) quantize_inputs();
+  describe(false);
+  if (builder.target().is_cuda()) {
+    if (!spec_.varying_lengths || !try_as_packed()) choose();
+  } else if (spec_.fp8) {
+    choices_[OCTAVO_FORWARD].refusal = emulation_refusal(problem_, "the CPU has no tensor cores");
+  }
+}
+
+void Attention::describe(bool as_packed) {
+  problem_.as_packed = as_packed;
+  lse_ = per_row();
   const Shape& q = inputs_.q.shape;
   const Shape& v = inputs_.v.shape;
   const bool packed = spec_.queries.packed;
@@ -100,17 +119,41 @@ Attention::Attention(Builder& builder, AttentionSpec spec, Heads inputs, Tensor 
               .bias_scale = spec_.bias_before_scale ? scale : 1,
               .bias = broadcast_strides(spec_.bias),
               .hidden = broadcast_strides(spec_.hidden),
-              .slope_batch_stride = spec_.slopes.rank() == 2 ? q[2] : 0};
-  if (!builder.target().is_cuda()) {
-    if (spec_.fp8) choices_[OCTAVO_FORWARD].refusal = emulation_refusal(problem_, "the CPU has no tensor cores");
-    return;
-  }
+              .slope_batch_stride = spec_.slopes.rank() == 2 ? q[2] : 0,
+              .as_packed = as_packed};
+}
+
+void Attention::choose() {
   const std::array tensors{&inputs_.q, &inputs_.k, &inputs_.v, &output_, &gradients_.q, &gradients_.k, &gradients_.v};
-  const bool aligned = std::ranges::all_of(tensors, [](const Tensor* tensor) {
-    return tensor->has_aligned_rows() && std::ranges::count(tensor->strides, 0) == 0;
-  });
+  const bool aligned = std::ranges::all_of(tensors, [](const Tensor* tensor) { return is_aligned(*tensor); });
   const AttentionProblem of_codes = spec_.fp8 ? problem_of_codes() : problem_;
-  choices_ = choose_attention(builder.target(), spec_, problem_, aligned, spec_.fp8 ? &of_codes : nullptr);
+  choices_ = choose_attention(builder_.target(), spec_, problem_, aligned, spec_.fp8 ? &of_codes : nullptr);
+}
+
+// Copies that end up unread are dropped with their steps.
+bool Attention::try_as_packed() {
+  if (!can_take_as_packed(builder_.target(), spec_, problem_)) return false;
+  const std::tuple before(inputs_, gradients_, output_);
+  auto like = [&](const Tensor& tensor) { return builder_.temporary(tensor.dtype, tensor.shape); };
+  auto fit = [&](Tensor& input, Tensor& gradient, Tensor& destination) {
+    // cuDNN wants packed gradients laid out like their inputs.
+    if (is_packable(input) && is_packable(gradient) && input.strides[1] == gradient.strides[1]) return;
+    input = duplicate(builder_, input, input.dtype);
+    destination = std::exchange(gradient, like(gradient));
+  };
+  fit(inputs_.q, gradients_.q, destinations_.q);
+  fit(inputs_.k, gradients_.k, destinations_.k);
+  fit(inputs_.v, gradients_.v, destinations_.v);
+  if (!is_packable(output_)) output_destination_ = std::exchange(output_, like(output_));
+  describe(true);
+  choose();
+  const bool needs_backward = spec_.differentiable && !spec_.deterministic;
+  if (choices_[OCTAVO_FORWARD].attention && (choices_[OCTAVO_BACKWARD].attention || !needs_backward)) return true;
+  std::tie(inputs_, gradients_, output_) = before;
+  output_destination_ = {};
+  destinations_ = {};
+  describe(false);
+  return false;
 }
 
 void Attention::quantize_inputs() {
@@ -162,7 +205,7 @@ void Attention::forward_on_codes() {
 // [lines, positions, heads, 1], laid out as cuDNN wants its statistics.
 Tensor Attention::per_row() {
   const Shape& q = inputs_.q.shape;
-  if (spec_.queries.packed) return builder_.temporary(DType::kFloat32, {q[0], q[1], q[2], 1});
+  if (spec_.queries.packed || problem_.as_packed) return builder_.temporary(DType::kFloat32, {q[0], q[1], q[2], 1});
   return builder_.temporary(DType::kFloat32, {q[0], q[2], q[1], 1}).swap_axes(1, 2);
 }
 
@@ -188,7 +231,7 @@ void Attention::record(Kernel<Args>& kernel, octavo_pass pass) {
     kernel->cudnn.attention = choice.attention;
     kernel->cudnn.second_stream = spec_.second_stream;
     kernel.update(kernel->cudnn.workspace, builder_.temporary(DType::kUInt8, {choice.workspace_bytes}));
-    if (spec_.queries.spans) bind_cudnn_sequences(builder_, spec_, kernel);
+    if (spec_.queries.spans || problem_.as_packed) bind_cudnn_sequences(builder_, spec_, kernel);
   }
   kernel.record(builder_, pass == OCTAVO_FORWARD ? "attention" : "attention_backward",
                 choice.attention ? (is_fp8(problem_.dtype) ? "cudnn fp8" : "cudnn") : "octavo", choice.refusal);
@@ -244,6 +287,7 @@ Tensor Attention::forward() {
   }
   fill_padding(false, {{output_, 0}, {lse_, kPaddingLse}, {maxima, -kInfinity}});
   if (spec_.sink) add_sinks();
+  if (output_destination_) copy(builder_, output_, output_destination_);
   return maxima ? per_head("max_logits", maxima, {}) : maxima;
 }
 
@@ -267,7 +311,11 @@ Tensor Attention::bias_gradient(const Tensor& output_gradient, const Tensor& del
   return parts.rows() == 1 ? parts : sum_rows(builder_, parts, DType::kFloat32);
 }
 
-Attention::Gradients Attention::backward(const Tensor& output_gradient) {
+Attention::Gradients Attention::backward(Tensor output_gradient) {
+  if (output_destination_) {  // the caller keeps that anyway
+    output_ = duplicate(builder_, output_destination_, output_.dtype);
+    output_gradient = duplicate(builder_, output_gradient, output_.dtype);
+  }
   if (spec_.fp8) decode_inputs();
   const Tensor deltas = per_row();
   Kernel<DeltasArgs> sums;
@@ -295,11 +343,9 @@ Attention::Gradients Attention::backward(const Tensor& output_gradient) {
     fill_padding(false, {{gradients_.q, 0}});
     fill_padding(true, {{gradients_.k, 0}, {gradients_.v, 0}});
   }
-  if (destinations_.q) {
-    copy(builder_, gradients_.q, destinations_.q);
-    copy(builder_, gradients_.k, destinations_.k);
-    copy(builder_, gradients_.v, destinations_.v);
-  }
+  if (destinations_.q) copy(builder_, gradients_.q, destinations_.q);
+  if (destinations_.k) copy(builder_, gradients_.k, destinations_.k);
+  if (destinations_.v) copy(builder_, gradients_.v, destinations_.v);
   return {spec_.bias ? bias_gradient(output_gradient, deltas) : Tensor{},
           spec_.sinks ? per_head("sink_gradient", deltas, spec_.sinks) : Tensor{}};
 }

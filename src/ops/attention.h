@@ -27,7 +27,8 @@ struct AttentionSpec {
   bool second_stream = false;  // another attention of this plan draws from the same seed
   bool deterministic = false;
   bool fp8 = false;  // q, k and v are cast to E4M3, and kept so; the backward pass works on their decoded values
-  bool differentiable = true;  // false spares the planning of cuDNN's backward pass
+  bool varying_lengths = false;  // later calls will have other lengths, which should not each build a cuDNN graph
+  bool differentiable = true;    // false spares the planning of cuDNN's backward pass
 
   [[nodiscard]] bool has_same_lengths() const { return queries.spans.buffer == keys.spans.buffer; }
 };
@@ -50,12 +51,16 @@ class Attention {
   // Returns each head's largest score in FP32, if the spec asks for it.
   Tensor forward();
   // `output_gradient` has the strides of the output.
-  Gradients backward(const Tensor& output_gradient);
+  Gradients backward(Tensor output_gradient);
   // FP32 [lines, positions, heads, 1]: what forward() writes and backward() reads, besides the output.
   [[nodiscard]] const Tensor& lse() const { return lse_; }
 
  private:
   Tensor per_row();
+  void describe(bool as_packed);
+  void choose();
+  // Lays the lines out as packed sequences, unless that would cost a pass its cuDNN kernel.
+  bool try_as_packed();
   void quantize_inputs();
   void decode_inputs();
   // The forward pass's problem, with codes for q, k, v and the output.
@@ -77,7 +82,9 @@ class Attention {
   Tensor output_, lse_;
   std::vector<QuantizedHeads> quantized_;  // q, k and v, or none
   Tensor output_codes_;
-  Heads destinations_;  // of the gradients, if those must first be laid out like the decoded inputs
+  // Where the output and the gradients belong, if the kernels write them in another layout first.
+  Tensor output_destination_;
+  Heads destinations_;
   AttentionProblem problem_{};
   std::array<CudnnChoice, 2> choices_;
 };

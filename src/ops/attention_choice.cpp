@@ -27,6 +27,12 @@ std::string_view heads_refusal(const Target& target, const AttentionProblem& pro
   return "";
 }
 
+std::string_view packed_refusal(const Target& target, const AttentionProblem& problem) {
+  if (target.capability < 90 || target.capability >= 120) return "cuDNN's packed rows need compute capability 9 to 11";
+  if (problem.qk_size % 16 != 0 || problem.v_size % 16 != 0) return "cuDNN needs packed head sizes in multiples of 16";
+  return "";
+}
+
 std::string_view lengths_refusal(const Target& target, const AttentionSpec& spec, const AttentionProblem& problem) {
   const Band& band = problem.band;
   if (problem.lengths == Lengths::kFull) {
@@ -38,9 +44,7 @@ std::string_view lengths_refusal(const Target& target, const AttentionSpec& spec
   if (problem.lengths == Lengths::kPadded) {
     return problem.queries == 1 || problem.keys == 1 ? "cuDNN's padding mask is not used on one position" : "";
   }
-  if (target.capability < 90 || target.capability >= 120) return "cuDNN's packed rows need compute capability 9 to 11";
-  if (problem.qk_size % 16 != 0 || problem.v_size % 16 != 0) return "cuDNN needs packed head sizes in multiples of 16";
-  return "";
+  return packed_refusal(target, problem);
 }
 
 std::string_view terms_refusal(const AttentionSpec& spec, const AttentionProblem& problem) {
@@ -94,11 +98,26 @@ std::string emulation_refusal(const AttentionProblem& problem, const std::string
 
 AttentionProblem graph_problem(const AttentionProblem& problem) {
   AttentionProblem rounded = problem;
-  if (!problem.is_packed()) return rounded;
-  rounded.batch = bucket(problem.batch, 32, 512);
-  rounded.queries = bucket(problem.queries, 1024, 16384);
-  rounded.keys = bucket(problem.keys, 1024, 16384);
+  if (problem.as_packed) {
+    rounded.lengths = Lengths::kPacked;
+    rounded.queries *= problem.batch;
+    rounded.keys *= problem.batch;
+    rounded.band.shift = 0;
+    for (HeadStrides* strides :
+         {&rounded.q, &rounded.k, &rounded.v, &rounded.o, &rounded.dq, &rounded.dk, &rounded.dv}) {
+      strides->batch = 0;
+    }
+  }
+  if (!rounded.is_packed()) return rounded;
+  rounded.batch = bucket(rounded.batch, 32, 512);
+  rounded.queries = bucket(rounded.queries, 1024, 16384);
+  rounded.keys = bucket(rounded.keys, 1024, 16384);
   return rounded;
+}
+
+bool can_take_as_packed(const Target& target, const AttentionSpec& spec, const AttentionProblem& problem) {
+  return !problem.is_packed() && !spec.fp8 && !spec.bias && !(problem.band.is_bounded() && problem.band.shift != 0) &&
+         packed_refusal(target, problem).empty();
 }
 
 std::array<CudnnChoice, 2> choose_attention(const Target& target, const AttentionSpec& spec,

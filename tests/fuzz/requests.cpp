@@ -390,7 +390,8 @@ class Generator {
     if (rarely()) option(prefix + "softmax_scale", {"0", "-1", "3e38"});
     rate(prefix + "attention_dropout");
     flags("", {"fp8_dpa"});
-    flags(prefix, {"bottom_right", "deterministic", "alibi", "off_by_one", "pre_scale_bias", "max_logits"});
+    flags(prefix,
+          {"bottom_right", "deterministic", "alibi", "off_by_one", "pre_scale_bias", "max_logits", "varying_lengths"});
     if (rarely()) operand(prefix + "attention_bias", {maybe() ? 1 : batch_, maybe() ? 1 : heads, queries, keys});
     if (rarely()) add(prefix + "attention_mask", kBool, {maybe() ? 1 : batch_, 1, queries, keys});
     if (rarely()) add(prefix + "alibi_slopes", kFloat32, {heads});

@@ -59,14 +59,6 @@ def test_a_causal_mask_cuts_a_window_at_the_diagonal(device):
     check(module, attention(window_size=(5, 0)), heads(FP32, device, 20, 20, 16))
 
 
-@each("layout", ["sbhd", "bshd"])
-def test_lengths_and_batches_that_change_on_every_step(device, layout):
-    """On a GPU these share the kernels that cuDNN compiled for the first."""
-    module = te.DotProductAttention(4, 64, num_gqa_groups=2, qkv_format=layout)
-    for length, batch in (40, 2), (128, 1), (3, 3), (193, 2), (64, 2):
-        check(module, attention(qkv_format=layout), heads(BF16, device, length, length, 64, batch=batch, layout=layout))
-
-
 @each("mask", [MASKS[0], MASKS[5]])
 def test_arguments_of_forward_override_the_constructor(device, mask):
     module = partial(te.DotProductAttention(4, 16, num_gqa_groups=2), qkv_format="bshd", **mask)

@@ -375,9 +375,10 @@ def test_a_cuda_graph_outlives_the_caches():
     gc.collect()
     with torch.cuda.graph(graph):
         y = attention(q, q, q)
-    other, norm = te.DotProductAttention(1, 64), te.RMSNorm(1, device="cpu")
-    for length in range(2, 300):  # more than the caches hold, of cuDNN's graphs and of plans
-        other(*torch.ones(3, length, 1, 1, 64, dtype=BF16, device="cuda"))
+    norm, ones = te.RMSNorm(1, device="cpu"), torch.ones(310, 1, 1, 8, dtype=BF16, device="cuda")
+    # More than the caches hold. cuDNN refuses a window over fewer keys than queries, which fills its cache quickly.
+    for keys in range(10, 310):
+        te.DotProductAttention(1, 8, window_size=(3, 0))(ones[: keys + 1], ones[:keys], ones[:keys])
     for rows in range(2100):
         norm(torch.ones(rows, 1))
     gc.collect()

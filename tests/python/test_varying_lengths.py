@@ -1,0 +1,89 @@
+"""Lengths that change on every step. On a GPU, cuDNN then takes the lines of a batch as packed sequences."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import octavo.pytorch as te
+import reference
+from checks import BF16, LLAMA, NO_DROPOUT, assert_same, build, check, each, leaf, planned_capability, random, step
+from octavo.pytorch import _shapes
+from test_attention import attention, heads
+
+
+@pytest.fixture
+def varying(monkeypatch):
+    monkeypatch.setattr(_shapes, "_OWN_GRAPHS", 0)
+
+
+def can_share(device):
+    return device == "cuda" and (9, 0) <= planned_capability() < (12, 0)
+
+
+def shares(module, *inputs, **keywords):
+    return any(step.name == "cudnn_sequences" for step in te.explain(module, *inputs, **keywords))
+
+
+@each("layout", ["sbhd", "bshd"])
+def test_lengths_and_batches(device, varying, layout):
+    module = te.DotProductAttention(4, 64, num_gqa_groups=2, qkv_format=layout)
+    for length, batch in (40, 2), (128, 1), (3, 3), (193, 2):
+        inputs = heads(BF16, device, length, length, 64, batch=batch, layout=layout)
+        check(module, attention(qkv_format=layout), inputs)
+        assert shares(module, *inputs.values()) == can_share(device)
+
+
+@each(
+    "queries,keys,mask",
+    [
+        (19, 133, {"attn_mask_type": "causal"}),
+        (75, 20, {"attn_mask_type": "causal"}),
+        (1, 70, {"attn_mask_type": "causal_bottom_right"}),
+        (19, 70, {"attn_mask_type": "causal_bottom_right"}),
+        (70, 70, {"attn_mask_type": "causal", "window_size": (9, 0)}),
+        (75, 20, {"attn_mask_type": "causal", "window_size": (9, 0)}),
+    ],
+)
+def test_masks(device, varying, queries, keys, mask):
+    check(te.DotProductAttention(4, 64, 2, **mask), attention(**mask), heads(BF16, device, queries, keys, 64))
+
+
+@each("layout", ["sbhd", "bshd"])
+def test_padding_and_sinks(device, varying, layout):
+    module = te.DotProductAttention(4, 64, 2, 0.0, layout, "padding_causal", softmax_type="off-by-one")
+    padding = (torch.arange(140) >= torch.tensor([140, 0, 37])[:, None])[:, None, None]
+    terms, sinks = reference.hiding(padding | padding.mT), torch.zeros(4, dtype=torch.float64)
+    inputs = heads(BF16, device, 140, 140, 64, batch=3, layout=layout)
+    check(
+        partial(module, attention_mask=padding.to(device)),
+        attention(qkv_format=layout, terms=terms, sinks=sinks),
+        inputs,
+    )
+
+
+@each("options", [{"num_gqa_groups": 2}, LLAMA | {"qkv_weight_interleaved": False}])
+def test_a_layer_gives_the_results_of_its_own_graphs(device, monkeypatch, options):
+    layer = build(te.TransformerLayer, 64, 64, 4, kv_channels=64, dtype=BF16, device=device, **options, **NO_DROPOUT)
+    x, dy = random((2, 9, 11, 64), BF16, device)
+    expected = step(copy.deepcopy(layer), x, dy)
+    monkeypatch.setattr(_shapes, "_OWN_GRAPHS", 0)
+    assert shares(layer, x) == can_share(device)
+    for name, value in step(layer, x, dy).items():
+        if not name.endswith("key_bias"):  # zero, but for rounding
+            assert (value - expected[name]).float().norm() <= 2**-6 * expected[name].float().norm(), name
+
+
+def test_a_shape_keeps_its_way_so_that_a_checkpoint_draws_the_same_dropout(device, monkeypatch):
+    monkeypatch.setattr(_shapes, "_OWN_GRAPHS", 1)
+    module = te.DotProductAttention(4, 64, attention_dropout=0.5)
+    inputs = [leaf((length, 2, 4, 64), BF16, device) for length in (16, 24, 32)]
+
+    def gradients(call):
+        torch.manual_seed(1)
+        return torch.autograd.grad(sum(call(x, x, x).square().sum() for x in inputs), inputs)
+
+    assert_same(gradients(partial(checkpoint, module, use_reentrant=False)), gradients(module))
+    assert [shares(module, x, x, x) for x in inputs] == [False, can_share(device), can_share(device)]
