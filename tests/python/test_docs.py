@@ -14,7 +14,7 @@ import octavo.recipe
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-REFERENCE = {"api", "distributed", "experts", "jax", "models", "optimizers"}
+REFERENCE = {"api", "distributed", "experts", "inference", "inspect", "jax", "models", "onnx", "optimizers", "shim"}
 
 
 def examples(page):
