@@ -15,6 +15,7 @@ from octavo.pytorch._module import Device, Module
 from octavo.pytorch._parallel import ContextSplit, Cut, Spread
 from octavo.pytorch._quantized_tensor import QuantizedTensor
 from octavo.pytorch._request import Request, RngTracker
+from octavo.pytorch._shapes import Shapes
 
 Window = tuple[int, int] | None
 
@@ -115,6 +116,7 @@ class DotProductAttention(Module):
         self.layer_number = layer_number or 1
         self.get_rng_state_tracker = get_rng_state_tracker
         self._warned_of_mask = False
+        self._shapes = Shapes()
         _checks.one_of(self, "qkv_format", qkv_format, ("sbhd", "bshd", "thd"))
         self._band_options("", attn_mask_type, window_size, bottom_right_diagonal)
         self._place(None)
@@ -250,8 +252,12 @@ class DotProductAttention(Module):
             request.options.append(prefix + "off_by_one=1")
         if self.softmax_scale is not None:
             request.options.append(f"{prefix}softmax_scale={float(self.softmax_scale)}")
-        if torch.are_deterministic_algorithms_enabled() or _NONDETERMINISM_FORBIDDEN:
+        deterministic = torch.are_deterministic_algorithms_enabled() or _NONDETERMINISM_FORBIDDEN
+        if deterministic:
             request.options.append(prefix + "deterministic=1")
+        # What a deterministic call runs must not depend on the calls before it.
+        if layout != "thd" and self._context is None and (deterministic or self._shapes.vary(request.inputs)):
+            request.options.append(prefix + "varying_lengths=1")
         if self._context is not None:
             self._context.add_to(request)
         if self._split is not None:

@@ -21,7 +21,7 @@ _CURVES: dict[tuple[str, str], Callable[[Tensor], Tensor]] = {
     ("", "glu"): torch.sigmoid,
 }
 # They change only how a kernel works, or what the backward pass keeps.
-_WITHOUT_EFFECT = ("deterministic", "save_hidden_in_fp8")
+_WITHOUT_EFFECT = ("deterministic", "varying_lengths", "save_hidden_in_fp8")
 
 
 def _unsupported(what: str) -> NotImplementedError:
