@@ -37,7 +37,7 @@ def build_models(shape: str, device: str) -> tuple[Any, Any]:
     config = transformers.LlamaConfig(**sizes, max_position_embeddings=8192)
     torch.manual_seed(0)
     with torch.device(device):
-        plain = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()  # type: ignore[no-untyped-call]
+        plain = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     twin = copy.deepcopy(plain, {id(parameter): parameter for parameter in plain.parameters()})
     te.convert(twin, Float8BlockScaling(), fp8_weights=True)
     for parameter, stored in zip(plain.parameters(), twin.parameters(), strict=True):

@@ -1,7 +1,6 @@
 """What a model's own layers become. Each stays the same object and an instance of its class, so that its parameters,
 hooks and keys stay too, and tools that look for `nn.Linear` still find it."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -47,10 +46,14 @@ class Converted(Module):
             return request.run(self._visits)[0]
 
 
-@cache
+_CLASSES: dict[tuple[type, type], type[Converted]] = {}
+
+
 def _derive(kind: type[Converted], original: type[nn.Module]) -> type[Converted]:
     # Transformers and FSDP pick layers by the name of their class.
-    return type(original.__name__, (kind, original), {"__module__": kind.__module__})
+    if (kind, original) not in _CLASSES:
+        _CLASSES[kind, original] = type(original.__name__, (kind, original), {"__module__": kind.__module__})
+    return _CLASSES[kind, original]
 
 
 def _new(kind: type[Converted], original: type[nn.Module]) -> Converted:

@@ -41,7 +41,7 @@ class Decoder:
         owner: Any = model
         self._layers = [layer for layer in model.modules() if isinstance(layer, FusedLayer)]
         config = self._layers[0].self_attn.config if self._layers else None
-        self._head = owner.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+        self._head: Any = owner.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
         if config is None or self._head is None or len(self._layers) != config.num_hidden_layers:
             expected = "a Llama, Mistral or Qwen language model that convert() has fused"
             raise ValueError(f"Decoder: model must be {expected}, got a {type(model).__name__} that is not")

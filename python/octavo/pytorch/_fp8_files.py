@@ -123,7 +123,7 @@ def _read(folder: Path) -> tuple[dict[str, Tensor], int]:
     sides = (read_json("config.json").get("quantization_config") or {}).get("weight_block_size") or [BLOCK, BLOCK]
     for name in sorted(set(read_json(_INDEX).get("weight_map", {}).values())) or [_WEIGHTS]:
         try:
-            with safe_open(folder / name, "pt") as file:  # type: ignore[no-untyped-call]
+            with safe_open(folder / name, "pt") as file:
                 metadata = file.metadata() or {}
                 tensors |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
         except SafetensorError as error:
@@ -145,7 +145,7 @@ def _empty_model(folder: Path) -> nn.Module:
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     _checks.require(kind is not None, "load_fp8", "architectures", "a class of Transformers", config.architectures)
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):

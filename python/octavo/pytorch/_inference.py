@@ -101,7 +101,7 @@ class InferenceParams:
                 self._free.append(self._pages[key].pop())
         self.pre_step(dict.fromkeys(self.sequences, 0))
 
-    def _check_room(self, lengths: Mapping[Hashable, int], pages: int) -> None:
+    def _check_room(self, lengths: Mapping[Any, int], pages: int) -> None:
         longest = max(lengths, key=lengths.__getitem__, default=None)
         if len(lengths) > self.max_batch_size:
             lack = f"the step has {len(lengths)} sequences, and max_batch_size is {self.max_batch_size}"

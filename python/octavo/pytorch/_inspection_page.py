@@ -19,6 +19,7 @@ svg { fill: currentColor; vertical-align: middle }
 .key { margin-right: 1.5em; white-space: nowrap }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin-top: 1rem }
 th, td { padding: .15rem .55rem; text-align: right; white-space: nowrap; border-bottom: 1px solid #8883 }
+thead { font-size: 12px }
 th[colspan] { text-align: center }
 th[scope=row] { text-align: left; font: 13px ui-monospace, monospace }
 tbody tr:hover { background: #8882 }
@@ -42,9 +43,10 @@ def _error_chart(layers: dict[str, dict[str, Row]], colours: dict[str, str]) -> 
         y = top + height * (1 - number / 4)
         parts.append(f'<path d="M{left} {y}h{width}" stroke="#8884"/>')
         parts.append(f'<text x="{left - 8}" y="{y + 4}" text-anchor="end">{100 * tick * number:g}%</text>')
-    for recipe, colour in colours.items():
+    for number, (recipe, colour) in enumerate(colours.items()):
+        shift = 0.3 + 0.4 * (number + 0.5) / len(colours)  # equal errors must not hide each other
         for place, (layer, rows) in enumerate(layers.items()):
-            x = left + width * (place + 0.5) / len(layers)
+            x = left + width * (place + shift) / len(layers)
             y = top + height * (1 - min(1, rows[recipe].error / (4 * tick)))
             title = escape(f"{layer}, {recipe}: {percent(rows[recipe].error)}")
             parts.append(f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3" fill="{colour}"><title>{title}</title></circle>')
@@ -61,7 +63,7 @@ def _histogram(row: Row, low: int, high: int) -> str:
     tallest = max(row.histogram.values(), default=1)
     heights = {power: max(1.5, 18 * math.sqrt(count / tallest)) for power, count in row.histogram.items()}
     bars = "".join(f"M{power - low} 18h.9v-{height:.1f}h-.9z" for power, height in heights.items())
-    size = f'width="200" height="18" viewBox="0 0 {high + 1 - low} 18" preserveAspectRatio="none"'
+    size = f'width="150" height="18" viewBox="0 0 {high + 1 - low} 18" preserveAspectRatio="none"'
     return f'<svg {size} opacity=".6"><path d="{bars}"/></svg>'
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,11 +31,8 @@ def _unsupported(what: str) -> NotImplementedError:
 
 def _round_trip(x: Tensor, scale_inv: Tensor, dtype: torch.dtype) -> Tensor:
     """Q and DQ nodes, with one scale or one for each row of a matrix."""
-    zero = torch.zeros(1).to(dtype).reshape(())
-    if scale_inv.dim() == 0:
-        inputs, attributes = [scale_inv, zero.to(x.device)], {}
-    else:
-        inputs, attributes = [scale_inv, torch.zeros_like(scale_inv).to(dtype)], {"axis": 0}
+    inputs = [scale_inv, torch.zeros_like(scale_inv).to(dtype)]
+    attributes: dict[str, Any] = {"axis": 0} if scale_inv.dim() else {}
     codes = torch.onnx.ops.symbolic("::QuantizeLinear", [x, *inputs], attributes, dtype=dtype, shape=x.shape)
     return torch.onnx.ops.symbolic("::DequantizeLinear", [codes, *inputs], attributes, dtype=x.dtype, shape=x.shape)
 
@@ -240,7 +238,7 @@ class _Graph:
 
 
 def export(request: Request) -> Sequence[Tensor]:
-    if not torch.onnx.is_in_onnx_export() or torch.jit.is_tracing():
+    if not (torch.onnx.is_in_onnx_export() and torch.compiler.is_compiling()):
         raise RuntimeError("onnx_export: only torch.onnx.export(..., dynamo=True) may run a layer inside this context")
     graph = _Graph(request)
     outputs = graph.outputs(request.op)
