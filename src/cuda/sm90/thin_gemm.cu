@@ -66,37 +66,37 @@ __device__ __forceinline__ void prefetch_weights(const CUtensorMap& map, int col
 
 // Starts d = a * b^T (+ d) over 32 codes.
 template <int kCount>
-__device__ __forceinline__ void multiply_codes(float (&d)[kCount], uint64_t a, uint64_t b, bool add) {
+__device__ __forceinline__ void multiply_codes(float (&d)[kCount], uint32_t a, uint32_t b, bool add) {
   if constexpr (kCount == 4) {
     asm volatile(
         "{ .reg .pred add; setp.ne.b32 add, %6, 0;"
         " wgmma.mma_async.sync.aligned.m64n8k32.f32.e4m3.e4m3 {%0,%1,%2,%3}, %4, %5, add, 1, 1; }"
         : OCTAVO_SUMS(0)
-        : "l"(a), "l"(b), "r"(int{add}));
+        : "l"(whole_descriptor(a)), "l"(whole_descriptor(b)), "r"(int{add}));
   } else {
     asm volatile(
         "{ .reg .pred add; setp.ne.b32 add, %18, 0;"
         " wgmma.mma_async.sync.aligned.m64n32k32.f32.e4m3.e4m3 " OCTAVO_SIXTEEN ", %16, %17, add, 1, 1; }"
         : OCTAVO_SUMS(0), OCTAVO_SUMS(4), OCTAVO_SUMS(8), OCTAVO_SUMS(12)
-        : "l"(a), "l"(b), "r"(int{add}));
+        : "l"(whole_descriptor(a)), "l"(whole_descriptor(b)), "r"(int{add}));
   }
 }
 
 // The same over 16 values, with `a` in registers.
 template <class Types, int kCount>
-__device__ __forceinline__ void multiply_values(float (&d)[kCount], const uint32_t (&a)[4], uint64_t b, bool add) {
+__device__ __forceinline__ void multiply_values(float (&d)[kCount], const uint32_t (&a)[4], uint32_t b, bool add) {
   if constexpr (kCount == 4) {
     asm volatile(
         "{ .reg .pred add; setp.ne.b32 add, %9, 0;"
         " wgmma.mma_async.sync.aligned.m64n8%10 {%0,%1,%2,%3}, {%4,%5,%6,%7}, %8, add, 1, 1, 0; }"
         : OCTAVO_SUMS(0)
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}), "C"(Types::kTypes));
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(whole_descriptor(b)), "r"(int{add}), "C"(Types::kTypes));
   } else {
     asm volatile(
         "{ .reg .pred add; setp.ne.b32 add, %21, 0;"
         " wgmma.mma_async.sync.aligned.m64n32%22 " OCTAVO_SIXTEEN ", {%16,%17,%18,%19}, %20, add, 1, 1, 0; }"
         : OCTAVO_SUMS(0), OCTAVO_SUMS(4), OCTAVO_SUMS(8), OCTAVO_SUMS(12)
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}), "C"(Types::kTypes));
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(whole_descriptor(b)), "r"(int{add}), "C"(Types::kTypes));
   }
 }
 
@@ -115,8 +115,8 @@ __device__ __forceinline__ uint32_t decode_pair(uint16_t codes) {
 template <class A, class Stage, int kCount>
 __device__ __forceinline__ void multiply_stage(const Stage& stage, int row, float (&products)[kCount]) {
   if constexpr (sizeof(A) == 1) {
-    const uint64_t weights = describe_slabs(shared_address(stage.weights[row & 64]));
-    const uint64_t tokens = describe_slabs(shared_address(stage.tokens));
+    const uint32_t weights = describe_slabs(shared_address(stage.weights[row & 64]));
+    const uint32_t tokens = describe_slabs(shared_address(stage.tokens));
     begin_products();
 #pragma unroll
     for (int k = 0; k < 4; ++k) multiply_codes(products, weights + 2 * k, tokens + 2 * k, k > 0);
@@ -135,7 +135,7 @@ __device__ __forceinline__ void multiply_stage(const Stage& stage, int row, floa
     begin_products();
 #pragma unroll
     for (int k = 0; k < 8; ++k) {
-      const uint64_t tokens = describe_slabs(shared_address(stage.tokens[k / 4])) + k % 4 * 2;
+      const uint32_t tokens = describe_slabs(shared_address(stage.tokens[k / 4])) + k % 4 * 2;
       multiply_values<Operands<kDType, kDType>>(products, weights[k], tokens, k > 0);
     }
   }
