@@ -41,9 +41,9 @@ GemmSpec Linear::forward_spec(const Tensor& residual) {
           .fast_accumulation = recipe_.fast_fprop};
 }
 
-Tensor Linear::try_thin(const Operand& x, const GemmSpec& spec) {
+Tensor Linear::try_thin(const Operand& x, const GemmSpec& spec, const Activation& activation) {
   const std::optional<Factor> stored = call_.differentiable() ? std::nullopt : weight_.stored();
-  return stored ? try_thin_gemm(builder_, "fprop", over_columns(x), *stored, spec) : Tensor{};
+  return stored ? try_thin_gemm(builder_, "fprop", over_columns(x), *stored, spec, activation) : Tensor{};
 }
 
 std::pair<Tensor, Operand> Linear::forward(const Operand& own, const Activation& activation, const Quantization& next) {
@@ -51,7 +51,11 @@ std::pair<Tensor, Operand> Linear::forward(const Operand& own, const Activation&
   const Builder::Scope scope(builder_, name_);
   const auto [x, weight] = factors(own);
   const GemmSpec spec = forward_spec({});
-  if (const Tensor y = try_thin(x, spec)) return {y, produce(builder_, Source::activated(y, activation), next)};
+  if (const Tensor y = try_thin(x, spec, activation)) {
+    if (!activation.gated) return {y, produce(builder_, Source::activated(y, activation), next)};
+    // Only a backward pass would read the product, and there is none.
+    return {builder_.temporary(spec.dtype, {x.rows, out_features_}), produce(builder_, Source::of(y), next)};
+  }
   return activated_gemm(builder_, "fprop", over_columns(x), weight, spec, activation, next);
 }
 

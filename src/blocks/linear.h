@@ -46,7 +46,7 @@ class Linear {
   std::pair<Operand, Factor> factors(const Operand& own);
   GemmSpec forward_spec(const Tensor& residual);
   // The forward GEMM, if few tokens meet a stored weight and no gradient is wanted.
-  Tensor try_thin(const Operand& x, const GemmSpec& spec);
+  Tensor try_thin(const Operand& x, const GemmSpec& spec, const Activation& activation = {});
 
   Call& call_;
   Builder& builder_;

@@ -89,7 +89,11 @@ __device__ __forceinline__ void cast_packs(const NormArgs& args, int64_t row, in
 template <class T, bool kFits, bool kBare = false>
 __global__ void __launch_bounds__(kForwardThreads, kResidentBlocks)
     norm_kernel(const __grid_constant__ NormArgs args, bool whole_packs) {
-  allow_thin_gemm(args.rows);
+  if (args.rows <= kFewRows) {
+    prefetch_row<T>(args.gamma, 0, args.columns);
+    wait_for_previous_kernel();
+    allow_next_kernel();
+  }
   __shared__ float2 slots[2][16];
   const bool whole = kFits || whole_packs, casts = args.cast.casts();
   const int64_t span = blockDim.x * kForwardPacks * kPack, step = gridDim.x * blockDim.y;
@@ -240,11 +244,15 @@ void run(Cuda cuda, const NormArgs& args) {
       static_cast<unsigned>(lesser<int64_t>(ceil_div(args.columns, kForwardPacks * kPack), kForwardThreads));
   const unsigned along = greater(std::bit_ceil(wanted), 32U), rows = kForwardThreads / along;
   const bool whole = args.columns % kPack == 0, fits = whole && args.columns <= along * kForwardPacks * kPack;
-  const int64_t blocks = lesser<int64_t>(ceil_div(args.rows, rows), kResidentBlocks * cuda.multiprocessors);
+  const int64_t padded = args.cast.codes != nullptr ? round_up(args.rows, kQuantizedPadding) : args.rows;
+  const int64_t blocks = lesser<int64_t>(ceil_div(padded, rows), kResidentBlocks * cuda.multiprocessors);
   with_float_type(args.dtype, [&]<class T>() {
     const auto fitting =
         args.mean == nullptr && args.beta == nullptr ? norm_kernel<T, true, true> : norm_kernel<T, true>;
-    launch(cuda, "norm", fits ? fitting : norm_kernel<T, false>, {blocks_for(blocks), {along, rows}}, args, whole);
+    const auto kernel = fits ? fitting : norm_kernel<T, false>;
+    const Launch shape{blocks_for(blocks), {along, rows}};
+    if (args.rows <= kFewRows) return launch_early(cuda, "norm", kernel, shape, 0, args, whole);
+    launch(cuda, "norm", kernel, shape, args, whole);
   });
 }
 

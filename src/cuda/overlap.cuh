@@ -5,16 +5,20 @@
 
 namespace octavo {
 
-// Lets the next kernel start, if that is one of launch_early().
+// Lets the next kernel start, if that is one of launch_early(). A plan's first kernel must wait before it calls this:
+// the later ones count on all work before the plan being over.
 __device__ __forceinline__ void allow_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
-// A kernel on so few rows leaves memory idle, so a thin GEMM after it may fetch its weight meanwhile.
+// Up to so many rows, as in decoding, a kernel's time is mostly its latency.
+inline constexpr int64_t kFewRows = 128;
+
+// Lets a thin GEMM set itself up while a kernel on few rows runs.
 __device__ __forceinline__ void allow_thin_gemm(int64_t rows) {
-  if (rows <= 128) allow_next_kernel();
+  if (rows <= kFewRows) allow_next_kernel();
 }
 
 // A kernel of launch_early() calls this before it writes, and before it reads what may still be written.
@@ -24,27 +28,25 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
-// From compute capability 9.0 on, the kernel may start while the one before it still runs.
-template <class Args>
-void launch_early(Cuda cuda, const char* name, void (*kernel)(Args), const Launch& shape, const Args& args,
-                  unsigned cluster = 0) {
+// From compute capability 9.0 on, the kernel may start while the one before it still runs. `cluster` may be 0.
+template <class... Parameters>
+void launch_early(Cuda cuda, const char* name, void (*kernel)(Parameters...), const Launch& shape, unsigned cluster,
+                  const std::type_identity_t<Parameters>&... arguments) {
   if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
   cudaFuncAttributes built{};
   check_cuda(cudaFuncGetAttributes(&built, kernel), name);
   if (const auto bytes = static_cast<int>(shape.shared_bytes); bytes > built.maxDynamicSharedSizeBytes) {
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), name);
   }
-  cudaLaunchAttribute attributes[3]{};
+  cudaLaunchAttribute attributes[2]{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {cluster, 1, 1};
-  attributes[2].id = cudaLaunchAttributeClusterSchedulingPolicyPreference;
-  attributes[2].val.clusterSchedulingPolicyPreference = cudaClusterSchedulingPolicySpread;
   // A newer GPU may be running code that was built for an older one, which does not wait.
-  const unsigned count = built.ptxVersion < 90 ? 0 : (cluster > 0 ? 3 : 1);
+  const unsigned count = built.ptxVersion < 90 ? 0 : (cluster > 0 ? 2 : 1);
   const cudaLaunchConfig_t config{shape.grid, shape.block, shape.shared_bytes, cuda.stream, attributes, count};
-  check_cuda(cudaLaunchKernelEx(&config, kernel, args), name);
+  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), name);
 }
 
 // Starts to copy 4 or 16 bytes to shared memory. Unless `present`, it writes zeros and reads nothing.

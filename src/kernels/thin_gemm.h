@@ -2,6 +2,7 @@
 // d = a * b^T + bias + residual, summed in FP32. Scales are applied to the sum over each block of 128.
 #pragma once
 
+#include "formats/activation.h"
 #include "formats/dtype.h"
 #include "runtime/device.h"
 
@@ -18,7 +19,7 @@ struct ThinGemmArgs {
   static constexpr int kBlock = 128;       // summed values under one scale
   static constexpr int kWeightRows = 128;  // of a thread block
   static constexpr int kTokens = 32;       // rows of `a` that a thread block takes at most
-  static constexpr int kMostSplits = 8;    // the largest cluster that every Hopper GPU runs
+  static constexpr int kMostSplits = 6;    // larger clusters do not all fit on an H100 at once
 
   int m, n, k;  // a row of `a` is a whole number of 16-byte chunks
   DType a_dtype, dtype;
@@ -28,8 +29,10 @@ struct ThinGemmArgs {
   ThinScales a_scales, b_scales;
   const void* bias;
   const void* residual;
+  Activation activation;  // if it is gated, d is [m, n / 2] and holds the activation of the rounded result
   void* d;
-  int splits;  // thread blocks that share k, as a cluster
+  bool preloads;  // an earlier kernel of the plan has waited for whatever wrote b
+  int splits;     // thread blocks that share k, as a cluster
 };
 
 void run(Cuda, const ThinGemmArgs& args);

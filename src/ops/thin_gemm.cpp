@@ -32,13 +32,13 @@ void bind_scales(Kernel<ThinGemmArgs>& kernel, ThinScales& scales, const Factor&
 int count_splits(const Target& target, const ThinGemmArgs& args) {
   const int64_t tiles = ceil_div(args.n, ThinGemmArgs::kWeightRows) * ceil_div(args.m, ThinGemmArgs::kTokens);
   const int64_t most = std::clamp(args.k / (4 * ThinGemmArgs::kBlock), 1, ThinGemmArgs::kMostSplits);
-  return static_cast<int>(std::clamp<int64_t>(int64_t{7} * target.multiprocessors / 4 / tiles, 1, most));
+  return static_cast<int>(std::clamp<int64_t>(int64_t{3} * target.multiprocessors / 2 / tiles, 1, most));
 }
 
 }  // namespace
 
 Tensor try_thin_gemm(Builder& builder, const std::string& name, const Factor& tokens, const Factor& weight,
-                     const GemmSpec& spec) {
+                     const GemmSpec& spec, const Activation& activation) {
   const Tensor& a = tokens.data;
   const int64_t depth = lesser(tokens.depth(), weight.depth());
   if (builder.target().capability != kHopper || !has_float_scales(weight)) return {};
@@ -53,9 +53,11 @@ Tensor try_thin_gemm(Builder& builder, const std::string& name, const Factor& to
              .a_dtype = a.dtype,
              .dtype = spec.dtype,
              .a_stride = a.columns(),
-             .b_stride = weight.depth()};
+             .b_stride = weight.depth(),
+             .activation = activation};
+  kernel->preloads = builder.can_export(a);  // a temporary, so some earlier kernel wrote it
   kernel->splits = count_splits(builder.target(), *kernel);
-  Tensor d = builder.temporary(spec.dtype, {tokens.rows, weight.rows});
+  Tensor d = builder.temporary(spec.dtype, {tokens.rows, weight.rows / (activation.gated ? 2 : 1)});
   bind_scales(kernel, kernel->a_scales, tokens);
   bind_scales(kernel, kernel->b_scales, weight);
   kernel.read(kernel->a, a);

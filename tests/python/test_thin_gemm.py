@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import octavo.pytorch as te
-from checks import BF16, FP16, FP32, each, planned_capability, quantized, random
+from checks import BF16, FP16, FP32, each, planned_capability, quantized, random, randomize
 from octavo.recipe import Float8BlockScaling, Float8CurrentScaling, Float8RowScaling
 from reference_arithmetic import UNIT
 
@@ -55,6 +55,25 @@ def test_nan_stays_visible(device):
     y = layer(x)
     assert y[1].isnan().all()
     assert y[0].isnan().tolist() == [row == 3 for row in range(16)]
+
+
+@pytest.mark.kernels
+@each("activation", ["swiglu", "reglu", "gelu"])
+@each("shape", [(1, 1024, 200), (35, 136, 72)])
+def test_an_mlp_matches_its_decoded_weights(device, activation, shape):
+    tokens, *sizes = shape
+    with te.quantized_model_init(recipe=Float8BlockScaling()):
+        stored = te.LayerNormMLP(*sizes, activation=activation, params_dtype=FP16, device=device)
+    state = {name: value.cpu().double() for name, value in randomize(stored).state_dict().items()}
+    x = random((tokens, sizes[0]), FP16, device)
+    normed = torch.layer_norm(x.cpu().double(), sizes[:1], state["layer_norm_weight"], state["layer_norm_bias"])
+    hidden = normed @ state["fc1_weight"].T + state["fc1_bias"]
+    gate, linear = hidden.chunk(2, -1)
+    gated = {"swiglu": gate * gate.sigmoid() * linear, "reglu": gate.relu() * linear}
+    activated = gated.get(activation, torch.nn.functional.gelu(hidden, approximate="tanh"))
+    expected = activated @ state["fc2_weight"].T + state["fc2_bias"]
+    with torch.no_grad():  # four roundings lie behind the result
+        assert (stored(x).cpu() - expected).abs().max() <= 4 * UNIT[FP16] * expected.abs().max()
 
 
 @each("quantizes", [False, True])

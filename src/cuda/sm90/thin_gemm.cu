@@ -1,9 +1,10 @@
 // The product of few tokens with an E4M3 weight.
 //
-// The weight is the 64-row side of a warpgroup's product and the tokens are its columns. A thread block takes 128 rows
-// of the weight with two warpgroups, while a ninth warp streams blocks of 128 summed values into shared memory. For
+// The weight is the 64-row side of a warpgroup's product and the tokens are its columns. A thread block takes two slabs
+// of the weight, one for each warpgroup, while a ninth warp streams blocks of 128 summed values into shared memory. For
 // 16-bit tokens the weight's codes are widened in registers, which rounds nothing. A cluster of blocks splits k; each
 // block then receives the others' sums for some of the rows, and adds them in a fixed order.
+// Under a gated activation the slabs are the two halves' rows of the same features.
 #include <cuda_fp8.h>
 
 #include "cuda/overlap.cuh"
@@ -20,12 +21,14 @@ using namespace sm90;
 constexpr int kRows = ThinGemmArgs::kWeightRows, kBlock = ThinGemmArgs::kBlock;
 constexpr int kMultipliers = 256, kThreads = kMultipliers + 32;
 constexpr int kSharedBytes = 112 * 1024;  // two thread blocks fit on a multiprocessor
-// What goes to L2 while the previous kernel still runs. More would push the first of it out again.
-constexpr int64_t kPrefetchedBytes = 16 << 20;
+constexpr int kSlab = kRows / 2;
 
 struct Parameters : ThinGemmArgs {
   CUtensorMap weights, tokens;
-  int prefetched;  // blocks of k
+
+  [[nodiscard]] __device__ __forceinline__ int first_row(int slab) const {
+    return activation.gated ? blockIdx.z * kSlab + slab * (n / 2) : blockIdx.z * kRows + slab * kSlab;
+  }
 };
 
 template <class A, int kTokens>
@@ -34,12 +37,12 @@ struct Shared {
   struct Stage {
     uint8_t weights[kRows][128], tokens[sizeof(A)][kTokens][128];
   };
-  static constexpr int kInbox = kTokens * (kRows + ThinGemmArgs::kMostSplits), kScales = kRows + 32;
+  static constexpr int kInbox = kTokens * (kRows + 2 * ThinGemmArgs::kMostSplits), kScales = kRows + 32;
   static constexpr int kStages = (kSharedBytes - 1024 - 4 * kInbox) / (sizeof(Stage) + 4 * kScales + 16);
 
   Stage stages[kStages];
   float scales[kStages][kScales];  // of the weight's rows, then of the tokens
-  float inbox[kInbox];             // [splits, tokens, this block's rows]
+  float inbox[kInbox];             // [splits, slabs, tokens, this block's rows]
   uint64_t full[kStages], empty[kStages];
 };
 
@@ -54,11 +57,6 @@ __device__ __forceinline__ void load_weights(uint32_t to, const CUtensorMap& map
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
       "l"(&map), "r"(column), "r"(row), "r"(0), "r"(barrier), "l"(kEvictFirst)
       : "memory");
-}
-
-__device__ __forceinline__ void prefetch_weights(const CUtensorMap& map, int column, int row) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(column), "r"(row),
-               "r"(0));
 }
 
 #define OCTAVO_SUMS(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
@@ -115,7 +113,7 @@ __device__ __forceinline__ uint32_t decode_pair(uint16_t codes) {
 template <class A, class Stage, int kCount>
 __device__ __forceinline__ void multiply_stage(const Stage& stage, int row, float (&products)[kCount]) {
   if constexpr (sizeof(A) == 1) {
-    const uint32_t weights = describe_slabs(shared_address(stage.weights[row & 64]));
+    const uint32_t weights = describe_slabs(shared_address(stage.weights[uniform(row) & kSlab]));
     const uint32_t tokens = describe_slabs(shared_address(stage.tokens));
     begin_products();
 #pragma unroll
@@ -146,31 +144,40 @@ __device__ __forceinline__ void multiply_stage(const Stage& stage, int row, floa
 
 // The ninth warp. Each lane also copies the scales of four rows and of one token.
 template <class Memory>
-__device__ __forceinline__ void stream(const Parameters& args, Memory& shared, int begin, int end, int first_row,
-                                       int first_token) {
+__device__ __forceinline__ void stream(const Parameters& args, Memory& shared, int begin, int end, int first_token) {
   const int lane = threadIdx.x % 32;
   const float* scales[5];
 #pragma unroll
   for (int i = 0; i < 5; ++i) {
     const ThinScales& side = i < 4 ? args.b_scales : args.a_scales;
-    const int row = i < 4 ? min(first_row + 32 * i + lane, args.n - 1) : min(first_token + lane, args.m - 1);
+    const int row =
+        i < 4 ? min(args.first_row(i / 2) + i % 2 * 32 + lane, args.n - 1) : min(first_token + lane, args.m - 1);
     scales[i] = side.values + (row >> side.row_shift) * side.row_stride;
   }
-  // A prefetch cannot see stale bytes, so it need not wait for the previous kernel.
-  for (int block = begin + lane; block < min(end, begin + args.prefetched); block += 32) {
-    prefetch_weights(args.weights, block * kBlock, first_row);
-  }
   asm volatile("prefetch.global.L2 [%0];" ::"l"(scales[0] + begin * args.b_scales.block_stride));
-  if (lane == 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&args.tokens));
+  if (lane < 2) asm volatile("prefetch.tensormap [%0];" ::"l"(lane == 0 ? &args.weights : &args.tokens));
+  auto start_weights = [&](int block, int slot) {
+    const uint32_t full = shared_address(&shared.full[slot]);
+    arrive_expecting(full, sizeof(shared.stages[0]));
+#pragma unroll
+    for (int slab = 0; slab < 2; ++slab) {
+      load_weights(shared_address(shared.stages[slot].weights[slab * kSlab]), args.weights, block * kBlock,
+                   args.first_row(slab), full);
+    }
+  };
+  const int preloaded = args.preloads ? min(end - begin, Memory::kStages) : 0;
+#pragma unroll 1
+  for (int slot = 0; slot < preloaded && lane == 0; ++slot) start_weights(begin + slot, slot);
+  __syncwarp();
   wait_for_previous_kernel();
+  allow_next_kernel();
   for (int block = begin, slot = 0, parity = 1; block < end; ++block) {
     auto& stage = shared.stages[slot];
     const uint32_t full = shared_address(&shared.full[slot]);
     wait_barrier(shared_address(&shared.empty[slot]), parity);
     if (lane == 0) {
       constexpr int kBoxes = sizeof(stage.tokens) / sizeof(stage.tokens[0]);
-      arrive_expecting(full, sizeof(stage));
-      load_weights(shared_address(stage.weights), args.weights, block * kBlock, first_row, full);
+      if (block - begin >= preloaded) start_weights(block, slot);
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
         load_box<1>(shared_address(stage.tokens[box]), args.tokens, {block * kBlock + box * 64, first_token, 0}, full);
@@ -186,6 +193,33 @@ __device__ __forceinline__ void stream(const Parameters& args, Memory& shared, i
     if (++slot == Memory::kStages) slot = 0, parity ^= 1;
   }
 }
+
+// bias + residual of one token, for the row `offset` of both slabs.
+__device__ __forceinline__ float2 added_terms(const Parameters& args, int64_t token, int offset) {
+  auto term = [&](int row) {
+    const float bias = row < args.n && args.bias != nullptr ? load_element(args.dtype, args.bias, row) : 0;
+    if (row >= args.n || args.residual == nullptr) return bias;
+    return bias + load_element(args.dtype, args.residual, token * args.n + row);
+  };
+  return {term(args.first_row(0) + offset), term(args.first_row(1) + offset)};
+}
+
+__device__ __forceinline__ void store(const Parameters& args, int64_t token, int offset, float2 sums) {
+  const int first = args.first_row(0) + offset, second = args.first_row(1) + offset;
+  if (!args.activation.gated) {
+    if (first < args.n) store_element(args.dtype, args.d, token * args.n + first, sums.x);
+    if (second < args.n) store_element(args.dtype, args.d, token * args.n + second, sums.y);
+  } else if (second < args.n) {
+    auto round = [&](float value) {
+      if (args.dtype == DType::kFloat16) return __half2float(__float2half_rn(value));
+      return args.dtype == DType::kBFloat16 ? __bfloat162float(__float2bfloat16_rn(value)) : value;
+    };
+    float value = 0;
+    with_curve(args.activation.curve,
+               [&]<Curve kCurve>() { value = activate<kCurve>(args.activation, round(sums.x), round(sums.y)).value; });
+    store_element(args.dtype, args.d, token * (args.n / 2) + first, value);
+  }
+}
 #endif
 
 // blockIdx.x counts splits, y groups of tokens and z tiles of the weight.
@@ -196,11 +230,10 @@ __global__ void __launch_bounds__(kThreads, 2) thin_gemm_kernel(const __grid_con
   extern __shared__ std::byte memory[];
   auto& shared = *reinterpret_cast<Memory*>(memory + (0U - shared_address(memory)) % 1024);
   const int thread = threadIdx.x, split = blockIdx.x, splits = args.splits;
-  const int first_token = blockIdx.y * kTokens, first_row = blockIdx.z * kRows;
+  const int first_token = blockIdx.y * kTokens;
   const int blocks = (args.k + kBlock - 1) / kBlock;
   const int begin = blocks * split / splits, end = blocks * (split + 1) / splits;
-  const int tokens = min(kTokens, args.m - first_token), share = (kRows + splits - 1) / splits;
-  allow_next_kernel();
+  const int tokens = min(kTokens, args.m - first_token), share = (kSlab + splits - 1) / splits;
   if (thread < Memory::kStages) {
     init_barrier(shared_address(&shared.full[thread]), 1 + 32);
     init_barrier(shared_address(&shared.empty[thread]), kMultipliers / 32);
@@ -208,8 +241,10 @@ __global__ void __launch_bounds__(kThreads, 2) thin_gemm_kernel(const __grid_con
   publish_barriers();
 
   if (uniform(thread) >= kMultipliers) {
-    stream(args, shared, begin, end, first_row, first_token);
+    stream(args, shared, begin, end, first_token);
   } else {
+    wait_for_previous_kernel();
+    allow_next_kernel();
     const int row = thread / 32 * 16 + thread % 32 / 4, column = thread % 4 * 2;
     float sums[kTokens / 2] = {}, products[kTokens / 2] = {};
     for (int block = begin, slot = 0, parity = 0; block < end; ++block) {
@@ -227,9 +262,9 @@ __global__ void __launch_bounds__(kThreads, 2) thin_gemm_kernel(const __grid_con
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int owner = (row + 8 * half) / share;
+      const int own = row % kSlab + 8 * half, owner = own / share;
       float* inbox = static_cast<float*>(__cluster_map_shared_rank(shared.inbox, owner));
-      inbox += split * kTokens * share + row + 8 * half - owner * share;
+      inbox += (2 * split + row / kSlab) * kTokens * share + own - owner * share;
 #pragma unroll
       for (int j = 0; j < kTokens / 4; ++j) {
         const int token = j / 2 * 8 + column + j % 2;
@@ -237,16 +272,22 @@ __global__ void __launch_bounds__(kThreads, 2) thin_gemm_kernel(const __grid_con
       }
     }
   }
-  wait_for_previous_kernel();
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+  auto offset = [&](int index) { return split * share + index % share; };
+  auto terms = [&](int index) {
+    const bool inside = index < tokens * share && offset(index) < kSlab;
+    return inside ? added_terms(args, first_token + index / share, offset(index)) : float2{};
+  };
+  const float2 first_terms = terms(thread);  // they travel while the other blocks arrive
+  asm volatile("barrier.cluster.wait;" ::: "memory");
   for (int index = thread; index < tokens * share; index += kThreads) {
-    const int row = split * share + index % share;
-    if (row >= kRows || first_row + row >= args.n) continue;
-    const int64_t at = int64_t{first_token + index / share} * args.n + first_row + row;
-    float extra = args.residual != nullptr ? load_element(args.dtype, args.residual, at) : 0, sum = 0;
-    if (args.bias != nullptr) extra += load_element(args.dtype, args.bias, first_row + row);
-    for (int other = 0; other < splits; ++other) sum += shared.inbox[other * kTokens * share + index];
-    store_element(args.dtype, args.d, at, sum + extra);
+    float2 sums = index == thread ? first_terms : terms(index);
+#pragma unroll 1
+    for (int other = 0; other < splits; ++other) {
+      sums.x += shared.inbox[2 * other * kTokens * share + index];
+      sums.y += shared.inbox[(2 * other + 1) * kTokens * share + index];
+    }
+    if (offset(index) < kSlab) store(args, first_token + index / share, offset(index), sums);
   }
 #endif
 }
@@ -255,10 +296,9 @@ template <class A, int kTokens>
 void launch_for(Cuda cuda, const ThinGemmArgs& args) {
   static_assert(sizeof(Shared<A, kTokens>) + 1024 <= kSharedBytes);
   const dim3 grid(args.splits, blocks_for(ceil_div(args.m, kTokens)), blocks_for(ceil_div(args.n, kRows)));
-  const Parameters parameters{args, map_boxes({args.b, DType::kE4M3, args.n, args.k, args.b_stride}, kRows),
-                              map_boxes({args.a, args.a_dtype, args.m, args.k, args.a_stride}, kTokens),
-                              static_cast<int>(kPrefetchedBytes / (int64_t{grid.x} * grid.z * kRows * kBlock))};
-  launch_early(cuda, "thin GEMM", thin_gemm_kernel<A, kTokens>, {grid, kThreads, kSharedBytes}, parameters, grid.x);
+  const Parameters parameters{args, map_boxes({args.b, DType::kE4M3, args.n, args.k, args.b_stride}, kSlab),
+                              map_boxes({args.a, args.a_dtype, args.m, args.k, args.a_stride}, kTokens)};
+  launch_early(cuda, "thin GEMM", thin_gemm_kernel<A, kTokens>, {grid, kThreads, kSharedBytes}, grid.x, parameters);
 }
 
 template <class A>
