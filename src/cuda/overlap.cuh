@@ -5,8 +5,7 @@
 
 namespace octavo {
 
-// Lets the next kernel start, if that is one of launch_early(). A plan's first kernel must wait before it calls this:
-// the later ones count on all work before the plan being over.
+// Lets the next kernel start, if that is one of launch_early().
 __device__ __forceinline__ void allow_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

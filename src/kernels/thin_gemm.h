@@ -31,8 +31,7 @@ struct ThinGemmArgs {
   const void* residual;
   Activation activation;  // if it is gated, d is [m, n / 2] and holds the activation of the rounded result
   void* d;
-  bool preloads;  // an earlier kernel of the plan has waited for whatever wrote b
-  int splits;     // thread blocks that share k, as a cluster
+  int splits;  // thread blocks that share k, as a cluster
 };
 
 void run(Cuda, const ThinGemmArgs& args);

@@ -55,7 +55,6 @@ Tensor try_thin_gemm(Builder& builder, const std::string& name, const Factor& to
              .a_stride = a.columns(),
              .b_stride = weight.depth(),
              .activation = activation};
-  kernel->preloads = builder.can_export(a);  // a temporary, so some earlier kernel wrote it
   kernel->splits = count_splits(builder.target(), *kernel);
   Tensor d = builder.temporary(spec.dtype, {tokens.rows, weight.rows / (activation.gated ? 2 : 1)});
   bind_scales(kernel, kernel->a_scales, tokens);

@@ -154,21 +154,10 @@ __device__ __forceinline__ void stream(const Parameters& args, Memory& shared, i
         i < 4 ? min(args.first_row(i / 2) + i % 2 * 32 + lane, args.n - 1) : min(first_token + lane, args.m - 1);
     scales[i] = side.values + (row >> side.row_shift) * side.row_stride;
   }
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(scales[0] + begin * args.b_scales.block_stride));
-  if (lane < 2) asm volatile("prefetch.tensormap [%0];" ::"l"(lane == 0 ? &args.weights : &args.tokens));
-  auto start_weights = [&](int block, int slot) {
-    const uint32_t full = shared_address(&shared.full[slot]);
-    arrive_expecting(full, sizeof(shared.stages[0]));
-#pragma unroll
-    for (int slab = 0; slab < 2; ++slab) {
-      load_weights(shared_address(shared.stages[slot].weights[slab * kSlab]), args.weights, block * kBlock,
-                   args.first_row(slab), full);
-    }
-  };
-  const int preloaded = args.preloads ? min(end - begin, Memory::kStages) : 0;
-#pragma unroll 1
-  for (int slot = 0; slot < preloaded && lane == 0; ++slot) start_weights(begin + slot, slot);
-  __syncwarp();
+  prefetch(scales[0] + begin * args.b_scales.block_stride);
+  if (lane == 0)
+    asm volatile("prefetch.tensormap [%0]; prefetch.tensormap [%1];" ::"l"(&args.weights), "l"(&args.tokens));
+  // Fetching weights this early too was slower: it holds up the small kernel that is still running.
   wait_for_previous_kernel();
   allow_next_kernel();
   for (int block = begin, slot = 0, parity = 1; block < end; ++block) {
@@ -177,7 +166,12 @@ __device__ __forceinline__ void stream(const Parameters& args, Memory& shared, i
     wait_barrier(shared_address(&shared.empty[slot]), parity);
     if (lane == 0) {
       constexpr int kBoxes = sizeof(stage.tokens) / sizeof(stage.tokens[0]);
-      if (block - begin >= preloaded) start_weights(block, slot);
+      arrive_expecting(full, sizeof(stage));
+#pragma unroll
+      for (int slab = 0; slab < 2; ++slab) {
+        load_weights(shared_address(stage.weights[slab * kSlab]), args.weights, block * kBlock, args.first_row(slab),
+                     full);
+      }
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
         load_box<1>(shared_address(stage.tokens[box]), args.tokens, {block * kBlock + box * 64, first_token, 0}, full);
