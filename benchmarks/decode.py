@@ -46,6 +46,14 @@ def build_models(shape: str, device: str) -> tuple[Any, Any]:
     return plain, twin
 
 
+def with_fp8_head(model: Any) -> Any:
+    """A model with the same layers, whose head is stored in FP8 too."""
+    twin = copy.copy(model)
+    head = te.convert(copy.deepcopy(model.lm_head, {id(model.lm_head.weight): model.lm_head.weight}), fp8_weights=True)
+    twin._modules = model._modules | {"lm_head": head}
+    return twin
+
+
 class Baseline:
     """Transformers' layers over static caches. One compiled layer serves all, and a step is one CUDA graph."""
 
@@ -95,7 +103,8 @@ class Octavo:
     def __init__(self, model: Any, prompts: Tensor, capacity: int) -> None:
         self.decoder, self.ids = te.Decoder(model, len(prompts), capacity), range(len(prompts))
         with te.autocast(enabled=False):
-            self.first_logits = self.decoder.step(dict(enumerate(prompts.tolist())))
+            self.decoder.step(dict(enumerate(prompts[:, :-1].tolist())))
+            self.first_logits = self.decoder.step(dict(enumerate(prompts[:, -1:].tolist())))  # by the kernels timed
         self.tokens = self.first_logits.argmax(-1)
         for step in self.steps().values():
             step()
@@ -122,6 +131,20 @@ def check_agreement(ours: Octavo, baseline: Baseline) -> float:
     if not error < ERROR_BOUND:
         raise RuntimeError(f"the logits differ from the baseline's by {error:.3f}, past {ERROR_BOUND}")
     return error
+
+
+def prepare(plain: Any, converted: Any, batch: int, context: int, steps: int, compiles: bool) -> dict[str, Step]:
+    """The contenders after their prompts, each with room for `steps` more tokens."""
+    prompts = torch.randint(plain.config.vocab_size, (batch, context), device=plain.device)
+    capacity = context + 3 * steps + 8  # three contenders share a decoder
+    ours, baseline = Octavo(converted, prompts, capacity), Baseline(plain, prompts, capacity, compiles)
+    print(f"batch {batch:<4}logits differ by {check_agreement(ours, baseline):.3f}", flush=True)
+    contenders = {BASELINE: baseline.run, **ours.steps()}
+    if batch == 1:
+        contenders["FP8 weights, with the head"] = Octavo(with_fp8_head(converted), prompts, capacity).steps()[
+            "FP8 weights"
+        ]
+    return contenders
 
 
 def measure(contenders: dict[str, Step], batch: int, rounds: int, steps: int) -> dict[str, float]:
@@ -153,15 +176,11 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--no-compile", action="store_true")
     options = parser.parse_args(arguments)
     plain, converted = build_models(options.shape, options.device)
-    capacity = options.context + 3 * options.rounds * options.steps + 8
     for batch in options.batch:
-        prompts = torch.randint(plain.config.vocab_size, (batch, options.context), device=options.device)
-        ours, baseline = (
-            Octavo(converted, prompts, capacity),
-            Baseline(plain, prompts, capacity, not options.no_compile),
+        contenders = prepare(
+            plain, converted, batch, options.context, options.rounds * options.steps, not options.no_compile
         )
-        print(f"batch {batch:<4}logits differ by {check_agreement(ours, baseline):.3f}")
-        measure({BASELINE: baseline.run, **ours.steps()}, batch, options.rounds, options.steps)
+        measure(contenders, batch, options.rounds, options.steps)
 
 
 if __name__ == "__main__":

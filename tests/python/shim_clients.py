@@ -167,8 +167,7 @@ def surface(device):
     from transformer_engine.pytorch.fp8 import FP8GlobalStateManager as Manager
     from transformer_engine.pytorch.fp8 import check_mxfp8_support
 
-    metadata = importlib.metadata.metadata("transformer-engine")
-    assert metadata["Version"] == te.__version__ and "not NVIDIA's" in metadata["Summary"]
+    assert importlib.metadata.version("transformer-engine") == te.__version__
     assert all(hasattr(te.pytorch, name) for name in octavo.pytorch.__all__) and check_mxfp8_support() == (True, "")
 
     delayed = te.common.recipe.DelayedScaling

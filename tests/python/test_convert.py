@@ -3,7 +3,6 @@
 import copy
 import io
 
-import peft
 import pytest
 import torch
 import transformers
@@ -152,6 +151,8 @@ def test_generate_save_pretrained_and_pickle(device, family, tmp_path):
 @each("fp8_weights", [False, True])
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_lora_trains(device, family, fp8_weights):
+    import peft
+
     model, ids = language_model(family, device), tokens(device)
     converted = converted_copy(model, fp8_weights=fp8_weights)
     model.load_state_dict(converted.state_dict())
@@ -209,6 +210,8 @@ def test_decoder_with_fp8_weights(device, family, recipe):
 
 
 def test_decoder_follows_replaced_weights_and_adapters(device):
+    import peft
+
     model, prompt = te.convert(language_model("qwen3", device)), tokens("cpu", (1, 5))
     decoder = te.Decoder(model, 1, 16)
     for change in (

@@ -38,9 +38,9 @@ def test_the_example_gives_the_same_text_from_its_fp8_file(device, family, tmp_p
 
 
 def test_the_decoding_benchmark_checks_its_contenders(device, capsys):
-    quick = ["--shape", "tiny", "--device", device, "--no-compile", "--context", "4", "--steps", "1", "--batch", "2"]
+    quick = ["--shape", "tiny", "--device", device, "--no-compile", "--context", "4", "--steps", "1", "--batch", "1"]
     decode.main(quick)
-    assert capsys.readouterr().out.count("tokens/s") == 4
+    assert capsys.readouterr().out.count("tokens/s") == 5
     plain, converted = decode.build_models("tiny", device)
     prompts = torch.arange(8, device=device).view(2, 4)
     with pytest.raises(RuntimeError, match="differ from the baseline"):

@@ -1,5 +1,6 @@
-"""The `transformer_engine` shim, built as a wheel and used by its clients in another process."""
+"""The `transformer_engine` shim: its wheel, and its clients in another process."""
 
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -10,49 +11,52 @@ import zipfile
 from pathlib import Path
 
 import pytest
-import torch
 
 import octavo
 
 ROOT = Path(__file__).parents[2]
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-ON_ANY_DEVICE = ["lightning", "lightning_replacing_classes"]
-ON_A_GPU = ["accelerate"]
+
 MEGATRON = ["megatron", "megatron_llama", "megatron_experts"]
 
 
-def reason_to_skip(client):
-    if client in ON_A_GPU + MEGATRON and DEVICE == "cpu":
-        return "this client needs a GPU"
-    return "Megatron-Core is not installed" if client in MEGATRON and not importlib.util.find_spec("megatron") else ""
+def run_clients(device, clients, folder):
+    """The shim is found through PYTHONPATH, beside the least metadata that an installation would have."""
+    (metadata := folder / "transformer_engine-2.10.0.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: transformer-engine\nVersion: 2.10.0+octavo\n")
+    folders = [folder, ROOT / "compat", Path(octavo.__file__).parents[1], *map(os.path.abspath, sys.path)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+    if device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    command = [sys.executable, Path(__file__).with_name("shim_clients.py"), device, *clients]
+    done = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True)
+    results = dict(json.loads(line) for line in done.stdout.splitlines() if line.startswith('["'))
+    assert list(results) == clients, done.stderr
+    results.pop("surface", None)
+    for client, result in results.items():
+        assert result["layers"] >= 2 and "input.format=e4m3" in result["formats"], client
+        assert result["losses"][-1] < result["losses"][0] / 2, client
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def test_lightning_and_accelerate_train_in_fp8(device, tmp_path):
+    on_a_gpu = ["accelerate"] if device == "cuda" else []
+    run_clients(device, ["surface", "lightning", "lightning_replacing_classes", *on_a_gpu], tmp_path)
+
+
+def test_megatron_trains_in_fp8(device, tmp_path):
+    if device == "cpu" or not importlib.util.find_spec("megatron"):
+        pytest.skip("needs a GPU and Megatron-Core")
+    run_clients(device, MEGATRON, tmp_path)
+
+
+def test_the_wheel_has_the_names_and_says_that_it_is_a_shim(tmp_path):
     from hatchling.builders.wheel import WheelBuilder
 
-    folder = tmp_path_factory.mktemp("shim")
-    (wheel,) = WheelBuilder(str(ROOT / "compat")).build(directory=str(folder), versions=["standard"])
-    zipfile.ZipFile(wheel).extractall(folder)
-    clients = [client for client in ["surface", *ON_ANY_DEVICE, *ON_A_GPU, *MEGATRON] if not reason_to_skip(client)]
-    path = os.pathsep.join([str(folder), str(Path(octavo.__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
-    command = [sys.executable, Path(__file__).with_name("shim_clients.py"), DEVICE, *clients]
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, cwd=folder, capture_output=True, text=True)
-    return dict(json.loads(line) for line in done.stdout.splitlines() if line.startswith('["')), done.stderr
-
-
-def test_the_names_that_clients_use(results):
-    assert "surface" in results[0], results[1]
-
-
-@pytest.mark.parametrize("client", ON_ANY_DEVICE + ON_A_GPU + MEGATRON)
-def test_a_client_trains_in_fp8(client, results):
-    if reason := reason_to_skip(client):
-        pytest.skip(reason)
-    assert client in results[0], results[1]
-    result = results[0][client]
-    assert result["layers"] >= 2 and "input.format=e4m3" in result["formats"]
-    assert result["losses"][-1] < result["losses"][0] / 2
+    (wheel,) = WheelBuilder(str(ROOT / "compat")).build(directory=str(tmp_path), versions=["standard"])
+    zipfile.ZipFile(wheel).extractall(tmp_path)
+    (found,) = importlib.metadata.distributions(name="transformer-engine", path=[str(tmp_path)])
+    assert found.version == "2.10.0+octavo" and "not NVIDIA's" in found.metadata["Summary"]
+    sources = {path.relative_to(ROOT / "compat") for path in (ROOT / "compat").rglob("*.py")}
+    assert {path.relative_to(tmp_path) for path in tmp_path.rglob("*.py")} == sources
 
 
 def test_octavo_itself_does_not_shadow_transformer_engine():
