@@ -155,7 +155,7 @@ class _Unpickler(pickle.Unpickler):
                 return OrderedDict
             case "torch._utils._rebuild_tensor_v2":
                 return lambda *arguments: _rebuild_tensor(*arguments)
-            case "torch.storage._load_from_bytes":
+            case "torch.storage._load_from_bytes" | "megatron.core.safe_globals.safe_load_from_bytes":
                 return lambda data: _read_storage(data)
             case known if known in _TE_CLASSES:
                 return type(name, (_Inert,), {})
