@@ -1,6 +1,5 @@
 """DotProductAttention."""
 
-import os
 import warnings
 from typing import Any, NamedTuple
 
@@ -31,8 +30,6 @@ _MASK_TYPES = (
     "arbitrary",
 )
 _BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
-# Transformer Engine's switch for reproducible runs, which must not stop working when the import changes.
-_NONDETERMINISM_FORBIDDEN = os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0"
 
 
 class Masking(NamedTuple):
@@ -252,12 +249,7 @@ class DotProductAttention(Module):
             request.options.append(prefix + "off_by_one=1")
         if self.softmax_scale is not None:
             request.options.append(f"{prefix}softmax_scale={float(self.softmax_scale)}")
-        deterministic = torch.are_deterministic_algorithms_enabled() or _NONDETERMINISM_FORBIDDEN
-        if deterministic:
-            request.options.append(prefix + "deterministic=1")
-        # What a deterministic call runs must not depend on the calls before it.
-        if layout != "thd" and self._context is None and (deterministic or self._shapes.vary(request.inputs)):
-            request.options.append(prefix + "varying_lengths=1")
+        self._shapes.add_to(request, prefix, may_share=layout != "thd" and self._context is None)
         if self._context is not None:
             self._context.add_to(request)
         if self._split is not None:

@@ -15,6 +15,7 @@ from octavo.pytorch._converted import Converted, ConvertedConv1D, ConvertedLinea
 from octavo.pytorch._llama import ACTIVATIONS, FAMILIES, FusedLayer
 from octavo.pytorch._module import Module
 from octavo.pytorch._quantized_tensor import QuantizedTensor
+from octavo.pytorch._shapes import Shapes
 from octavo.recipe import Float8BlockScaling, Recipe
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -96,7 +97,7 @@ def _fuse(model: nn.Module, recipe: Recipe | None, report: Report) -> None:
                 report.skipped[name] = "its forward has been replaced"
             else:
                 become(layer, FusedLayer, name, recipe)
-                vars(layer)["_rotary"] = owner.rotary_emb
+                vars(layer).update(_rotary=owner.rotary_emb, _shapes=Shapes())
 
 
 def store_weights(model: nn.Module, make: Callable[[ConvertedLinear], QuantizedTensor | None]) -> list[str]:

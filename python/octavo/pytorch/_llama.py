@@ -10,6 +10,7 @@ from octavo.pytorch._converted import Converted, ConvertedLinear, ConvertedNorm
 from octavo.pytorch._inference import InferenceParams
 from octavo.pytorch._quantized_tensor import QuantizedTensor
 from octavo.pytorch._request import Request
+from octavo.pytorch._shapes import Shapes
 
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 ACTIVATIONS = {"silu": "swiglu", "swish": "swiglu", "gelu_pytorch_tanh": "geglu", "gelu_new": "geglu", "relu": "reglu"}
@@ -47,6 +48,7 @@ class FusedLayer(Converted):
     input_layernorm: Any
     post_attention_layernorm: Any
     _rotary: Any  # the model's, which is not a child
+    _shapes: Shapes
 
     def _head_norms(self) -> dict[str, Any]:
         return {name: part for name, part in self.self_attn._modules.items() if name in ("q_norm", "k_norm")}
@@ -88,8 +90,7 @@ class FusedLayer(Converted):
             cache._add_to(request, self, attention.layer_idx + 1, layout)
         elif attention.training:
             request.add_dropout("attention_dropout", attention.attention_dropout)
-        if torch.are_deterministic_algorithms_enabled():
-            request.options.append("deterministic=1")
+        self._shapes.add_to(request, "", may_share=layout != "thd" and cache is None)
 
     def _whole(self, x: Tensor, layout: str, angles: Tensor, cache: InferenceParams | None = None) -> Tensor:
         request = Request("transformer_layer", "x", x)
