@@ -74,13 +74,13 @@ struct TokenScores {
   }
 };
 
-// A value and its index as one number that is never 0. NaN ranks first, so that it reaches the result, and the lower
-// index wins a tie.
+// A value and its index as one number that is never 0 or all ones. NaN ranks first, so that it reaches the result,
+// and the lower index wins a tie.
 struct Rank {
-  static constexpr uint32_t kSign = 0x80000000U;
+  static constexpr uint32_t kSign = 0x80000000U, kQuietNan = 0x7FC00000U;
 
   static OCTAVO_PORTABLE uint64_t of(float value, int index) {
-    const uint32_t bits = magnitude_bits(value) > to_bits(kInfinity) ? ~kSign : to_bits(value + 0.0F);
+    const uint32_t bits = magnitude_bits(value) > to_bits(kInfinity) ? kQuietNan : to_bits(value + 0.0F);
     return uint64_t{bits >= kSign ? ~bits : bits | kSign} << 32U | ~static_cast<uint32_t>(index);
   }
   static OCTAVO_PORTABLE int index(uint64_t rank) { return static_cast<int>(~static_cast<uint32_t>(rank)); }

@@ -42,3 +42,15 @@ def test_an_empty_output_stays_differentiable(device, compiled):
     call = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
     call(torch.zeros(0, 16, device=device))[0].sum().backward()
     assert layer.weight.grad.tolist() == [[0] * 16] * 16
+
+
+@pytest.mark.parametrize("groups", [None, 2])
+def test_a_nan_of_the_first_expert_is_chosen_like_any_other(device, groups):
+    """A rank that no search could reach would leave a slot without an expert."""
+    logits = torch.tensor([[torch.nan, 1, 2, 3], [torch.nan] * 4], device=device)
+    for topk in (2, 4):
+        probs, chosen = te.router.fused_topk_with_score_function(
+            logits, topk, False, groups, groups, 1, "sigmoid", None
+        )
+        assert chosen.sum(1).tolist() == [topk] * 2
+        assert chosen[:, 0].all() and probs[:, 0].isnan().all()
