@@ -26,9 +26,9 @@ class Linear {
   }
 
   // residual + dropout(y).
-  Tensor forward(const Operand& x, const Tensor& residual = {}, const DropoutSite& dropout = {});
+  Tensor forward(const Operand& own, const Tensor& residual = {}, const DropoutSite& dropout = {});
   // y, and its activation quantized for the next layer.
-  std::pair<Tensor, Operand> forward(const Operand& x, const Activation& activation, const Quantization& next);
+  std::pair<Tensor, Operand> forward(const Operand& own, const Activation& activation, const Quantization& next);
 
   // The gradient of y, from that of forward()'s result.
   Operand output_gradient(const Tensor& gradient);

@@ -89,10 +89,10 @@ bool fits_hopper(const Target& target, const Factor& a, const Factor& b, const G
 }
 
 bool fills_device(const Target& target, const Factor& a, const Factor& b) {
-  return ceil_div(a.rows, 128) * ceil_div(b.rows, 256) >= 2 * target.multiprocessors;
+  return ceil_div(a.rows, 128) * ceil_div(b.rows, 256) >= int64_t{2} * target.multiprocessors;
 }
 
-// The rules come from benchmarks/single_kernels.py. They time nothing, so that every run of a model gives the same bits.
+// The rules come from benchmarks/single_kernels.py. They time nothing, so every run of a model gives the same bits.
 bool prefers_hopper(const Target& target, const Factor& a, const Factor& b, const GemmSpec& spec) {
   if (spec.preference == Preference::kOctavo) return true;
   if (!a.is_quantized()) return false;
