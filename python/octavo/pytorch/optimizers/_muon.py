@@ -17,7 +17,7 @@ from octavo.pytorch._sharded_matrices import Split, is_dtensor, local
 from octavo.pytorch.optimizers._adam import adam_settings
 from octavo.pytorch.optimizers._base import Group, Optimizer, zeros_like
 
-# A batch of this many elements needs about 4 GiB of scratch memory, and wastes little of its last wave of tiles.
+# A batch of this many elements needs up to 5 GiB of scratch memory, and wastes little of its last wave of tiles.
 _BATCH_ELEMENTS = 2**29
 
 
