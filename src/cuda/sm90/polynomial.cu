@@ -4,8 +4,8 @@
 #include "cuda/sm90/schedulers.cuh"
 #include "kernels/newton_schulz.h"
 
-namespace octavo::sm90 {
-namespace {
+// It has a name, or the passes for other GPUs would call its device functions unused.
+namespace octavo::sm90::polynomial {
 
 static_assert(PolynomialArgs::kBlock == kTile);
 
@@ -53,6 +53,9 @@ __device__ __forceinline__ void join_warpgroup() {
   asm volatile("bar.sync %0, 128;" ::"r"(1 + threadIdx.x / 128) : "memory");
 }
 
+// A thread's pairs of 16-bit values in a chunk, which is four squares of 16 x 16.
+using Words = uint32_t[4][4];
+
 template <bool kSymmetric>
 struct PolynomialEpilogue {
   CUtensorMap map;  // of a 16-bit d, with boxes of one chunk
@@ -62,63 +65,87 @@ struct PolynomialEpilogue {
   int m, n;
   float alpha, beta;
 
-  // A word holds a pair of the thread's sums: first their addends, then their results.
-  using Words = uint32_t[64];
-
+  // A warp works through its 16 rows in four chunks of 64 columns. The addends pass through the chunk too: loaded
+  // straight into the sums' layout, they would take eight times as many accesses.
   template <class C>
   __device__ __forceinline__ void store(const Tile& tile, unsigned, Sums<C>& sums, Chunks<C>& chunks) const {
+    const int lane = static_cast<int>(threadIdx.x % 32), top = tile.a_row + warp_row();
+    auto column = [&](int i) { return tile.b_rows[i / 2] + i % 2 * 64; };
     // Rows and columns past the end read the last ones. With no branch between them, the loads are in flight together.
-    auto start = [&](int r) { return (int64_t{tile.a_matrix} * m + min(tile.a_row + own_row() + 8 * r, m - 1)) * n; };
-    const int64_t starts[] = {start(0) + own_column(), start(1) + own_column()};
-    auto column = [&](int i) { return tile.b_rows[i / 32] + i % 32 / 2 * 8; };
-    Words words = {};
+    uint4 addends[4][4] = {};
     if (c != nullptr) {
-      const __half* rows[] = {c + starts[0], c + starts[1]};
 #pragma unroll
-      for (int i = 0; i < 64; ++i) {
-        words[i] = *reinterpret_cast<const uint32_t*>(rows[i % 2] + static_cast<unsigned>(min(column(i), n - 8)));
+      for (int j = 0; j < 4; ++j) {
+        const __half* row = c + (int64_t{tile.a_matrix} * m + min(top + 4 * j + lane / 8, m - 1)) * n;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          addends[i][j] = __ldg(reinterpret_cast<const uint4*>(row + min(column(i) + lane % 8 * 8, n - 8)));
+        }
       }
     }
-    auto finish = [&](auto keep) {
 #pragma unroll
-      for (int i = 0; i < 64; ++i) {
-        keep(i, fmaf(beta, Pack<__half>::decode(words[i]), alpha * sums[2 * i]),
-             fmaf(beta, Pack<__half>::decode(words[i] >> 16U), alpha * sums[2 * i + 1]));
-      }
-    };
-    if (kSymmetric || dtype == DType::kFloat16) {
-      finish([&](int i, float first, float second) { words[i] = round_pair<__half>(first, second); });
-    } else if (dtype == DType::kBFloat16) {
-      finish([&](int i, float first, float second) { words[i] = round_pair<__nv_bfloat16>(first, second); });
-    } else {
-      return finish([&](int i, float first, float second) {
-        if (column(i) >= n || tile.a_row + own_row() + i % 2 * 8 >= m) return;
-        *reinterpret_cast<float2*>(static_cast<float*>(d) + starts[i % 2] + column(i)) = {first, second};
-      });
-    }
-#pragma unroll
-    for (int i = 0; i < 64; i += 16) {
+    for (int i = 0; i < 4; ++i) {
       if (column(i) >= n) continue;
-      const unsigned lane = threadIdx.x % 32;
-      const uint32_t chunk = shared_address(chunks.take());
-      fill<false>(words + i, [&](int j) { return chunk + Chunks<C>::offset(lane % 16, 2 * j + lane / 16); });
-      chunks.send(map, {column(i), tile.a_row + warp_row(), tile.a_matrix});
-      if (kSymmetric && tile.b_rows[i / 32] != tile.a_row) mirror<C>(tile, column(i), words + i, chunks);
+      uint8_t* chunk = chunks.take();
+      auto square = [&](int j) { return shared_address(chunk) + Chunks<C>::offset(lane % 16, 2 * j + lane / 16); };
+      Words words = {};
+      if (c != nullptr) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          *reinterpret_cast<uint4*>(chunk + Chunks<C>::offset(4 * j + lane / 8, lane % 8)) = addends[i][j];
+        }
+        __syncwarp();
+#pragma unroll
+        for (int j = 0; j < 4; ++j) load_matrices(square(j), words[j]);
+        __syncwarp();
+      }
+      if (finish(tile, column(i), sums + 32 * i, words)) {
+        fill<false>(words, square);
+        chunks.send(map, {column(i), top, tile.a_matrix});
+      } else {
+        chunks.skip();
+      }
+      if (kSymmetric && tile.b_rows[i / 2] != tile.a_row) mirror<C>(tile, column(i), words, chunks);
     }
   }
 
-  // Stores a warp's four squares of 16 x 16 results.
+  // Turns a chunk's addends into its results. FP32 ones are stored at once instead, and then it returns false.
+  __device__ __forceinline__ bool finish(const Tile& tile, int column, const float* sums, Words& words) const {
+    auto each = [&](auto keep) {
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        uint32_t& word = words[i / 4][i % 4];
+        keep(i, word, fmaf(beta, Pack<__half>::decode(word), alpha * sums[2 * i]),
+             fmaf(beta, Pack<__half>::decode(word >> 16U), alpha * sums[2 * i + 1]));
+      }
+    };
+    if (kSymmetric || dtype == DType::kFloat16) {
+      each([](int, uint32_t& word, float first, float second) { word = round_pair<__half>(first, second); });
+    } else if (dtype == DType::kBFloat16) {
+      each([](int, uint32_t& word, float first, float second) { word = round_pair<__nv_bfloat16>(first, second); });
+    } else {
+      const int row = tile.a_row + own_row();
+      float* corner = static_cast<float*>(d) + (int64_t{tile.a_matrix} * m + row) * n + column + own_column();
+      each([&](int i, uint32_t&, float first, float second) {
+        if (column + i / 2 * 8 >= n || row + i % 2 * 8 >= m) return;
+        *reinterpret_cast<float2*>(corner + int64_t{n} * (i % 2 * 8) + i / 2 * 8) = {first, second};
+      });
+      return false;
+    }
+    return true;
+  }
+
   template <bool kTransposed, class Place>
-  static __device__ __forceinline__ void fill(const uint32_t* words, const Place& place) {
+  static __device__ __forceinline__ void fill(const Words& words, const Place& place) {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      store_matrices<kTransposed>(place(j), words[4 * j], words[4 * j + 1], words[4 * j + 2], words[4 * j + 3]);
+      store_matrices<kTransposed>(place(j), words[j][0], words[j][1], words[j][2], words[j][3]);
     }
   }
 
   // Transposes the warpgroup's 64 x 64 results. A warp's 16 rows become a quarter of each line of all four chunks.
   template <class C>
-  __device__ __forceinline__ void mirror(const Tile& tile, int column, const uint32_t* words, Chunks<C>& chunks) const {
+  __device__ __forceinline__ void mirror(const Tile& tile, int column, const Words& words, Chunks<C>& chunks) const {
     constexpr unsigned kWarpStride = C::kChunks * kChunkBytes;
     const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
     const uint32_t first = shared_address(chunks.take()) - warp * kWarpStride +
@@ -164,9 +191,9 @@ void launch_product(Cuda cuda, const PolynomialArgs& args) {
   launch_batch<Triangle, true>(cuda, args, scheduler);
 }
 
-}  // namespace
-}  // namespace octavo::sm90
+}  // namespace octavo::sm90::polynomial
 
 void octavo::run(Cuda cuda, const PolynomialArgs& args) {
-  args.transposed ? sm90::launch_product<true>(cuda, args) : sm90::launch_product<false>(cuda, args);
+  args.transposed ? sm90::polynomial::launch_product<true>(cuda, args)
+                  : sm90::polynomial::launch_product<false>(cuda, args);
 }
