@@ -1,4 +1,6 @@
 // Updates and norms of many tensors. A block looks up its tensor in the table among the kernel's parameters.
+#include <algorithm>
+
 #include "cuda/common.cuh"
 #include "kernels/multi_tensor.h"
 
@@ -141,8 +143,9 @@ struct Codes {
   }
 };
 
-// A lane's share of one block of an entry.
-template <Rule kRule>
+// A lane's share of one block of an entry. `kPlain` promises BF16 throughout and no masters: with so few bytes to
+// move, the choices among dtypes would set the pace.
+template <Rule kRule, bool kPlain>
 struct Share {
   static constexpr bool kNarrows = kRule == Rule::kAdam;
   const UpdateArgs& args;
@@ -152,18 +155,21 @@ struct Share {
   int left;       // from there to the end of the block or the tensor
   bool whole;     // whether the block is complete and aligned
 
+  __device__ __forceinline__ DType dtype_of(Part part) const { return kPlain ? DType::kBFloat16 : args.dtypes[part]; }
+
   __device__ __forceinline__ bool has(Part part) const {
+    if (kPlain) return part != kMaster;
     if (part == kSecond) return kRule == Rule::kAdam;
     if ((part == kMaster && !Update<kRule>::kReadsParam) || (part == kFirst && kRule == Rule::kScale)) return false;
     return entry.data[part] != nullptr;
   }
 
   __device__ __forceinline__ int size(Part part) const {
-    return args.dtypes[part] == DType::kFloat32 ? 4 : (kNarrows && part >= kFirst && is_fp8(args.dtypes[part]) ? 1 : 2);
+    return dtype_of(part) == DType::kFloat32 ? 4 : (kNarrows && part >= kFirst && is_fp8(dtype_of(part)) ? 1 : 2);
   }
 
   __device__ __forceinline__ float* scale_inv(Part part) const {
-    float* all = kNarrows && part >= kMaster ? entry.scale_invs[part - kMaster] : nullptr;
+    float* all = kNarrows && !kPlain && part >= kMaster ? entry.scale_invs[part - kMaster] : nullptr;
     return all != nullptr ? all + static_cast<uint64_t>(first) / UpdateArgs::kBlock : nullptr;
   }
 
@@ -191,7 +197,7 @@ struct Share {
 
   template <Part kPart>
   __device__ __forceinline__ void decode(const Codes& codes, Values& values) const {
-    codes.decode<kNarrows && kPart >= kFirst>(args.dtypes[kPart], values);
+    codes.decode<kNarrows && kPart >= kFirst>(dtype_of(kPart), values);
     if (const float* by = scale_inv(kPart)) {
 #pragma unroll
       for (float& value : values) value *= *by;
@@ -201,7 +207,7 @@ struct Share {
   template <Part kPart>
   __device__ __forceinline__ void write(Values& values) const {
     if (!has(kPart)) return;
-    const DType dtype = args.dtypes[kPart];
+    const DType dtype = dtype_of(kPart);
     if (kNarrows && kPart >= kMaster && dtype != DType::kFloat32) {
       const Narrowing narrowing(dtype);
       if (float* stored = scale_inv(kPart)) {
@@ -272,8 +278,8 @@ struct Share {
   }
 };
 
-template <Rule kRule>
-__global__ void __launch_bounds__(kThreads, kRule == Rule::kAdam ? 3 : 4)
+template <Rule kRule, bool kPlain>
+__global__ void __launch_bounds__(kThreads, kRule == Rule::kAdam && !kPlain ? 3 : 4)
     update_kernel(const __grid_constant__ UpdateArgs args) {
   if (args.skips()) return;
   const auto& entry = find_entry(args.entries, args.count, &UpdateArgs::Entry::first_chunk, blockIdx.x);
@@ -287,7 +293,7 @@ __global__ void __launch_bounds__(kThreads, kRule == Rule::kAdam ? 3 : 4)
   for (int start = threadIdx.x / 32 * UpdateArgs::kBlock; start < count; start += kWarps * UpdateArgs::kBlock) {
     const int first = start + threadIdx.x % 32 * kQuad;
     const bool whole = addresses % 16 == 0 && start + UpdateArgs::kBlock <= count;
-    Share<kRule>{args, entry, update, begin + first, count - first, whole}.step();
+    Share<kRule, kPlain>{args, entry, update, begin + first, count - first, whole}.step();
   }
 }
 
@@ -299,9 +305,12 @@ void run(Cuda cuda, const RowNormsArgs& args) {
 }
 
 void run(Cuda cuda, const UpdateArgs& args) {
-  with_rule(args.rule, [&]<Rule kRule>() {
-    launch(cuda, "update", update_kernel<kRule>, {blocks_for(args.chunks), kThreads}, args);
-  });
+  const Launch shape{blocks_for(args.chunks), kThreads};
+  const bool plain = std::count(args.dtypes, args.dtypes + kParts, DType::kBFloat16) == kParts - 1 &&
+                     std::none_of(args.entries, args.entries + args.count,
+                                  [](const auto& entry) { return entry.data[kMaster] != nullptr; });
+  if (args.rule == Rule::kAdam && plain) return launch(cuda, "update", update_kernel<Rule::kAdam, true>, shape, args);
+  with_rule(args.rule, [&]<Rule kRule>() { launch(cuda, "update", update_kernel<kRule, false>, shape, args); });
 }
 
 }  // namespace octavo

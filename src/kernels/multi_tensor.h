@@ -64,7 +64,7 @@ struct Setting {
 // difference between the bits of the FP32 value and those of its BF16 parameter.
 struct UpdateArgs {
   static constexpr int kEntries = 48;
-  static constexpr int64_t kBlock = 256, kChunk = 32 * kBlock;
+  static constexpr int64_t kBlock = 256, kChunk = 64 * kBlock;
   struct Entry {
     void* data[kParts];  // null where a part is absent
     float* scale_invs[kParts - kMaster];
@@ -110,13 +110,14 @@ class Update {
     }
   }
 
+  // Adam's fused operations are spelled out, so that both of its CUDA kernels give the same bits.
   OCTAVO_PORTABLE void operator()(float gradient, float& param, float& first, float& second) const {
     float g = gradient * gain_;
-    if constexpr (kReadsParam) g += early_decay_ * param;
-    first = beta1_ * first + share_ * g;
+    if constexpr (kReadsParam) g = multiply_add(early_decay_, param, g);
+    first = multiply_add(beta1_, first, share_ * g);
     if constexpr (kRule == Rule::kAdam) {
-      second = beta2_ * second + (1 - beta2_) * g * g;
-      param -= shrink_ * param + rate_ * (first / (sqrtf(second) * correction_ + eps_));
+      second = multiply_add(beta2_, second, (1 - beta2_) * g * g);
+      param -= multiply_add(shrink_, param, rate_ * direction(first, second));
     } else if constexpr (kRule == Rule::kSgd) {
       param -= shrink_ * param + rate_ * (nesterov_ ? g + beta1_ * first : first);
     } else if constexpr (kRule == Rule::kMomentum) {
@@ -134,6 +135,25 @@ class Update {
   }
 
  private:
+  static OCTAVO_PORTABLE float multiply_add(float a, float b, float c) {
+#ifdef __CUDA_ARCH__
+    return fmaf(a, b, c);
+#else
+    return a * b + c;  // fmaf is a slow call where the processor lacks it
+#endif
+  }
+
+  // On the device within a few last places, since exact roots and quotients would cost more than the memory traffic.
+  [[nodiscard]] OCTAVO_PORTABLE float direction(float first, float second) const {
+#ifdef __CUDA_ARCH__
+    float root;
+    asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(second));
+    return __fdividef(first, root * correction_ + eps_);
+#else
+    return first / (sqrtf(second) * correction_ + eps_);
+#endif
+  }
+
   float gain_, rate_, early_decay_, shrink_, beta1_, beta2_, eps_, share_, correction_ = 1;
   bool nesterov_;
   uint32_t step_ = 0;
