@@ -18,15 +18,15 @@ namespace {
 
 using namespace sm90;
 
-constexpr int kRows = ThinGemmArgs::kWeightRows, kBlock = ThinGemmArgs::kBlock;
+[[maybe_unused]] constexpr int kRows = ThinGemmArgs::kWeightRows, kBlock = ThinGemmArgs::kBlock;
 constexpr int kMultipliers = 256, kThreads = kMultipliers + 32;
 constexpr int kSharedBytes = 112 * 1024;  // two thread blocks fit on a multiprocessor
-constexpr int kSlab = kRows / 2;
+[[maybe_unused]] constexpr int kSlab = kRows / 2;
 
 struct Parameters : ThinGemmArgs {
   CUtensorMap weights, tokens;
 
-  [[nodiscard]] __device__ __forceinline__ int first_row(int slab) const {
+  [[maybe_unused]] __device__ __forceinline__ int first_row(int slab) const {
     return activation.gated ? blockIdx.z * kSlab + slab * (n / 2) : blockIdx.z * kRows + slab * kSlab;
   }
 };
