@@ -17,7 +17,6 @@ struct GemmLayout {
   int64_t stride;                // in values
   std::optional<Scheme> scheme;  // of its scales, if it has any; the CPU takes kTensor alone
   bool square;
-  bool power_of_two;  // its scales are
 };
 
 // d and the residual are dense [m, n] and the bias is [n], all of `dtype`.

@@ -21,12 +21,7 @@ GemmLayout layout_of(const Factor& factor) {
   const Tensor& data = factor.data;
   if (!data.is_dense()) return {data.dtype, true, data.strides[1]};
   if (!factor.scale_inv && !factor.block_scales) return {data.dtype, false, factor.depth()};
-  return {data.dtype,
-          false,
-          factor.depth(),
-          factor.quantizer.scheme,
-          factor.quantizer.square,
-          factor.quantizer.rule.power_of_two};
+  return {data.dtype, false, factor.depth(), factor.quantizer.scheme, factor.quantizer.square};
 }
 
 GemmProblem problem_of(const Factor& a, const Factor& b, const GemmSpec& spec) {
@@ -98,7 +93,7 @@ bool prefers_hopper(const Target& target, const Factor& a, const Factor& b, cons
   if (!a.is_quantized()) return false;
   // cuBLASLt would need a second kernel for rows of padding.
   if (a.block_scales && (a.rows != a.data.shape[0] || b.rows != b.data.shape[0])) return true;
-  return a.block_scales && fills_device(target, a, b) && (b.quantizer.square || b.quantizer.rule.power_of_two);
+  return a.block_scales && fills_device(target, a, b) && b.quantizer.square;
 }
 
 Factor without_outer_scale(Factor factor) {

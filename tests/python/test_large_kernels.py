@@ -24,7 +24,6 @@ FORMS = {
     "row": (E4M3, "row", "row"),
     "squares": (E4M3, "block", "square"),
     "columns": (E4M3, "block", "block"),
-    "short columns": (E4M3, "block", "block"),
 }
 # Rows, columns and depth. The last takes wide tiles, and two of them for each block of an H100.
 SIZES = [(1, 8, 16), (130, 264, 272), (300, 136, 1168), (3001, 2568, 656)]
@@ -78,7 +77,6 @@ def test_quantized_products_are_exact(device, form, dtype):
         addends = {"bias": whole_numbers((n,), device), "residual": whole_numbers((m, n), device)} if number % 2 else {}
         inputs = a_inputs | b_inputs | {name: addend.to(dtype) for name, addend in addends.items()}
         options = a_options | b_options | {"dtype": str(dtype)[6:], "fast_accumulation": int(form == "fast")}
-        options["b.power_of_two"] = int(form == "short columns")
         assert_same(product(inputs, options, device), (a @ b.T + sum(addends.values())).to(dtype))
 
 

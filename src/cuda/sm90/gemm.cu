@@ -48,7 +48,6 @@ void run(Cuda cuda, const HopperGemmArgs& args) {
   }
   if (a.scheme == Scheme::kBlock) {
     if (b.square) return launch_promoted<kE4M3, Promotion::kSquares>(cuda, args);
-    if (b.power_of_two) return launch_linear<Config<kE4M3, kE4M3, Promotion::kShortColumns, 1>>(cuda, args);
     return launch_promoted<kE4M3, Promotion::kColumns>(cuda, args);
   }
   if (a.dtype == DType::kE5M2) return launch_promoted<DType::kE5M2, Promotion::kPlain>(cuda, args);

@@ -20,14 +20,12 @@ inline constexpr int kSlabRows = 64;  // of one copy
 inline constexpr int kSlabBytes = kSlabRows * kLine;
 inline constexpr int kMultiplyingWarps = 8, kThreads = 384;
 inline constexpr int kChunkBytes = 16 * kLine;  // a warp's unit of output
-inline constexpr int kShortStride = 36;  // words between the BF16 scales of neighbouring lanes, which avoids conflicts
 
 enum class Promotion : uint8_t {
   kNone,
-  kPlain,         // no block scales
-  kSquares,       // b has one block scale for each half
-  kColumns,       // b has one for each column
-  kShortColumns,  // and BF16 holds those exactly
+  kPlain,    // no block scales
+  kSquares,  // b has one block scale for each half
+  kColumns,  // b has one for each column
 };
 
 template <DType kA, DType kB, Promotion kHow, int kHalvesOfTile, int kBlocksOfCluster = 2, bool kOuterA = false,
@@ -37,21 +35,20 @@ struct Config {
   static constexpr Promotion kPromotion = kHow;
   static constexpr int kHalves = kHalvesOfTile, kCluster = kBlocksOfCluster;
   static constexpr bool kTransposedA = kOuterA, kTransposedB = kOuterB;  // stored with the summed axis outermost
-  static constexpr bool kScaled = kHow >= Promotion::kSquares, kShort = kHow == Promotion::kShortColumns;
+  static constexpr bool kScaled = kHow >= Promotion::kSquares;
   static constexpr int kDepth = is_fp8(kA) ? kLine : kLine / 2;  // values of the summed axis in a stage
   static constexpr int kStages = kHalves == 1 ? 6 : 4;
   static constexpr int kStageBytes = (1 + kHalves) * kTile * kLine;
-  static constexpr int kScales =
-      kScaled ? kTile + (kHow == Promotion::kSquares ? 8 : kHalves * kTile) + (kShort ? 4 * kShortStride : 0) : 4;
+  static constexpr int kScales = kScaled ? kTile + (kHow == Promotion::kSquares ? 8 : kHalves * kTile) : 4;
   // What is left of the 227 KiB goes to the epilogue, as chunks for each warp.
   static constexpr int kChunks =
-      (227 * 1024 - kStages * (kStageBytes + 4 * kScales + 24)) / (kMultiplyingWarps * kChunkBytes);
+      (227 * 1024 - kStages * (kStageBytes + 4 * kScales + 16)) / (kMultiplyingWarps * kChunkBytes);
 
   struct Shared {
     uint8_t stages[kStages][kStageBytes];  // a's slabs, then b's
     uint8_t chunks[kMultiplyingWarps][kChunks][kChunkBytes];
-    float scales[kStages][kScales];  // a's, then b's, then b's in BF16
-    uint64_t full[kStages], empty[kStages], unshortened[kStages];
+    float scales[kStages][kScales];  // a's, then b's
+    uint64_t full[kStages], empty[kStages];
   };
 };
 
@@ -204,7 +201,7 @@ __device__ __forceinline__ void load_scales(const Args& args, typename C::Shared
     }
 #pragma unroll 1
     for (int block = tile.start / kLine; block < tile.start / kLine + tile.stages; ++block, cursor.advance()) {
-      const uint32_t full = shared_address(&(C::kShort ? shared.unshortened : shared.full)[cursor.stage]);
+      const uint32_t full = shared_address(&shared.full[cursor.stage]);
       wait_barrier(shared_address(&shared.empty[cursor.stage]), cursor.parity ^ 1U);
       arrive_expecting(full, total);
 #pragma unroll
@@ -214,30 +211,6 @@ __device__ __forceinline__ void load_scales(const Args& args, typename C::Shared
         const float* to = &shared.scales[cursor.stage][square ? kTile + 4 * (i - 1) : i * kTile];
         if (bytes[i] > 0) load_bytes(shared_address(to), from[i] + offset, bytes[i], full);
       }
-    }
-  });
-}
-
-// The main loop is bound by shared memory, and every warp reads all the columns' scales. One warp halves those first,
-// and puts the pairs that a lane needs side by side.
-template <class C, class Args>
-__device__ __forceinline__ void shorten_scales(const Args& args, typename C::Shared& shared) {
-  const unsigned lane = threadIdx.x % 32;
-  Cursor<C> cursor;
-  for_each_tile<C>(args.scheduler, [&](const Tile& tile, unsigned) {
-#pragma unroll 1
-    for (int step = 0; step < tile.stages; ++step, cursor.advance()) {
-      wait_barrier(shared_address(&shared.unshortened[cursor.stage]), cursor.parity);
-      float* columns = shared.scales[cursor.stage] + kTile;
-      if (lane < 16 * C::kHalves) {
-        const Pack<float> scales = Pack<float>::load(columns + kPack * lane);
-#pragma unroll
-        for (int pair = 0; pair < 4; ++pair) {
-          columns[C::kHalves * kTile + pair * kShortStride + lane] =
-              from_bits(__byte_perm(scales.words[2 * pair], scales.words[2 * pair + 1], 0x7632));
-        }
-      }
-      arrive_here(shared_address(&shared.full[cursor.stage]));
     }
   });
 }
@@ -253,7 +226,7 @@ class Multiplier {
         full_(uniform(shared_address(shared.full))),
         neighbour_(uniform(address_in(shared_address(shared.empty), (blockIdx.x + 1) % C::kCluster))),
         row_scales_(opaque(shared_address(&shared.scales[0][own_row()]))),
-        column_scales_(opaque(shared_address(&shared.scales[0][kTile + first_column_scale()]))),
+        column_scales_(opaque(shared_address(&shared.scales[0][kTile + (kColumns ? own_column() : 0)]))),
         leads_(opaque(threadIdx.x % 32 == 0) != 0) {}
 
   __device__ __forceinline__ void sum(const Tile& tile, Sums<C>& sums) {
@@ -265,11 +238,7 @@ class Multiplier {
   }
 
  private:
-  static constexpr bool kColumns = C::kPromotion >= Promotion::kColumns;
-
-  static __device__ __forceinline__ int first_column_scale() {
-    return C::kShort ? C::kHalves * kTile + own_column() / 2 * kShortStride : (kColumns ? own_column() : 0);
-  }
+  static constexpr bool kColumns = C::kPromotion == Promotion::kColumns;
 
   // What is read of a stage as soon as it is full.
   struct Opened {
@@ -332,29 +301,24 @@ class Multiplier {
   // are used up.
   class Columns {
    public:
-    __device__ __forceinline__ Columns(uint32_t stage, int half)
-        : address_(stage + 4 * half * (C::kShort ? 16 : kTile)) {
+    __device__ __forceinline__ Columns(uint32_t stage, int half) : address_(stage + 4 * half * kTile) {
 #pragma unroll
-      for (int word = 0; kColumns && word < kEarly; word += kAtOnce) read(word);
+      for (int pair = 0; kColumns && pair < kEarly; ++pair) read(pair);
     }
 
     // That of sum number i, for each i in turn.
     __device__ __forceinline__ float take(int i) {
-      const int word = C::kShort ? i / 4 : i / 4 * 2 + i % 2;
-      if (i % 4 == 0 && word % kAtOnce == 0 && word + kEarly < kWords) read(word + kEarly);
-      if constexpr (C::kShort) return from_bits(i % 2 == 0 ? words_[word] << 16U : words_[word] & 0xFFFF0000U);
-      return from_bits(words_[word]);
+      if (i % 4 == 0 && i / 4 + kEarly < kPairs) read(i / 4 + kEarly);
+      return i % 2 == 0 ? pairs_[i / 4].x : pairs_[i / 4].y;
     }
 
    private:
-    static constexpr int kWords = C::kShort ? 16 : 32, kAtOnce = C::kShort ? 4 : 2;
-    static constexpr int kEarly = 12;
+    static constexpr int kPairs = 16, kEarly = 6;
 
-    __device__ __forceinline__ void read(int word) {
-      load_shared<kAtOnce>(address_ + word * (C::kShort ? 4 : 16), words_ + word);
-    }
+    __device__ __forceinline__ void read(int pair) { pairs_[pair] = load_shared_pair(address_ + 32 * pair); }
 
-    uint32_t address_, words_[kWords];
+    uint32_t address_;
+    float2 pairs_[kPairs];
   };
 
   // Adds the products of a half, which have ended, to the sums. With `last` their stage is given back.
@@ -426,8 +390,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<typename C::Shared*>(memory);
   if (threadIdx.x < C::kStages) {
-    init_barrier(shared_address(&shared.full[threadIdx.x]), C::kShort ? 1 + 32 : (C::kScaled ? 2 : 1));
-    init_barrier(shared_address(&shared.unshortened[threadIdx.x]), 1);
+    init_barrier(shared_address(&shared.full[threadIdx.x]), C::kScaled ? 2 : 1);
     init_barrier(shared_address(&shared.empty[threadIdx.x]), kMultiplyingWarps * (C::kCluster + (C::kScaled ? 31 : 0)));
   }
   publish_barriers();
@@ -438,7 +401,6 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (threadIdx.x == kMultiplyingWarps * 32) load_operands<C>(args, shared);
     if constexpr (C::kScaled) {
       if (threadIdx.x == (kMultiplyingWarps + 1) * 32) load_scales<C>(args, shared);
-      if (C::kShort && warp == kMultiplyingWarps + 2) shorten_scales<C>(args, shared);
     }
   } else {
     grow_registers<232>();

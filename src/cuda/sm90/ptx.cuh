@@ -11,6 +11,7 @@
 #define OCTAVO_SM90A 1
 #else
 #define OCTAVO_SM90A 0
+#pragma nv_diag_suppress declared_but_not_referenced
 #endif
 
 namespace octavo::sm90 {
@@ -71,16 +72,10 @@ __device__ __forceinline__ float load_shared(uint32_t from) {
   return value;
 }
 
-template <int kWords>
-__device__ __forceinline__ void load_shared(uint32_t from, uint32_t* to) {
-  if constexpr (kWords == 2) {
-    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "r"(from) : "memory");
-  } else {
-    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(from)
-                 : "memory");
-  }
+__device__ __forceinline__ float2 load_shared_pair(uint32_t from) {
+  float2 pair;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(from) : "memory");
+  return pair;
 }
 
 // Both addresses and the size are multiples of 16.
