@@ -16,6 +16,7 @@ import reference
 import simulated_graphs
 from checks import BF16, FP32, NO_DROPOUT, assert_same, build, check, each, leaf, quantized, random, step
 from octavo.pytorch import _graph
+from parallel_checks import on_ranks
 from test_grouped import BLOCKS, DELAYED, expert_mlp, filled, linear_on, mlp_on
 from test_routing import route, scores_of
 
@@ -228,6 +229,8 @@ def across_ranks(device, recipe, tokens, on_the_wire, recomputed):
         shared = 16 if recipe == "plain" else None  # its scales would span other tokens
         modules.append(te.MoE(136, 24, 8, expert_group=group, shared_ffn_hidden_size=shared, device=device, **options))
         modules[-1].expert_bias[-2:] = -9  # with four ranks, the last gets nothing
+        # A GPU sums the logits in an order that depends on the number of tokens. On this grid the sums are exact.
+        modules[-1].router_weight.data.mul_(64).round_().div_(64)
     x, dy = (random((sum(tokens[:size]), 136), FP32, device) for _ in range(2))
     if on_the_wire:
         x = x.to(torch.float8_e4m3fn).float()
@@ -248,7 +251,7 @@ def across_ranks(device, recipe, tokens, on_the_wire, recomputed):
 @each("recipe", RECIPES)
 def test_expert_parallelism_equals_one_process(device, size, recipe):
     """The tokens are E4M3 values, which the exchange leaves as they are, so only FP32 sums differ in their order."""
-    for ours, whole in ranks.run(
+    for ours, whole in on_ranks(
         size, across_ranks, device, recipe, [150, 0, 1, 33][:: -1 if size == 2 else 1], True, False
     ):
         for name, expected in whole.items():
