@@ -6,9 +6,7 @@
 #include "runtime/error.h"
 
 #if OCTAVO_WITH_CUDA
-#include <cuda.h>
-
-#include "runtime/cuda_status.h"
+#include "runtime/driver.h"
 #endif
 
 namespace octavo {
@@ -43,14 +41,6 @@ std::string name_of(DLDevice device) {
 
 #if OCTAVO_WITH_CUDA
 namespace {
-
-template <class Function>
-Function* driver_function(const char* name) {
-  void* function = nullptr;
-  check_cuda(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr), name);
-  if (function == nullptr) fail(OCTAVO_UNAVAILABLE, "the NVIDIA driver lacks ", name, "; install a newer one");
-  return reinterpret_cast<Function*>(function);
-}
 
 struct Contexts {
   decltype(cuCtxGetCurrent)* get = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");

@@ -6,7 +6,7 @@
 #include "runtime/cache.h"
 
 #if OCTAVO_WITH_CUDA
-#include "runtime/cuda_status.h"
+#include "runtime/driver.h"
 #endif
 
 namespace octavo {
@@ -36,14 +36,28 @@ class RelaxedCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
+// A device's stream to record on. It is never destroyed, since the libraries' handles go on pointing at it.
+struct Recorder {
+  Recorder() {
+    if (cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking) != cudaSuccess) stream = nullptr;
+  }
+
+  cudaStream_t stream = nullptr;
+  mutable std::mutex mutex;
+};
+
 // Null if anything fails. Nothing has run then, and the plain launches report whatever is really wrong.
 cudaGraphExec_t record(const Launch& launch) {
+  static auto& recorders = *new Cache<Recorder>(SIZE_MAX);
   const RelaxedCapture relaxed;
-  cudaStream_t stream = nullptr;
+  int device = 0;
+  check_cuda(cudaGetDevice(&device), "cudaGetDevice");
+  const auto recorder = recorders.get(std::to_string(device), [] { return std::make_shared<const Recorder>(); });
+  const std::lock_guard lock(recorder->mutex);
+  cudaStream_t stream = recorder->stream;
   cudaGraph_t graph = nullptr;
   cudaGraphExec_t ready = nullptr;
-  if (cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking) == cudaSuccess &&
-      cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed) == cudaSuccess) {
+  if (stream != nullptr && cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed) == cudaSuccess) {
     bool whole = true;
     try {
       launch(stream);
@@ -56,9 +70,16 @@ cudaGraphExec_t record(const Launch& launch) {
     }
   }
   if (graph != nullptr) cudaGraphDestroy(graph);
-  if (stream != nullptr) cudaStreamDestroy(stream);
   cudaGetLastError();
   return ready;
+}
+
+// A graph's clears and copies belong to allocations, so one that was freed and made again must not look the same.
+uint64_t allocation_of(const std::byte* address) {
+  static auto* const ask = driver_function<decltype(cuPointerGetAttribute)>("cuPointerGetAttribute");
+  uint64_t number = 0;
+  if (address != nullptr) ask(&number, CU_POINTER_ATTRIBUTE_BUFFER_ID, reinterpret_cast<CUdeviceptr>(address));
+  return number;
 }
 
 // One pass on one set of addresses.
@@ -88,23 +109,28 @@ class Run {
   mutable cudaGraphExec_t graph_ = nullptr;
 };
 
-bool is_switched_off() {
+bool is_switched_on() {
   const char* setting = std::getenv("OCTAVO_REPLAY");  // NOLINT(concurrency-mt-unsafe): read once
-  return setting != nullptr && std::string_view(setting) == "0";
+  return setting != nullptr && std::string_view(setting) == "1";
 }
 
 }  // namespace
 
 void launch_or_replay(uint64_t pass_number, std::span<std::byte* const> addresses, CUstream_st* stream,
                       const Launch& launch) {
-  static const bool off = is_switched_off();
+  static const bool on = is_switched_on();
   static auto& runs = *new Cache<Run>(kRememberedRuns);
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusActive;
-  if (off || cudaStreamIsCapturing(stream, &status) != cudaSuccess || status != cudaStreamCaptureStatusNone) {
+  if (!on || cudaStreamIsCapturing(stream, &status) != cudaSuccess || status != cudaStreamCaptureStatusNone) {
     return launch(stream);
   }
-  std::string key(reinterpret_cast<const char*>(addresses.data()), addresses.size_bytes());
-  key.append(reinterpret_cast<const char*>(&pass_number), sizeof pass_number);
+  std::string key;
+  auto add = [&](uint64_t word) { key.append(reinterpret_cast<const char*>(&word), sizeof word); };
+  add(pass_number);
+  for (const std::byte* address : addresses) {
+    add(reinterpret_cast<uintptr_t>(address));
+    add(allocation_of(address));
+  }
   (*runs.get(key, [] { return std::make_shared<const Run>(); }))(stream, launch);
 }
 #else

@@ -1,4 +1,4 @@
-// Spares the host a pass's launches once it has made the same ones before.
+// With OCTAVO_REPLAY=1, spares the host a pass's launches once it has made the same ones before.
 //
 // What a pass launches depends on its plan and on its tensors' addresses alone, and a framework's allocator soon hands
 // out the same addresses step after step. Such a pass is recorded as a CUDA graph, which then takes one launch.

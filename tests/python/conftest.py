@@ -1,5 +1,7 @@
 """Runs every case on each back end present, from a fixed seed and on poisoned memory."""
 
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -8,6 +10,9 @@ from octavo import _core, limit_capability
 from octavo.pytorch import _native
 
 pytest.register_assert_rewrite("checks")
+
+# A pass is launched step by step at first in any case, so this covers both ways.
+os.environ.setdefault("OCTAVO_REPLAY", "1")
 
 settings.register_profile(
     "octavo", max_examples=15, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -52,9 +57,11 @@ def poisoned(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def own_kernels_only(request, monkeypatch):
-    """compute-sanitizer's racecheck crashes in cuBLASLt's block-scaled kernel, which planning tries out too."""
+    """compute-sanitizer's racecheck crashes in cuBLASLt's FP8 kernels. Planning tries the block-scaled one out."""
     if not request.config.getoption("racecheck"):
         return
+    if hasattr(request.module, "ranks"):
+        monkeypatch.setattr(request.module.ranks, "run", lambda *_, **__: pytest.skip("plans in other processes"))
     plan = _core.plan
 
     def plan_or_skip(op, options, *arguments):

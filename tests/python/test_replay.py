@@ -32,3 +32,15 @@ def test_replays_see_new_values_and_keep_the_order_of_their_stream(device, side_
             plan._run(pass_, tensors)
             results.append(tensors[-3].clone())
         assert_same(results, expected)
+
+
+def test_graphs_are_dropped_when_too_many_and_when_their_memory_is_freed(device):
+    mlp = build(te.LayerNormMLP, 32, 64, dtype=BF16, device=device)
+    inputs = random((1100 if device == "cuda" else 3, 16, 32), BF16, device)  # the core remembers 1024
+    with torch.no_grad(), te.autocast(recipe=Float8CurrentScaling()):
+        for number, x in enumerate(inputs):
+            first, *later = (mlp(x).to("cpu", copy=True) for _ in range(4))
+            assert_same(later, [first] * 3)
+            if device == "cuda" and number % 100 == 0:
+                torch.cuda.empty_cache()
+                assert_same(mlp(x).cpu(), first)

@@ -3,17 +3,12 @@
 #include <array>
 
 #include "formats/portable.h"
-#include "runtime/cuda_status.h"
+#include "runtime/driver.h"
 
 namespace octavo::sm90 {
 
 CUtensorMap map_boxes(const Matrices& matrices, int box_rows) {
-  static auto* const encode = [] {
-    void* function = nullptr;
-    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr),
-               "cuTensorMapEncodeTiled");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static auto* const encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const auto size = static_cast<uint64_t>(size_of(matrices.dtype));
   const auto matrix_stride = matrices.count > 1 ? matrices.matrix_stride : matrices.row_stride;
   const std::array sizes{static_cast<uint64_t>(matrices.columns), static_cast<uint64_t>(matrices.rows),
