@@ -230,7 +230,7 @@ __global__ void __launch_bounds__(kThreads, 2) thin_gemm_kernel(const __grid_con
   const int tokens = min(kTokens, args.m - first_token), share = (kSlab + splits - 1) / splits;
   if (thread < Memory::kStages) {
     init_barrier(shared_address(&shared.full[thread]), 1 + 32);
-    init_barrier(shared_address(&shared.empty[thread]), kMultipliers / 32);
+    init_barrier(shared_address(&shared.empty[thread]), kMultipliers);
   }
   publish_barriers();
 
@@ -250,8 +250,7 @@ __global__ void __launch_bounds__(kThreads, 2) thin_gemm_kernel(const __grid_con
         const float of_token = sizeof(A) == 1 ? scales[kRows + i / 4 * 8 + column + i % 2] : 1;
         sums[i] = fmaf(products[i] * of_token, scales[row + i / 2 % 2 * 8], sums[i]);
       }
-      __syncwarp();
-      if (thread % 32 == 0) arrive_here(shared_address(&shared.empty[slot]));
+      arrive_here(shared_address(&shared.empty[slot]));  // every lane has read scales, and racecheck wants to see it
       if (++slot == Memory::kStages) slot = 0, parity ^= 1;
     }
 #pragma unroll
