@@ -60,15 +60,15 @@ def write_plot(path: Path, title: str, histories: dict[str, History]) -> None:
         color = f"C{index}"
         steps, losses = _smoothed(run.train_losses)
         thickness = 2.5 if name == BASELINE else 1  # So that it shows behind the others.
-        panels[0].plot(steps, losses, color=color, linewidth=thickness, label=f"{name}, training (smoothed)")
-        label = f"{name}, validation (ends at {run.validation_losses[-1]:.4f})"
-        panels[0].plot(run.validation_steps, run.validation_losses, "o", color=color, fillstyle="none", label=label)
+        label = f"{name}, ends at {run.validation_losses[-1]:.4f}"
+        panels[0].plot(steps, losses, color=color, linewidth=thickness, label=label)
+        panels[0].plot(run.validation_steps, run.validation_losses, "o", color=color, fillstyle="none")
         if baseline and name != BASELINE:
             panels[1].plot(steps, 100 * (losses / _smoothed(baseline.train_losses)[1] - 1), color=color, linewidth=1)
             gaps = 100 * (np.divide(run.validation_losses, baseline.validation_losses) - 1)
             panels[1].plot(run.validation_steps, gaps, "o", color=color, fillstyle="none")
     panels[0].set(title=title, ylabel="loss (nats per byte)")
-    panels[0].legend()
+    panels[0].legend(title="lines: training, smoothed; circles: validation")
     if baseline:
         panels[1].axhline(0, color="black", linewidth=0.8)
         panels[1].set_ylabel("loss above bf16's (%)")
