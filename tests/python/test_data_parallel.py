@@ -192,3 +192,18 @@ def going_apart(device):
 
 def test_ranks_may_run_different_layers_and_validate_alone(device):
     assert on_ranks(2, going_apart, device) == [[], []]
+
+
+def delay_weight_gradients(device, wrapper):
+    layer = te.Linear(16, 16, delay_wgrad_compute=True, device=device)
+    model = sharded(layer, device) if wrapper == "fsdp" else nn.parallel.DistributedDataParallel(layer)
+    x = random((4, 16), FP32, device)
+    with torch.no_grad():
+        assert model(x).isfinite().all()
+    with pytest.raises(NotImplementedError, match="would miss the gradients"):
+        model(x)
+
+
+@each("wrapper", ["ddp", "fsdp"])
+def test_weight_gradients_that_would_not_be_reduced_are_refused(device, wrapper):
+    on_ranks(2, delay_weight_gradients, device, wrapper)

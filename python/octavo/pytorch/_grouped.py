@@ -279,7 +279,7 @@ class GroupedLinear(Grouped):
         """Rows after the last expert's give zeros. With `return_bias` the result is (out, a list of biases)."""
         request = ExpertRequest("grouped_linear", self._buffered(inp, "dgrad_out", dgrad_out), is_first_microbatch)
         request.name = self.name
-        request.backlog = self._backlog if self.delay_wgrad_compute else None
+        request.backlog = self._delaying_backlog() if self.delay_wgrad_compute else None
         request.add_counts(self, m_splits, self.num_gemms)
         biases = [getattr(self, name) for name in self.bias_names] if self.use_bias or self.return_bias else []
         bias = None

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from octavo import _checks
 from octavo.pytorch import _extra_state, _parallel, _weights
@@ -145,6 +146,18 @@ class Module(nn.Module):
             raise NotImplementedError(f"{type(self).__name__}: Octavo does not support hooks on {name} yet")
         return part
 
+    def _delaying_backlog(self) -> Backlog:
+        """DDP and FSDP reduce gradients in the backward pass, and would never see those that come after it."""
+        reduces = (
+            getattr(self, "_is_fsdp_managed_module", False) or DistributedDataParallel._active_ddp_module is not None
+        )
+        if reduces and torch.is_grad_enabled() and not getattr(self, "fuse_wgrad_accumulation", False):
+            raise NotImplementedError(
+                f"{type(self).__name__}: DDP and FSDP would miss the gradients of delay_wgrad_compute; switch it off, "
+                "or use fuse_wgrad_accumulation and reduce each main_grad after backward_dw()"
+            )
+        return self._backlog
+
     def backward_dw(self) -> None:
         """With `delay_wgrad_compute`, computes the weight gradients of the oldest backward pass that left them out."""
         if self.delay_wgrad_compute:
@@ -240,7 +253,7 @@ def run_branch(request: Request, module: Module, bias: Tensor | None, return_nor
         request.options.append("return_normed=1")
     request.name = module.name
     if module.delay_wgrad_compute:
-        request.backlog = module._backlog
+        request.backlog = module._delaying_backlog()
     out, *rest = request.run(module._visits)
     if request.spread is not None:
         bias, rest = request.spread.returned(bias, rest, getattr(module, "return_layernorm_output_gathered", False))
