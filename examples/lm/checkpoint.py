@@ -50,8 +50,6 @@ def load(path: Path, identity: dict[str, Any]) -> dict[str, Any]:
         )
     if version is None or not all(isinstance(saved.get(key), dict) for key in ("identity", "state")):
         raise DemoError(f"--resume: {path} is not a checkpoint of this demo; {_REMEDY}")
-    saved["identity"].setdefault("optimizer", "adamw")  # older files do not say
-    saved["identity"].setdefault("experts", 0)
     differences = [
         f"{key} was {saved['identity'].get(key)} and is now {value}"
         for key, value in identity.items()

@@ -216,6 +216,17 @@ def test_stored_state_of_the_first_release_loads(kind):
     train([0], optimizer)
 
 
+@each("kind", ["adam", "sgd", "muon"])
+def test_state_of_a_later_format_is_refused(kind):
+    writer, reader = (KINDS[kind](make(MATRICES, "cpu")) for _ in range(2))
+    train([0], writer)
+    saved = writer.state_dict()
+    saved["param_groups"][-1]["octavo_format_version"] = 2
+    with pytest.raises(ValueError, match="format version must be 1, got 2"):
+        reader.load_state_dict(saved)
+    assert not reader.state
+
+
 def test_adam_continues_from_pytorchs_state(device):
     expected = make(MATRICES, device)
     theirs = torch.optim.AdamW(expected, 0.01)

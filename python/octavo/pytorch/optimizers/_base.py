@@ -18,6 +18,8 @@ Group = dict[str, Any]
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 MASTER = "master_param"
+# A group of a later format must name it. One of this format does not, so that it stays the same as PyTorch's.
+_FORMAT_VERSION = 1
 
 
 def is_quantized(param: Tensor) -> bool:
@@ -189,6 +191,9 @@ class Optimizer(torch.optim.Optimizer):
         loaded: dict[Tensor, dict[str, Any]] = {}
 
         def convert(_: object, saved: dict[str, Any]) -> dict[str, Any]:
+            for group in saved["param_groups"]:
+                version = group.get("octavo_format_version", _FORMAT_VERSION)
+                _checks.require(version == _FORMAT_VERSION, self, "the saved format version", "1", version)
             sizes = [
                 [len(group["params"]) for group in groups] for groups in (self.param_groups, saved["param_groups"])
             ]
