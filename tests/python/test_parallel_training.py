@@ -234,6 +234,19 @@ def test_a_bad_request_changes_nothing(tmp_path):
     assert_same(dict(run.model.state_dict()), before)
 
 
+@each("name", ["__0_0.distcp", "__1_0.distcp", ".metadata"])
+@each("kept", [0, 0.9])
+def test_a_file_that_was_cut_short_is_named_and_changes_nothing(tmp_path, name, kept):
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    path = tmp_path / "step-2" / name
+    os.truncate(path, int(kept * path.stat().st_size))
+    run = Run("cpu", None, "plain")
+    before = {key: value.clone() for key, value in run.model.state_dict().items()}
+    with pytest.raises(ValueError, match=f"{name} (must hold|cannot be read)"):
+        load_checkpoint(tmp_path, run.model, run.optimizer)
+    assert_same(dict(run.model.state_dict()), before)
+
+
 def namesakes(folder):
     torch.manual_seed(dist.get_rank())
     own_layer = te.Linear(4, 4, device="cpu")

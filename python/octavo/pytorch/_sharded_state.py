@@ -175,6 +175,19 @@ def _steps(folder: Path) -> list[int]:
     return sorted(int(match[1]) for match in found if match)
 
 
+def _check_files(owner: str, path: Path, metadata: Any) -> None:
+    """Weights are read in place, so a file that a copy left out or cut short must show before any is read."""
+    sizes: dict[str, int] = collections.defaultdict(int)
+    for item in metadata.storage_data.values():
+        sizes[item.relative_path] = max(sizes[item.relative_path], item.offset + item.length)
+    for name, size in sizes.items():
+        found = (path / name).stat().st_size if (path / name).is_file() else 0
+        if found < size:
+            raise ValueError(
+                f"{owner}: {path / name} must hold {size} bytes, got {found}; copy it again, or pass an earlier step"
+            )
+
+
 def save_checkpoint(
     folder: str | os.PathLike[str],
     step: int,
@@ -233,8 +246,14 @@ def load_checkpoint(
         wanted = "" if step is None else f" of step {step}"
         raise FileNotFoundError(f"{owner}: {folder} holds no complete checkpoint{wanted}")
     step = steps[-1] if step is None else step
-    reader = dcp.FileSystemReader(Path(folder) / f"step-{step}")  # type: ignore[attr-defined]
-    stored: dict[str, Any] = reader.read_metadata().state_dict_metadata
+    path = Path(folder) / f"step-{step}"
+    reader = dcp.FileSystemReader(path)  # type: ignore[attr-defined]
+    try:
+        metadata = reader.read_metadata()
+    except Exception as error:  # a damaged pickle raises almost any type
+        raise ValueError(f"{owner}: {path / _COMPLETE} cannot be read ({error!r}); pass an earlier step") from error
+    _check_files(owner, path, metadata)
+    stored: dict[str, Any] = metadata.state_dict_metadata
     names = collections.defaultdict(list)  # the last parts of the keys, by all before them
     for key in stored:
         names[key.rpartition(".")[0]].append(key.rpartition(".")[2])
@@ -251,7 +270,7 @@ def load_checkpoint(
     version = (
         int(read({"format_version": blank("format_version")})["format_version"]) if "format_version" in stored else None
     )
-    _checks.require(version == _VERSION, owner, f"the format version of {reader.path}", str(_VERSION), version)
+    _checks.require(version == _VERSION, owner, f"the format version of {path}", str(_VERSION), version)
     run = _Run(owner, model, optimizer)
     entries = run.model_entries()
     for key, entry in entries.items():
