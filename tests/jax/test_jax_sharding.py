@@ -72,11 +72,12 @@ def on_mesh(mesh, run, arguments, specs):
     return compiled(*arguments), collectives(compiled)
 
 
-def run_layer(name, recipe, kind=AxisType.Auto):
+def run_layer(name, recipe, kind=AxisType.Auto, **fields):
     """The results on the mesh and on one device, and the collectives."""
-    resource, run = RESOURCES[name], step(LAYER.apply)
+    layer = LAYER.clone(**fields)
+    resource, run = RESOURCES[name], step(layer.apply)
     with te.autocast(recipe is not None, recipe):
-        boxed = jax.eval_shape(LAYER.init, jax.random.key(0), X)
+        boxed = jax.eval_shape(layer.init, jax.random.key(0), X)
         variables = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), nn.unbox(boxed))
         variables["params"] = plain.filled(variables["params"])
         if "fp8_metas" in variables:  # a first step has no history, so each device would measure for itself
@@ -144,6 +145,13 @@ def test_a_layer_on_explicit_axes():
     actual, found, expected = run_layer("fsdp+tp", None, AxisType.Explicit)
     assert_close(actual, expected)
     assert found["all-gather"] == [size // 2 for size in KERNELS]
+
+
+@pytest.mark.parametrize(("name", "adapted"), [("fsdp", "none"), ("tpsp", "all")])
+def test_stacked_kernels_and_adapters_on_explicit_axes(name, adapted):
+    fields = {"num_gqa_groups": None, "use_bias": True, "low_rank_adaptation_scope": adapted}
+    actual, _, expected = run_layer(name, None, AxisType.Explicit, **fields)
+    assert_close(actual, expected)
 
 
 def test_packed_attention_is_split_by_rows_and_heads():

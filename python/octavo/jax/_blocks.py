@@ -183,7 +183,12 @@ def project(
         outputs += [Output("normed", x.shape, tuple(split))] * return_normed
     results = request.run(*outputs)
     y = add_bias(results["y"], linear.bias if summed else None)
-    return y + linear.adapter(x) if linear.adapter else y, results.get("normed")
+    return add(y, linear.adapter(x)) if linear.adapter else y, results.get("normed")
+
+
+def add(y: Array, other: Array) -> Array:
+    """The sum, split as `y` is."""
+    return y + Placement(y).like(other, y)
 
 
 def add_bias(y: Array, bias: Array | None) -> Array:

@@ -37,7 +37,9 @@ def _joined(linears: Sequence[Linear], shards: int) -> Linear:
     def join(arrays: Sequence[Array], axis: int) -> Array:
         if len(arrays) > 1 or shards > 1:
             arrays = [piece for array in arrays for piece in _pieces(array, axis)]
-        return jnp.concatenate([array.reshape(*array.shape[:axis], shards, -1) for array in arrays], axis=-1)
+        # On explicit mesh axes, one reshape cannot both merge axes and make new ones.
+        flat = [array.reshape(*array.shape[:axis], -1) for array in arrays]
+        return jnp.concatenate([array.reshape(*array.shape[:axis], shards, -1) for array in flat], axis=-1)
 
     biases = [linear.bias for linear in linears if linear.bias is not None]
     kernel = join([linear.kernel for linear in linears], 1)
@@ -122,7 +124,7 @@ class Multihead(NamedTuple):
         if adapted:
             source = x if normed is None else normed
             extras = [piece for linear in linears if linear.adapter for piece in _pieces(linear.adapter(source), 2)]
-            parts = [part + extra.reshape(part.shape) for part, extra in zip(parts, extras, strict=True)]
+            parts = [_blocks.add(part, extra.reshape(part.shape)) for part, extra in zip(parts, extras, strict=True)]
         heads = [part.reshape(*x.shape[:2], shards, -1, self.head_size) for part in parts]
         return [part.reshape(*x.shape[:2], -1, self.head_size) for part in heads], normed if return_normed else None
 
