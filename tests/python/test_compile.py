@@ -1,6 +1,7 @@
 """torch.compile gives the eager call's bits, with no graph break and no recompilation per step, size or layer."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from checks import (
     random,
     step,
 )
+from octavo.recipe import Float8BlockScaling
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +60,53 @@ def test_a_layer_matches_eager_over_steps_and_sizes(compiles_once, device, recip
         expected = step(eager, x, dy, recipe, lambda x: eager(x, rotary_pos_emb=angles))
         assert_same(step(twin, x, dy, recipe, call), expected)
     assert_same(twin.state_dict(), eager.state_dict())
+
+
+@each("recipe", [RECIPES["delayed"], Float8BlockScaling()])
+@each("frozen,dynamic", [(True, True), (False, False)])
+def test_quantized_weights_match_eager_and_may_change(compiles_once, device, recipe, frozen, dynamic):
+    with te.quantized_model_init(recipe=recipe):
+        eager = te.LayerNormMLP(32, 48, device=device).requires_grad_(not frozen)
+    twin = copy.deepcopy(eager)
+    call = compiled(twin, dynamic=dynamic)
+    for rows in [24, 40] if dynamic else [24] * 2:
+        x, dy = batch(rows, device)
+        assert_same(step(twin, x, dy, recipe, call), step(eager, x, dy, recipe))
+        values = random(eager.fc1_weight.shape, FP32, device)
+        with torch.no_grad():
+            for layer in eager, twin:
+                layer.fc1_weight.copy_(values)
+
+
+@each("quantizer", [te.Float8CurrentScalingQuantizer(), te.MXFP8Quantizer()])
+def test_quantized_tensors_are_decoded_in_the_graph(device, quantizer):
+    linear = te.Linear(32, 32, device=device)
+
+    def function(x):
+        return linear(x) + x.dequantize() * x
+
+    call = compiled(function)
+    for rows in 24, 40, 56:
+        x, dy = batch(rows, device)
+        x = quantizer(x)
+        assert_same(step(linear, x, dy, "current", call), step(linear, x, dy, "current", function))
+
+
+BREAKING = {
+    "fp8_output": lambda linear, x: linear(linear(x, fp8_output=True)),
+    "fp8_grad": lambda linear, x: linear(2 * x, fp8_grad=True),
+    "quantizer": lambda linear, x: linear(te.Float8BlockQuantizer()(2 * x)),
+    "orthogonalize": lambda linear, x: linear(x) * te.orthogonalize(x.detach()),
+}
+
+
+@each("name", BREAKING)
+def test_calls_that_break_the_graph_match_eager(device, name):
+    linear = te.Linear(32, 32, device=device)
+    function = functools.partial(BREAKING[name], linear)
+    x, dy = batch(8, device)
+    call = torch.compile(function, backend="aot_eager")
+    assert_same(step(linear, x, dy, "current", call), step(linear, x, dy, "current", function))
 
 
 @each_recipe

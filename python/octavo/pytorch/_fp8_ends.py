@@ -30,8 +30,12 @@ class _CastGradient(torch.autograd.Function):
         return cast if cast is gradient else cast.dequantize(), None
 
 
+@torch._compile._disable_dynamo
 def cast_input_gradient(request: Request) -> None:
-    """Before the call. Autograd adds gradients up, so it gets the decoded values."""
+    """Before the call. Autograd adds gradients up, so it gets the decoded values.
+
+    A traced backward pass would see the options as they are now, before the recipe is among them.
+    """
     request.inputs["x"] = _CastGradient.apply(request.inputs["x"], request.options)
 
 

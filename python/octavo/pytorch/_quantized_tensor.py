@@ -19,6 +19,18 @@ _aten = torch.ops.aten
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
+def _decoded(options: str, names: str, parts: list[Tensor], rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+    options += f" x.rows={rows} x.columns={columns} dtype={str(dtype)[6:]}"
+    return _native.run("dequantize", options, dict(zip(names.split(), parts, strict=True)))[0]
+
+
+# For the tensors without data that `torch.compile` traces with.
+_decoded_in_graph = torch.library.custom_op("octavo::dequantize", _decoded, mutates_args=())
+_decoded_in_graph.register_fake(
+    lambda options, names, parts, rows, columns, dtype: parts[0].new_empty((rows, columns), dtype=dtype)
+)
+
+
 class _Dequantize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: "QuantizedTensor", dtype: torch.dtype) -> Tensor:
@@ -74,13 +86,13 @@ class QuantizedTensor(Tensor):
         keys = ("scheme", "square", "row_scaled") if copy == "rowwise" else ("scheme", "square")
         rows, columns = (math.prod(self.shape[:-1]), self.shape[-1])[:: 1 if copy == "rowwise" else -1]
         options = _options("x.", **{key: values.get(key, 0) for key in keys})
-        options.append(f"x.rows={rows} x.columns={columns} dtype={str(dtype)[6:]}")
         inputs = {
             name.replace(copy + "_", "x.").replace(copy, "x"): part
             for name, part in self._parts().items()
             if name.startswith(copy)
         }
-        (matrix,) = _native.run("dequantize", " ".join(options), inputs)
+        decode = _decoded if type(inputs["x"]) is Tensor else _decoded_in_graph
+        matrix: Tensor = decode(" ".join(options), " ".join(inputs), list(inputs.values()), rows, columns, dtype)
         return (matrix if copy == "rowwise" else matrix.T.contiguous()).view(self.shape).detach()
 
     def _parts(self) -> dict[str, Tensor]:

@@ -43,6 +43,12 @@ class _Quantize(torch.autograd.Function):
         return gradient, None
 
 
+@torch._compile._disable_dynamo
+def _quantize_outside_graph(tensor: Tensor, quantizer: "Quantizer") -> Any:
+    """Dynamo would break its graph inside the constructor, and then meet half a tensor."""
+    return _Quantize.apply(tensor, quantizer)
+
+
 class Quantizer(_Quantizer):
     """The base of all quantizers. `rowwise` and `columnwise` say which copies to make.
 
@@ -58,7 +64,8 @@ class Quantizer(_Quantizer):
     def quantize(self, tensor: Tensor) -> QuantizedTensor:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{type(self).__name__}: the input must be a tensor, got {type(tensor).__name__}")
-        result: QuantizedTensor = _Quantize.apply(tensor, self)
+        quantize = _quantize_outside_graph if torch.compiler.is_compiling() else _Quantize.apply
+        result: QuantizedTensor = quantize(tensor, self)
         return result
 
     def __call__(self, tensor: Tensor) -> QuantizedTensor:

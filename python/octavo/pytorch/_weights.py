@@ -99,7 +99,8 @@ class _StandIn(torch.autograd.Function):
 def stored_copies(weight: QuantizedTensor) -> tuple[Tensor, Copies]:
     if weight.rowwise is None:
         raise ValueError("a quantized weight must have its row-wise copy, got only the column-wise one")
-    inputs, options = Copies.of(weight._parts(), weight.quantizer._translate())
+    # Dynamo cannot trace the tensor's own methods.
+    inputs, options = Copies.of(QuantizedTensor._parts(weight), weight.quantizer._translate())
     return _StandIn.apply(weight), Copies(inputs, [*options, "quantized_only=1"])
 
 
