@@ -317,7 +317,7 @@ class Float8BlockScaling(_MeasuredRecipe):
         for name in ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad"):
             _checks.require(getattr(self, name) == _SPLIT, self, name, "MMParams(True)", getattr(self, name))
         dims = [self.x_block_scaling_dim, self.w_block_scaling_dim, self.grad_block_scaling_dim]
-        valid = dims.count(1) + dims.count(2) == 3 and dims.count(2) <= 1
+        valid = all(dim in (1, 2) for dim in dims) and sum(dims) <= 4
         _checks.require(valid, self, "the x, w and grad block_scaling_dim", "1 or 2, and at most one of them 2", dims)
         squares = [f"{name}.square=1" for name, dim in zip(_OPERANDS, dims, strict=True) if dim == 2]
         return _Settings(" ".join(self._scaled_options("block") + squares))

@@ -14,6 +14,9 @@ pytest.register_assert_rewrite("checks")
 # A pass is launched step by step at first in any case, so this covers both ways.
 os.environ.setdefault("OCTAVO_REPLAY", "1")
 
+if torch.__version__ < (2, 10):  # later ones take this from fullgraph=True
+    torch._dynamo.config.capture_dynamic_output_shape_ops = True
+
 settings.register_profile(
     "octavo", max_examples=15, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

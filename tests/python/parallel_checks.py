@@ -23,6 +23,8 @@ RECIPES = {
     "mxfp8": recipes.MXFP8BlockScaling(),
     "nvfp4": recipes.NVFP4BlockScaling(disable_stochastic_rounding=True),
 }
+# Before that FSDP2 gathers no codes, and in 2.8 gloo sums the gradients that FSDP2 asks it to average.
+needs_recent_fsdp = pytest.mark.skipif(torch.__version__ < (2, 10), reason="needs PyTorch 2.10")
 each_size = pytest.mark.parametrize("size", [2, 3, 4])
 each_size_of_kernels = pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.kernels), 3, 4])
 
@@ -80,9 +82,9 @@ def traffic():
     """Gives a list of the collectives that really run inside, each with the bytes of its first argument."""
     calls = []
 
-    def counted(name, collective, first, *arguments, **options):
-        calls.append((name, first.nbytes))
-        return collective(first, *arguments, **options)
+    def counted(name, collective, *arguments, **options):
+        calls.append((name, next(iter(arguments or options.values())).nbytes))
+        return collective(*arguments, **options)
 
     with contextlib.ExitStack() as stack:
         for name in (

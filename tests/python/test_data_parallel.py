@@ -12,7 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 import octavo.pytorch as te
 from checks import BF16, FP32, LLAMA, NO_DROPOUT, assert_same, each, quantized, random, step
 from octavo import recipe as recipes
-from parallel_checks import RECIPES, assert_near, each_size, mesh_of, on_ranks, own, traffic
+from parallel_checks import RECIPES, assert_near, each_size, mesh_of, needs_recent_fsdp, on_ranks, own, traffic
 
 WEIGHTS = RECIPES | {
     "blocks of a row": recipes.Float8BlockScaling(w_block_scaling_dim=1),
@@ -69,6 +69,7 @@ def compare_shards(device, name):
     "size,recipe",
     [(2, name) for name in WEIGHTS] + [(3, name) for name in RECIPES] + [(4, "plain"), (4, "current"), (4, "nvfp4")],
 )
+@needs_recent_fsdp
 def test_uneven_and_empty_shards_are_gathered_to_the_bits_of_one_device(device, size, recipe):
     on_ranks(size, compare_shards, device, recipe)
 
@@ -84,6 +85,7 @@ def gathered_bytes(device, name):
 
 
 @each("recipe", list(RECIPES)[1:])
+@needs_recent_fsdp
 def test_an_all_gather_of_codes_moves_half_the_bytes(device, recipe):
     (plain, _), (codes, _) = (on_ranks(2, gathered_bytes, device, name) for name in ("plain", recipe))
     assert plain == 2 * (256 * 256 * 6 + 2 * 256)
@@ -113,6 +115,7 @@ def from_meta(device):
 
 
 @each_size
+@needs_recent_fsdp
 def test_a_model_from_the_meta_device_is_that_of_one_process(device, size):
     on_ranks(size, from_meta, device)
 
@@ -136,6 +139,7 @@ def variants(device):
         )
 
 
+@needs_recent_fsdp
 def test_the_options_of_fsdp(device):
     on_ranks(4, variants, device)
 

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import octavo.pytorch
 import octavo.recipe
@@ -23,6 +24,8 @@ def examples(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
+    if page.stem == "distributed" and torch.__version__ < (2, 10):
+        pytest.skip("gather_weights_quantized needs PyTorch 2.10")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}
     for example in examples(page):

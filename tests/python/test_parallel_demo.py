@@ -9,6 +9,7 @@ import pytest
 
 import ranks
 from checks import each
+from parallel_checks import needs_recent_fsdp
 from test_demo import TEXT, train_lm, training
 
 MODES = {
@@ -49,6 +50,7 @@ def folder(tmp_path):
 
 
 @each("mode", MODES)
+@needs_recent_fsdp
 def test_each_mode_follows_one_process(mode, folder):
     size, flags = MODES[mode]
     assert demo(folder, "--recipes bf16")[0] == 0

@@ -22,7 +22,7 @@ import test_tensor_parallel
 from checks import FP32, assert_same, each, quantized, random, step
 from octavo.pytorch import _collectives
 from octavo.pytorch.distributed import context_positions, gather_weights_quantized, load_checkpoint, save_checkpoint
-from parallel_checks import RECIPES, assert_near, each_size, mesh_of, on_ranks, own, summed, traffic
+from parallel_checks import RECIPES, assert_near, each_size, mesh_of, needs_recent_fsdp, on_ranks, own, summed, traffic
 
 HIDDEN, LENGTH, BATCH, STEPS = 16, 24, 12, 20
 FIXTURE = Path(__file__).parents[1] / "data" / "sharded-v1"
@@ -142,6 +142,7 @@ def test_a_run_follows_the_loss_of_one_process(device, size, mode):
         (4, "fsdp,tensor", "delayed"),
     ],
 )
+@needs_recent_fsdp
 def test_a_quantized_run_follows_the_loss_of_one_process(device, size, mode, recipe):
     """Shards are scaled apart, so it has roundings of its own, which are no larger."""
     expected, plain = (alone(device, None, name) for name in (recipe, "plain"))
@@ -158,6 +159,7 @@ def train_and_save(device, layout, recipe, folder, load):
 
 
 @each("recipe", ["plain", "delayed"])
+@needs_recent_fsdp
 def test_a_checkpoint_moves_between_layouts(device, recipe, tmp_path):
     first, size = (2, 2) if device == "cuda" else (4, 3)
     found = on_ranks(first, train_and_save, device, layouts(first)["fsdp,tensor"], recipe, tmp_path, False)[0]
@@ -188,6 +190,7 @@ def resume(device, folder, last, killed_at=None):
     return first, found[-2:], state
 
 
+@needs_recent_fsdp
 def test_a_run_killed_while_saving_resumes_bit_for_bit(device, tmp_path):
     size = 2 if device == "cuda" else 4
     expected = on_ranks(size, resume, device, tmp_path / "whole", 6)
@@ -281,6 +284,7 @@ def with_octavos_optimizers(device, folder):
         assert [loader.step(number) for number in (1, 2)] == [saver.step(number) for number in (1, 2)], name
 
 
+@needs_recent_fsdp
 def test_octavos_optimizers_resume(device, tmp_path):
     on_ranks(2, with_octavos_optimizers, device, tmp_path)
 

@@ -240,4 +240,6 @@ def in_the_world(function, device):
 def test_processes_give_the_result_of_one(device, function, count):
     if device == "cuda" and function is meshes_of_two_axes:
         pytest.skip("DTensor's own all-gather does not take a GPU's tensors through gloo")
+    if function is optimizers_under_fsdp and torch.__version__ < (2, 10):
+        pytest.skip("in PyTorch 2.8 gloo sums the gradients that FSDP2 asks it to average")
     ranks.run(count, in_the_world, function, device)

@@ -183,7 +183,7 @@ class DotProductAttention(Module):
 
     def _padding_inputs(self, mask_type: str, mask: Any) -> dict[str, Tensor | None]:
         _checks.require(mask is not None, self, "attention_mask or cu_seqlens_q", f"given for {mask_type}", None)
-        if not isinstance(mask, tuple | list):
+        if not isinstance(mask, (tuple, list)):
             is_self = self.attention_type == "self"
             _checks.require(is_self, self, "attention_mask", "a (q, kv) pair in cross attention", type(mask))
             return {"padding_q": mask}

@@ -22,7 +22,7 @@ Counts = Sequence[int] | Tensor
 
 def host_counts(owner: object, argument: str, counts: Counts, groups: int, rows: int) -> list[int]:
     listed = counts.tolist() if hasattr(counts, "tolist") else counts
-    whole = isinstance(listed, Sequence) and all(isinstance(count, int | numbers.Integral) for count in listed)
+    whole = isinstance(listed, Sequence) and all(isinstance(count, (int, numbers.Integral)) for count in listed)
     if not (whole and len(listed) == groups and min(listed) >= 0 and sum(listed) <= rows):
         expected = f"{groups} integers that are not negative and add up to at most the {rows} rows"
         _checks.require(False, owner, argument, expected, listed)

@@ -19,7 +19,7 @@ ACTIVATIONS = {"silu": "swiglu", "swish": "swiglu", "gelu_pytorch_tanh": "geglu"
 def _is_bare(module: nn.Module) -> bool:
     """Whether nobody would miss a call of its `forward`."""
     hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return not hooks and "forward" not in vars(module)
+    return not hooks and "forward" not in module.__dict__
 
 
 def _can_fuse(block: nn.Module, norms: list[Any], joined: list[Any], last: Any) -> bool:

@@ -190,7 +190,7 @@ class MultiheadAttention(Module):
         first._add_to(request, prefix + ("query." if cross else "qkv."))
         if cross:
             self._part("key_value", Linear)._add_to(request, prefix + "key_value.")
-        if isinstance(rotary_pos_emb, tuple | list):
+        if isinstance(rotary_pos_emb, (tuple, list)):
             request.inputs[prefix + "query_angles"], request.inputs[prefix + "key_angles"] = rotary_pos_emb
         elif rotary_pos_emb is not None:
             request.inputs[prefix + "query_angles"] = rotary_pos_emb
