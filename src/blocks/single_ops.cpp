@@ -1,6 +1,7 @@
 // The single ops as the C API offers them.
 #include "blocks/catalog.h"
 #include "blocks/mlp.h"
+#include "ops/block_scaled.h"
 #include "ops/copy.h"
 #include "ops/dequantize.h"
 #include "ops/gemm.h"
@@ -18,6 +19,13 @@ Quantization read_quantization(Call& call) {
   quantization.scale = call.state("scale", DType::kFloat32, {1});
   quantization.amax = call.state("amax", DType::kFloat32, {1});
   return quantization;
+}
+
+Tensor read_copy_amax(Call& call, const Quantizer& quantizer, const Tensor& x, bool columnwise) {
+  const std::string copy = columnwise ? "columnwise" : "rowwise";
+  const auto shape =
+      copy_shapes(quantizer, x.shape[columnwise ? 1 : 0], x.shape[columnwise ? 0 : 1], columnwise).scale_inv;
+  return shape && call.options().flag(copy, true) ? call.state(copy + ".amax", DType::kFloat32, *shape) : Tensor{};
 }
 
 void output_copy(Call& call, const std::string& name, const Tensor& codes, const Scales& scales) {
@@ -51,9 +59,14 @@ Factor plain_factor(Call& call, const std::string& name, const Tensor& data) {
 
 void plan_quantize(Call& call) {
   const Tensor x = call.principal("x");
-  const Quantization quantization = read_quantization(call);
+  Quantization quantization = read_quantization(call);
   require(quantization.quantizer.has_value(), "option format is required");
-  call.gradient(x, finish_forward(call, produce(call.builder(), Source::of(call.matrix(x)), quantization), x.shape));
+  const Tensor matrix = call.matrix(x);
+  if (quantization.has_many_scales()) {
+    quantization.rowwise_amax = read_copy_amax(call, *quantization.quantizer, matrix, false);
+    quantization.columnwise_amax = read_copy_amax(call, *quantization.quantizer, matrix, true);
+  }
+  call.gradient(x, finish_forward(call, produce(call.builder(), Source::of(matrix), quantization), x.shape));
 }
 
 void plan_dequantize(Call& call) {

@@ -12,7 +12,7 @@ struct Passes {
 };
 
 std::pair<Tensor, Scales> bind_copy(Builder& builder, Passes& passes, size_t sink, bool columnwise,
-                                    const Operand& operand) {
+                                    const Operand& operand, const Tensor& given_amax) {
   const Quantizer& quantizer = *operand.quantizer;
   const int64_t rows = columnwise ? operand.columns : operand.rows;
   const int64_t columns = columnwise ? operand.rows : operand.columns;
@@ -29,7 +29,7 @@ std::pair<Tensor, Scales> bind_copy(Builder& builder, Passes& passes, size_t sin
   if (rows == 0 || columns == 0) {  // no tile would write it
     if (scales.scale_inv) clear(builder, scales.scale_inv);
   } else if (shapes.scale_inv) {
-    const Tensor amax = builder.zeros(DType::kFloat32, *shapes.scale_inv);
+    const Tensor amax = given_amax ? given_amax : builder.zeros(DType::kFloat32, *shapes.scale_inv);
     passes.measure.write(measuring.amax, amax);
     passes.cast.read(casting.measured, amax);
   }
@@ -73,8 +73,10 @@ void quantize_blocks(Builder& builder, const Source& source, std::span<Operand> 
         .quantizer = *operand.quantizer, .overflow_scale = overflow_scale(source.x.dtype), .columns = operand.columns};
     operand.tile_sums = builder.temporary(DType::kFloat32, {ceil_div(operand.rows, kTileRows), operand.columns});
     passes.cast.offer(passes.cast->sinks[index].tile_sums, operand.tile_sums);
-    std::tie(operand.rowwise, operand.rowwise_scales) = bind_copy(builder, passes, index, false, operand);
-    std::tie(operand.columnwise, operand.columnwise_scales) = bind_copy(builder, passes, index, true, operand);
+    std::tie(operand.rowwise, operand.rowwise_scales) =
+        bind_copy(builder, passes, index, false, operand, quantizations[index].rowwise_amax);
+    std::tie(operand.columnwise, operand.columnwise_scales) =
+        bind_copy(builder, passes, index, true, operand, quantizations[index].columnwise_amax);
   }
   passes.measure.record(builder, "measure");
   passes.cast.record(builder, name_of(source.producer));

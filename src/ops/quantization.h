@@ -22,6 +22,8 @@ struct Quantization {
   Tensor amax;            // where to record the amax
   bool repeated = false;  // `scale` is that of an earlier cast, so it cannot be 0
   RoundingSite rounding;
+  // For outer scales: amaxes to raise and then scale by, so that the parts of a matrix can agree on them.
+  Tensor rowwise_amax, columnwise_amax;
 
   [[nodiscard]] bool has_many_scales() const { return quantizer && quantizer->scheme != Scheme::kTensor; }
 };

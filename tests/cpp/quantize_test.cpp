@@ -60,6 +60,29 @@ TEST_P(BackEnd, FoldsTheAmaxByMaximum) {
   }
 }
 
+TEST_P(BackEnd, ScalesRowsByTheLargerOfTheGivenAmaxAndTheirOwn) {
+  const Array x = Array::of(kFloat32, {2, 1}, {7, -14});
+  Doubles amaxes(16, 28);
+  amaxes[1] = 1;
+  Session session(device(), "quantize", "format=e4m3 scheme=row columnwise=0",
+                  {{"x", x}, {"rowwise.amax", Array::of(kFloat32, {16}, amaxes)}});
+  const Doubles codes = session.forward().at("rowwise").values();
+  EXPECT_EQ(codes[0], 112);
+  EXPECT_EQ(codes[16], -448);
+  amaxes[1] = 14;
+  EXPECT_EQ(session.input("rowwise.amax").values(), amaxes);
+}
+
+TEST_P(BackEnd, ScalesEachNvfp4CopyByItsGivenAmax) {
+  const Array x = Array::of(kBFloat16, {1, 2}, {1, -21});
+  Session session(device(), "quantize", "format=e2m1 scheme=nv",
+                  {{"x", x}, {"rowwise.amax", scalar(0)}, {"columnwise.amax", scalar(42)}});
+  const Arrays outputs = session.forward();
+  EXPECT_EQ(outputs.at("rowwise.scale_inv").values(), Doubles{21.0 / (448 * 6)});
+  EXPECT_EQ(outputs.at("columnwise.scale_inv").values(), Doubles{42.0 / (448 * 6)});
+  EXPECT_EQ(session.input("rowwise.amax").values(), Doubles{21});
+}
+
 TEST_P(BackEnd, MeasuresATensorThatHasNoScaleYet) {
   const Array x = Array::of(kFloat32, {1, 3}, {1, -7, 2});
   expect_cast_of(x, kE4M3, 64, forward("quantize", "format=e4m3", {{"x", x}, {"scale", scalar(0)}}));

@@ -186,7 +186,9 @@ class Generator {
     quantizer("", scheme());
     flags("", {"rowwise", "columnwise", "hadamard", "stochastic"});
     if (rarely()) add("scale", kFloat32, {1});
-    if (rarely()) add("amax", kFloat32, {1});
+    for (const char* amax : {"amax", "rowwise.amax", "columnwise.amax"}) {
+      if (rarely()) add(amax, kFloat32, {1});
+    }
   }
 
   // The scales get their shapes from the errors that say what they must be.

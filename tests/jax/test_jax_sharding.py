@@ -187,19 +187,49 @@ def test_an_undescribed_mesh_is_not_silent():
         jax.jit(dense)(x, X[1].T)
 
 
-@pytest.mark.parametrize(("name", "columnwise"), [("current", True), ("block", True), ("mxfp8", False)])
-def test_quantize_is_split_by_rows(name, columnwise):
-    x, quantizer = normal(4, 128, 40), te.QuantizerSet.create(plain.RECIPES[name]).x
+# Each with the sizes of the amaxes that the devices must agree on, and whether they join their column-wise scales.
+QUANTIZERS = {
+    "tensor": (te.Quantizer(), [1], False),
+    "row": (te.Quantizer(scheme="row"), [144], False),
+    "block": (te.Quantizer(scheme="block"), [], False),
+    "squares": (te.Quantizer(scheme="block", square=True), [], True),
+    "mx": (te.Quantizer(scheme="mx"), [], True),
+    "mx squares": (te.Quantizer(scheme="mx", square=True), [], True),
+    "nv": (te.Quantizer("e2m1", "nv", hadamard=True), [1, 1], True),
+    "nv squares": (te.Quantizer("e2m1", "nv", square=True, four_over_six="MSE"), [1, 1], True),
+    "nv rows": (te.Quantizer("e2m1", "nv", row_scaled=True), [1], True),
+}
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.parametrize("name", QUANTIZERS)
+def test_quantize_is_split_by_rows(name, kind):
+    quantizer, amaxes, joins = QUANTIZERS[name]
+    x = normal(4, 384, 136) * np.float32([1, 30, 0.1, 5])[:, None, None]
 
     def run(x):
-        quantized = te.quantize(x, quantizer, columnwise=columnwise)
+        quantized = te.quantize(x, quantizer)
         return quantized.parts, quantized.dequantize()
 
     with te.autocast(mesh_resource=RESOURCES["dp"]):
-        sharded = jax.device_put(x, NamedSharding(mesh_of(4), P("a")))
+        sharded = jax.device_put(x, NamedSharding(mesh_of(4, kind=kind), P("a")))
         compiled = jax.jit(run).lower(sharded).compile()
-    assert_close(compiled(sharded), jax.jit(run)(x), 0)
-    assert collectives(compiled) == ({"all-reduce": [1, 1]} if name == "current" else {})
+    expected = jax.jit(run)(x)
+    assert_close(compiled(sharded), expected, 0)
+    found = collectives(compiled)
+    assert found.pop("all-reduce", []) == 2 * amaxes  # the scales follow, to leave as one array
+    assert sum(map(sum, found.values())) <= (2 * expected[0]["columnwise.block_scales"].size if joins else 0)
+
+
+@pytest.mark.parametrize("special", [np.inf, np.nan])
+@pytest.mark.parametrize("name", ["tensor", "row", "nv"])
+def test_devices_agree_on_scales_when_one_overflows(name, special):
+    x = jnp.asarray(normal(512, 32)).at[300, 7].set(special)
+    run = jax.jit(lambda x: te.quantize(x, QUANTIZERS[name][0]).parts)
+    with te.autocast(mesh_resource=RESOURCES["dp"]):
+        actual = run(jax.device_put(x, NamedSharding(mesh_of(4), P("a"))))
+    for part, expected in run(x).items():
+        np.testing.assert_array_equal(np.float32(actual[part]), np.float32(expected), part)
 
 
 def test_tensor_parallelism_inside_a_shard_map():

@@ -163,6 +163,11 @@ def _forward(op: Op, primals: dict[str, Any]) -> tuple[Arrays, Any]:
     return made[OUTPUT], (planned, kept, states)
 
 
+def without_nan(sizes: Array) -> Array:
+    """For a maximum, which across devices may pass over NaN. Infinity marks an overflow just as well."""
+    return jnp.where(jnp.isnan(sizes), jnp.inf, sizes)
+
+
 @jax.custom_batching.custom_vmap
 def _recorded(state: Array, amaxes: Array) -> Array:
     """`amaxes`. Under `vmap` it is their maximum if the state is shared, where JAX would take their sum."""
@@ -173,7 +178,7 @@ def _recorded(state: Array, amaxes: Array) -> Array:
 def _recorded_in_batch(size: int, batched: Sequence[bool], state: Array, amaxes: Array) -> tuple[Array, bool]:
     if batched[0]:
         return _recorded(state, amaxes), batched[1]
-    return _recorded(state, amaxes.max(0, initial=0) if batched[1] else amaxes), False
+    return _recorded(state, without_nan(amaxes).max(0, initial=0) if batched[1] else amaxes), False
 
 
 def _backward(op: Op, residuals: Any, cotangents: dict[str, Any]) -> tuple[dict[str, Array | None]]:

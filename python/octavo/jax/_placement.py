@@ -102,6 +102,10 @@ class Placement:
         """Laid out over the explicit axes as `other` is."""
         return _jaxlib.reshard(array, jax.typeof(other).sharding) if self.explicit else array
 
+    def replicated(self, array: Array) -> Array:
+        """Whole along the explicit axes. XLA decides about the others."""
+        return _jaxlib.reshard(array, NamedSharding(self.mesh, PartitionSpec())) if self.explicit else array
+
     def each(self, array: Array, hints: Axes, argument: str) -> list[Names]:
         """Those of every axis. A mesh axis serves the first that asks for it."""
         fits = not hints or (len(hints) == array.ndim and not isinstance(hints, str))

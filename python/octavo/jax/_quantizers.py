@@ -17,6 +17,8 @@ from octavo.jax._request import Output, Request
 from octavo.recipe import _OPERANDS, Recipe, _options, _Quantizer, _Settings
 
 _DECODING = ("scheme", "square", "row_scaled", "power_of_two")
+_TILE = 128
+_ACROSS = "columnwise.block_scales"
 
 
 @dataclass(frozen=True)
@@ -43,16 +45,20 @@ class Quantizer(_Quantizer):
     def _translate(self) -> dict[str, str | float]:
         return {name: value for name, value in vars(self).items() if value}
 
-    def _row_split(self, placement: Placement, x: Array, rows: int, columnwise: bool) -> Names:
-        """The mesh axes of the batch, if the devices' own codes and scales make up those of the whole."""
-        whole = self.scheme == "nv" or (columnwise and (self.scheme in ("row", "mx") or self.square))
-        unit = 16 if self.scheme in ("tensor", "row") else 128
-        return () if whole or rows % unit or x.ndim < 2 else placement.of(x, 0, BATCH, math.gcd(len(x), rows // unit))
+    def _row_split(self, placement: Placement, x: Array, rows: int) -> Names:
+        """The mesh axes of the batch, as far as they cut no block and no piece of interleaved scales."""
+        unit = 16 if self.scheme in ("tensor", "row") else _TILE
+        return () if rows % unit or x.ndim < 2 else placement.of(x, 0, BATCH, math.gcd(len(x), rows // unit))
+
+    def _is_shared(self, part: str) -> bool:
+        """Whether a part holds scales that cover the rows of all devices."""
+        by_rows = part == "rowwise.scale_inv" and (self.scheme == "row" or self.row_scaled)
+        return part.endswith("scale_inv") and not by_rows
 
     def _split(self, part: str, names: Names) -> tuple[Names, ...]:
         """That of a part, where the rows are split."""
-        across = part == "columnwise" or (part == "rowwise.block_scales" and self.scheme == "block" and not self.square)
-        return () if part == "scale_inv" else ((), names) if across else (names,)
+        transposed = part.endswith("block_scales") and self.scheme == "block" and not self.square
+        return () if self._is_shared(part) else ((), names) if part.startswith("columnwise") != transposed else (names,)
 
     def round(self, x: Array, key: Array | None = None) -> Array:
         """`x` quantized and decoded again. The gradient passes straight through."""
@@ -76,7 +82,7 @@ class QuantizedArray:
             raise NotImplementedError("dequantize: a column-wise copy holds the Hadamard transform of the values")
         sizes = (math.prod(self.shape[:-1]), self.shape[-1])[:: 1 if copy == "rowwise" else -1]
         placement = Placement(self.parts[copy])
-        names = self.quantizer._row_split(placement, self.parts[copy], sizes[0], False) if copy == "rowwise" else ()
+        names = self.quantizer._row_split(placement, self.parts[copy], sizes[0]) if copy == "rowwise" else ()
         request = Request("dequantize", placement)
         for part, array in self.parts.items():
             if part.startswith(copy) or part == "scale_inv":
@@ -102,21 +108,44 @@ def quantize(
     _checks.require(key is not None or not quantizer.stochastic, "quantize", "key", "given to round at random", key)
     x = lax.stop_gradient(jnp.asarray(x))
     placement = Placement(x)
-    names = quantizer._row_split(placement, x, math.prod(x.shape[:-1]), columnwise)
+    names = quantizer._row_split(placement, x, math.prod(x.shape[:-1]))
     request = Request("quantize", placement)
     request.add("x", x)
     request.add_seed(key if quantizer.stochastic else None)
     request.add_options(rowwise=int(rowwise), columnwise=int(columnwise), **quantizer._translate())
     if not names:
         return QuantizedArray(request.run(), quantizer, x.shape, x.dtype)
+    return QuantizedArray(_quantize_in_parts(request, x, quantizer, names), quantizer, x.shape, x.dtype)
 
-    shapes = {part: kind.shape for part, kind in jax.eval_shape(request.run).items()}
+
+def _quantize_in_parts(request: Request, x: Array, quantizer: Quantizer, names: Names) -> Arrays:
+    """The parts of the whole of `x`, from devices that each quantize some rows."""
+    placement, devices = request.placement, request.placement.size(names)
+    whole = {part: kind.shape for part, kind in jax.eval_shape(request.run).items()}
     request.add("x", x, [names])
     if quantizer.scheme == "tensor":
         rule = " ".join(option for name in _OPERANDS for option in _options(f"{name}.", **quantizer._translate()))
         request.add("scale", _scaling.measured(rule, (), [x, None, None])[0, :1])
+    elif shared := [part for part in whole if quantizer._is_shared(part)]:
+        amaxes = tuple((part.replace("scale_inv", "amax"), whole[part]) for part in shared)
+        request.local = _scaling.sharing_amaxes(names, amaxes)
+
+    # Some column-wise scales are not the devices' own side by side: they are interleaved, or padded on each device.
+    shapes, blocks = dict(whole), math.prod(x.shape[:-1]) // devices // _TILE
+    rearranged = _ACROSS in whole and (quantizer.scheme != "block" or quantizer.square)
+    if rearranged:
+        height, width = whole[_ACROSS]
+        padded = (height, devices * (blocks + -blocks % 4))
+        shapes[_ACROSS] = padded if quantizer.scheme == "block" else (height // _TILE, width * _TILE)
     outputs = [Output(part, shape, quantizer._split(part, names), alike=True) for part, shape in shapes.items()]
-    return QuantizedArray(request.run(*outputs), quantizer, x.shape, x.dtype)
+    parts = request.run(*outputs)
+    if rearranged:
+        scales = placement.replicated(parts[_ACROSS])
+        if quantizer.scheme == "block":
+            scales = scales.reshape(height, devices, padded[1] // devices)[..., :blocks]
+            scales = jnp.pad(scales.reshape(height, devices * blocks), [(0, 0), (0, width - devices * blocks)])
+        parts[_ACROSS] = scales.reshape(height, width)
+    return parts
 
 
 @jax.tree_util.register_dataclass

@@ -6,6 +6,7 @@ summed, and such a state is taken as new.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -138,8 +139,7 @@ def spread(scaling: Array, names: tuple[str, ...]) -> Array:
 
 
 def _largest(amaxes: Array, names: tuple[str, ...]) -> Array:
-    """A collective may pass over NaN. Infinity marks an overflow just as well."""
-    return lax.pmax(jnp.where(jnp.isnan(amaxes), jnp.inf, amaxes), names) if names else amaxes
+    return lax.pmax(_native.without_nan(amaxes), names) if names else amaxes
 
 
 spread.defvjp(lambda scaling, names: (spread(scaling, names), None), lambda names, _, found: (_largest(found, names),))
@@ -147,11 +147,13 @@ spread.defvjp(lambda scaling, names: (spread(scaling, names), None), lambda name
 
 def measured(options: str, names: tuple[str, ...], operands: list[Array | None]) -> Array:
     """A `scaling` with the scales that one device would take from these operands."""
-    amaxes = [jnp.abs(lax.stop_gradient(x)).max(initial=0).astype(jnp.float32) for x in operands if x is not None]
+    sizes = [_native.without_nan(jnp.abs(lax.stop_gradient(x))) for x in operands if x is not None]
+    amaxes = [size.max(initial=0).astype(jnp.float32) for size in sizes]
     largest = iter(_largest(jnp.stack(amaxes), names))
     row = jnp.stack([jnp.float32(0) if x is None else next(largest) for x in operands])
     recipe = " ".join(option for option in options.split() if option.startswith(("input.", "weight.", "gradient.")))
-    return _updated(recipe, jnp.stack([jnp.zeros_like(row), row]))
+    # An amax that is not finite leaves the old scale. That is 1, as on one device: with 0 each would measure alone.
+    return _updated(recipe, jnp.stack([jnp.isinf(row), row], dtype=jnp.float32))
 
 
 def call_with_shared_scales(names: tuple[str, ...], op: Op, inputs: Arrays) -> Arrays:
@@ -167,3 +169,16 @@ def call_with_shared_scales(names: tuple[str, ...], op: Op, inputs: Arrays) -> A
     scaling = _jaxlib.vary(measured(op.options, names, [inputs["x"], inputs["weight"], None]), varying)
     op = op._replace(options=op.options + " record_amax=0", before_backward=add_gradient_scale)
     return _native.call(op, inputs | {"scaling": scaling})
+
+
+@functools.cache
+def sharing_amaxes(names: tuple[str, ...], shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> Callable[..., Arrays]:
+    """Runs `quantize` twice: to measure the amaxes of these names and shapes, then with the largest of all devices."""
+
+    def call(op: Op, inputs: Arrays) -> Arrays:
+        varying = _jaxlib.varying(*inputs.values())
+        zeros = {name: _jaxlib.vary(jnp.zeros(shape, jnp.float32), varying) for name, shape in shapes}
+        own = _native.update(op, inputs | zeros)
+        return _native.call(op, inputs | {name: _jaxlib.vary(_largest(own[name], names), varying) for name in zeros})
+
+    return call
