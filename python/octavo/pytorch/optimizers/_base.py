@@ -193,7 +193,9 @@ class Optimizer(torch.optim.Optimizer):
         def convert(_: object, saved: dict[str, Any]) -> dict[str, Any]:
             for group in saved["param_groups"]:
                 version = group.get("octavo_format_version", _FORMAT_VERSION)
-                _checks.require(version == _FORMAT_VERSION, self, "the saved format version", "1", version)
+                _checks.require(
+                    version == _FORMAT_VERSION, self, "the saved format version", str(_FORMAT_VERSION), version
+                )
             sizes = [
                 [len(group["params"]) for group in groups] for groups in (self.param_groups, saved["param_groups"])
             ]
