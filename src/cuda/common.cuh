@@ -198,6 +198,7 @@ inline bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>
 struct Launch {
   dim3 grid, block;
   size_t shared_bytes = 0;
+  bool clustered = false;  // for launch_early(): the blocks along x form one cluster
 };
 
 inline unsigned blocks_for(int64_t count) {

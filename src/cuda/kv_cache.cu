@@ -272,7 +272,7 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
 
 void run(Cuda cuda, const AppendArgs& args) {
   const unsigned heads = args.items() <= int64_t{4} * cuda.multiprocessors ? 1 : kThreads / 32;
-  launch_early(cuda, "append", append_kernel, {blocks_for(ceil_div(args.items(), heads)), {kThreads / heads, heads}}, 0,
+  launch_early(cuda, "append", append_kernel, {blocks_for(ceil_div(args.items(), heads)), {kThreads / heads, heads}},
                args);
 }
 
@@ -282,10 +282,10 @@ void run(Cuda cuda, const CachedAttentionArgs& args) {
     const dim3 grid(blocks_for(map.batch * ceil_div(map.length * args.per_group, kTile) * args.groups),
                     static_cast<unsigned>(args.splits),
                     static_cast<unsigned>(ceil_div(args.v_size, Tile<T>::kColumns)));
-    launch_early(cuda, "cached attention", cached_attention_kernel<T>, {grid, kThreads, sizeof(Shared<T>)}, 0, args);
+    launch_early(cuda, "cached attention", cached_attention_kernel<T>, {grid, kThreads, sizeof(Shared<T>)}, args);
   });
   if (args.splits == 1) return;
-  launch_early(cuda, "merge", merge_kernel, {blocks_for(map.tokens() * args.heads()), kThreads}, 0, args);
+  launch_early(cuda, "merge", merge_kernel, {blocks_for(map.tokens() * args.heads()), kThreads}, args);
 }
 
 }  // namespace octavo

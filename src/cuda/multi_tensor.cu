@@ -306,7 +306,8 @@ void run(Cuda cuda, const RowNormsArgs& args) {
 
 void run(Cuda cuda, const UpdateArgs& args) {
   const Launch shape{blocks_for(args.chunks), kThreads};
-  const bool plain = std::count(args.dtypes, args.dtypes + kParts, DType::kBFloat16) == kParts - 1 &&
+  auto is_bf16 = [&](Part part) { return args.dtypes[part] == DType::kBFloat16; };
+  const bool plain = is_bf16(kGradient) && is_bf16(kParam) && is_bf16(kFirst) && is_bf16(kSecond) &&
                      std::none_of(args.entries, args.entries + args.count,
                                   [](const auto& entry) { return entry.data[kMaster] != nullptr; });
   if (args.rule == Rule::kAdam && plain) return launch(cuda, "update", update_kernel<Rule::kAdam, true>, shape, args);

@@ -251,7 +251,7 @@ void run(Cuda cuda, const NormArgs& args) {
         args.mean == nullptr && args.beta == nullptr ? norm_kernel<T, true, true> : norm_kernel<T, true>;
     const auto kernel = fits ? fitting : norm_kernel<T, false>;
     const Launch shape{blocks_for(blocks), {along, rows}};
-    if (args.rows <= kFewRows) return launch_early(cuda, "norm", kernel, shape, 0, args, whole);
+    if (args.rows <= kFewRows) return launch_early(cuda, "norm", kernel, shape, args, whole);
     launch(cuda, "norm", kernel, shape, args, whole);
   });
 }

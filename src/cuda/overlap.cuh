@@ -27,9 +27,9 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
-// From compute capability 9.0 on, the kernel may start while the one before it still runs. `cluster` may be 0.
+// From compute capability 9.0 on, the kernel may start while the one before it still runs.
 template <class... Parameters>
-void launch_early(Cuda cuda, const char* name, void (*kernel)(Parameters...), const Launch& shape, unsigned cluster,
+void launch_early(Cuda cuda, const char* name, void (*kernel)(Parameters...), const Launch& shape,
                   const std::type_identity_t<Parameters>&... arguments) {
   if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
   cudaFuncAttributes built{};
@@ -41,9 +41,9 @@ void launch_early(Cuda cuda, const char* name, void (*kernel)(Parameters...), co
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {cluster, 1, 1};
+  attributes[1].val.clusterDim = {shape.grid.x, 1, 1};
   // A newer GPU may be running code that was built for an older one, which does not wait.
-  const unsigned count = built.ptxVersion < 90 ? 0 : (cluster > 0 ? 2 : 1);
+  const unsigned count = built.ptxVersion < 90 ? 0 : (shape.clustered ? 2 : 1);
   const cudaLaunchConfig_t config{shape.grid, shape.block, shape.shared_bytes, cuda.stream, attributes, count};
   check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), name);
 }

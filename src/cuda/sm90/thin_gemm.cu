@@ -291,7 +291,8 @@ void launch_for(Cuda cuda, const ThinGemmArgs& args) {
   const dim3 grid(args.splits, blocks_for(ceil_div(args.m, kTokens)), blocks_for(ceil_div(args.n, kRows)));
   const Parameters parameters{args, map_boxes({args.b, DType::kE4M3, args.n, args.k, args.b_stride}, kSlab),
                               map_boxes({args.a, args.a_dtype, args.m, args.k, args.a_stride}, kTokens)};
-  launch_early(cuda, "thin GEMM", thin_gemm_kernel<A, kTokens>, {grid, kThreads, kSharedBytes}, grid.x, parameters);
+  const Launch shape{.grid = grid, .block = kThreads, .shared_bytes = kSharedBytes, .clustered = true};
+  launch_early(cuda, "thin GEMM", thin_gemm_kernel<A, kTokens>, shape, parameters);
 }
 
 template <class A>
