@@ -1,6 +1,14 @@
 // Attention through cuDNN. Its front end compiles slowly, so no other file includes it.
 #include "cuda/cudnn_attention.h"
 
+#include <cudnn.h>
+
+// With headers from 9.22 on, the front end sets attributes without asking which library is loaded. An older one then
+// refuses every backward graph. So the front end is held to the newest headers that every supported library fits.
+#if CUDNN_VERSION > 91900
+#undef CUDNN_VERSION
+#define CUDNN_VERSION 91900
+#endif
 #define CUDNN_FRONTEND_SKIP_JSON_LIB
 #include <cudnn_frontend.h>
 
