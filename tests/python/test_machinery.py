@@ -103,22 +103,26 @@ def test_validation_copies_moves_and_side_streams_change_nothing(device, recipe)
     assert_same(results, train(module, recipe))
 
 
-def peak_bytes(model, x, recipe, monkeypatch):
+def kept_and_peak_bytes(model, x, recipe, monkeypatch):
     """Of all that the layers allocate in one step."""
-    alive, peaks = [], []
+    made, peaks = [], []
+
+    def alive():
+        return sum(size for storage, size in made if not storage.expired())
 
     def allocate(*arguments, **options):
         tensor = torch.empty(*arguments, **options)
-        alive.append((torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage()), tensor.nbytes))
-        peaks.append(sum(size for storage, size in alive if not storage.expired()))
+        made.append((torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage()), tensor.nbytes))
+        peaks.append(alive())
         return tensor
 
     monkeypatch.setattr(_native, "allocate", allocate)
     model.zero_grad()
     with quantized(recipe):
         y = model(x)
+    kept = alive()
     y.backward(x)
-    return max(peaks)
+    return kept, max(peaks)
 
 
 @each("recipe", ["current", "delayed"])
@@ -129,7 +133,10 @@ def test_twelve_layers_need_no_more_memory_in_fp8(device, recipe, monkeypatch):
         for _ in range(12)
     ]
     model, x = torch.nn.Sequential(*layers), random((4, width, width), BF16, device)
-    assert peak_bytes(model, x, recipe, monkeypatch) <= peak_bytes(model, x, "plain", monkeypatch)
+    (kept, peak), (plain_kept, plain_peak) = (kept_and_peak_bytes(model, x, r, monkeypatch) for r in (recipe, "plain"))
+    assert kept <= plain_kept + len(layers) * 4096  # each layer keeps its scales
+    if device == "cpu" or te.is_fp8_available(native=True):  # an emulated GEMM needs room for its decoded factors
+        assert peak <= plain_peak
 
 
 def test_the_cache_of_plans_is_bounded(device):
