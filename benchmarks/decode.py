@@ -74,12 +74,14 @@ class Baseline:
         if compiles:
             self.layer = torch.compile(self._layer, fullgraph=True, dynamic=False)
         self._advance()
-        self.run: Step = self._advance
-        if prompts.is_cuda:
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
+        self.graph = torch.cuda.CUDAGraph() if prompts.is_cuda else None
+        if self.graph is not None:
+            with torch.cuda.graph(self.graph):
                 self._advance()
-            self.run = graph.replay
+
+    def run(self) -> None:
+        """As a method, it keeps alive the caches that the graph points at."""
+        self._advance() if self.graph is None else self.graph.replay()
 
     def _layer(self, layer: Any, x: Tensor, mask: Tensor, rotation: Any, cache: Any) -> Any:
         return layer.forward(x, attention_mask=mask, position_embeddings=rotation, **{self.keyword: cache})
