@@ -1,5 +1,6 @@
 """GroupedLinear and GroupedMLP: a weight for each expert, on rows that are sorted by expert."""
 
+import functools
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -46,6 +47,11 @@ def _each_matrix(method: InitMethod) -> InitMethod:
             method(matrix) if method else matrix.normal_(0, 0.023)
 
     return fill
+
+
+@functools.cache
+def _separate_names(prefix: str, count: int) -> list[str]:
+    return [f"{prefix}weight.{number}" for number in range(count)]
 
 
 class _Stack(torch.autograd.Function):
@@ -124,7 +130,7 @@ class ExpertRequest(Request):
         values = [weight.detach() for weight in weights]
         if isinstance(values[0], QuantizedTensor):
             values = [value.dequantize() for value in values]
-        self.inputs.update({f"{prefix}weight.{number}": value for number, value in enumerate(values)})
+        self.inputs.update(zip(_separate_names(prefix, len(values)), values, strict=True))
 
     def _reuse_weights(self, settings: _Settings, training: bool) -> None:
         super()._reuse_weights(settings, training)
@@ -260,6 +266,11 @@ class GroupedLinear(Grouped):
             if not isinstance(getattr(self, name), QuantizedTensor):
                 setattr(self, name, storage.quantize(getattr(self, name), self.name, ""))
 
+    def _look_up(self, names: list[str]) -> list[Any]:
+        """A module's own attribute lookup is too slow for hundreds of experts."""
+        parameters = self._parameters
+        return [parameters[name] if name in parameters else getattr(self, name) for name in names]
+
     def _buffered(self, x: Tensor, argument: str, buffer: Tensor | None) -> Tensor:
         if buffer is None:
             return x
@@ -281,12 +292,11 @@ class GroupedLinear(Grouped):
         request.name = self.name
         request.backlog = self._delaying_backlog() if self.delay_wgrad_compute else None
         request.add_counts(self, m_splits, self.num_gemms)
-        biases = [getattr(self, name) for name in self.bias_names] if self.use_bias or self.return_bias else []
+        biases = self._look_up(self.bias_names) if self.use_bias or self.return_bias else []
         bias = None
         if self.use_bias and not self.return_bias:
             bias = biases[0] if self.single_grouped_bias else torch.stack(biases)
-        weights = [getattr(self, name) for name in self.weight_names]
-        request.add_experts("", weights, bias, self._scaling[0], self.fuse_wgrad_accumulation)
+        request.add_experts("", self._look_up(self.weight_names), bias, self._scaling[0], self.fuse_wgrad_accumulation)
         y = self._buffered(request.run(self._visits)[0], "out", out)
         if not self.return_bias:
             return y
