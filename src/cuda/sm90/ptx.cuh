@@ -109,6 +109,16 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, int3 at, uint3
                : "memory");
 }
 
+// Which lines the L2 cache gives up first.
+enum class Eviction : uint64_t { kNormal = 0x1000000000000000, kFirst = 0x12F0000000000000 };
+
+__device__ __forceinline__ void store_box(const CUtensorMap& map, int3 at, uint32_t from, Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;" ::"l"(&map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(from), "l"(static_cast<uint64_t>(eviction))
+      : "memory");
+}
+
 __device__ __forceinline__ void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but the thread's latest kPending groups of stores have read their source.

@@ -10,6 +10,7 @@
 #include "cuda/overlap.cuh"
 #include "cuda/sm90/ptx.cuh"
 #include "cuda/sm90/tensor_map.h"
+#include "cuda/warp_product.cuh"
 #include "formats/element.h"
 #include "kernels/thin_gemm.h"
 
@@ -48,19 +49,16 @@ struct Shared {
 
 #if OCTAVO_SM90A
 // A weight is read once, so it should not displace the code and the activations of the kernels around it.
-constexpr uint64_t kEvictFirst = 0x12F0000000000000;
-
 __device__ __forceinline__ void load_weights(uint32_t to, const CUtensorMap& map, int column, int row,
                                              uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-      "l"(&map), "r"(column), "r"(row), "r"(0), "r"(barrier), "l"(kEvictFirst)
+      "l"(&map), "r"(column), "r"(row), "r"(0), "r"(barrier), "l"(static_cast<uint64_t>(Eviction::kFirst))
       : "memory");
 }
 
 #define OCTAVO_SUMS(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
-#define OCTAVO_SIXTEEN "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}"
 
 // Starts d = a * b^T (+ d) over 32 codes.
 template <int kCount>
@@ -74,32 +72,14 @@ __device__ __forceinline__ void multiply_codes(float (&d)[kCount], uint32_t a, u
   } else {
     asm volatile(
         "{ .reg .pred add; setp.ne.b32 add, %18, 0;"
-        " wgmma.mma_async.sync.aligned.m64n32k32.f32.e4m3.e4m3 " OCTAVO_SIXTEEN ", %16, %17, add, 1, 1; }"
+        " wgmma.mma_async.sync.aligned.m64n32k32.f32.e4m3.e4m3"
+        " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, %16, %17, add, 1, 1; }"
         : OCTAVO_SUMS(0), OCTAVO_SUMS(4), OCTAVO_SUMS(8), OCTAVO_SUMS(12)
         : "l"(whole_descriptor(a)), "l"(whole_descriptor(b)), "r"(int{add}));
   }
 }
 
-// The same over 16 values, with `a` in registers.
-template <class Types, int kCount>
-__device__ __forceinline__ void multiply_values(float (&d)[kCount], const uint32_t (&a)[4], uint32_t b, bool add) {
-  if constexpr (kCount == 4) {
-    asm volatile(
-        "{ .reg .pred add; setp.ne.b32 add, %9, 0;"
-        " wgmma.mma_async.sync.aligned.m64n8%10 {%0,%1,%2,%3}, {%4,%5,%6,%7}, %8, add, 1, 1, 0; }"
-        : OCTAVO_SUMS(0)
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(whole_descriptor(b)), "r"(int{add}), "C"(Types::kTypes));
-  } else {
-    asm volatile(
-        "{ .reg .pred add; setp.ne.b32 add, %21, 0;"
-        " wgmma.mma_async.sync.aligned.m64n32%22 " OCTAVO_SIXTEEN ", {%16,%17,%18,%19}, %20, add, 1, 1, 0; }"
-        : OCTAVO_SUMS(0), OCTAVO_SUMS(4), OCTAVO_SUMS(8), OCTAVO_SUMS(12)
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(whole_descriptor(b)), "r"(int{add}), "C"(Types::kTypes));
-  }
-}
-
 #undef OCTAVO_SUMS
-#undef OCTAVO_SIXTEEN
 
 template <class T>
 __device__ __forceinline__ uint32_t decode_pair(uint16_t codes) {
@@ -109,37 +89,59 @@ __device__ __forceinline__ uint32_t decode_pair(uint16_t codes) {
   return __byte_perm(to_bits(wide.x), to_bits(wide.y), 0x7632);
 }
 
-// This warpgroup's rows times the tokens. The thread holds rows `row` and `row + 8`.
-template <class A, class Stage, int kCount>
+// This warpgroup's rows times FP8 tokens. The thread holds rows `row` and `row + 8`.
+template <class Stage, int kCount>
 __device__ __forceinline__ void multiply_stage(const Stage& stage, int row, float (&products)[kCount]) {
-  if constexpr (sizeof(A) == 1) {
-    const uint32_t weights = describe_slabs(shared_address(stage.weights[uniform(row) & kSlab]));
-    const uint32_t tokens = describe_slabs(shared_address(stage.tokens));
-    begin_products();
+  const uint32_t weights = describe_slabs(shared_address(stage.weights[uniform(row) & kSlab]));
+  const uint32_t tokens = describe_slabs(shared_address(stage.tokens));
+  begin_products();
 #pragma unroll
-    for (int k = 0; k < 4; ++k) multiply_codes(products, weights + 2 * k, tokens + 2 * k, k > 0);
-  } else {
-    constexpr DType kDType = std::is_same_v<A, __half> ? DType::kFloat16 : DType::kBFloat16;
-    uint32_t weights[8][4];
-#pragma unroll
-    for (int k = 0; k < 8; ++k) {
-      const uint8_t* chunk = &stage.weights[row][(k ^ (row & 7)) * 16 + threadIdx.x % 4 * 2];
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        weights[k][e] = decode_pair<A>(*reinterpret_cast<const uint16_t*>(chunk + e % 2 * 8 * 128 + e / 2 * 8));
-        asm volatile("" : "+r"(weights[k][e]));  // before the fence below
-      }
-    }
-    begin_products();
-#pragma unroll
-    for (int k = 0; k < 8; ++k) {
-      const uint32_t tokens = describe_slabs(shared_address(stage.tokens[k / 4])) + k % 4 * 2;
-      multiply_values<Operands<kDType, kDType>>(products, weights[k], tokens, k > 0);
-    }
-  }
+  for (int k = 0; k < 4; ++k) multiply_codes(products, weights + 2 * k, tokens + 2 * k, k > 0);
   commit_products();
   wait_products<0>();
   pin(products);
+}
+
+// Four codes of each of the thread's rows, as its share of a warp's left factor.
+template <class A>
+__device__ __forceinline__ void widen(uint32_t upper, uint32_t lower, uint32_t (&to)[4]) {
+  uint16_t pairs[4];
+  asm("mov.b32 {%0, %2}, %4; mov.b32 {%1, %3}, %5;"  // a shift would cost an instruction
+      : "=h"(pairs[0]), "=h"(pairs[1]), "=h"(pairs[2]), "=h"(pairs[3])
+      : "r"(upper), "r"(lower));
+#pragma unroll
+  for (int i = 0; i < 4; ++i) to[i] = decode_pair<A>(pairs[i]);
+}
+
+// For 16-bit tokens each warp multiplies alone. The order within a sum is then free, so a lane takes 32 consecutive
+// values of each factor, in loads of 16 bytes. Half the lanes swap their two turns, so that no two share a bank.
+template <class A, class Stage, int kCount>
+__device__ __forceinline__ void multiply_widened(const Stage& stage, int row, float (&products)[kCount]) {
+  const int line = row % 8, quarter = threadIdx.x % 4;
+  auto piece = [&](const uint8_t (&bytes)[128], int number) {
+    return reinterpret_cast<const uint4*>(bytes)[number ^ line];
+  };
+  Fragment sums[kCount / 4] = {};
+#pragma unroll
+  for (int turn = 0; turn < 2; ++turn) {
+    const int half = turn ^ quarter / 2;
+    const uint4 upper = piece(stage.weights[row], 2 * quarter + half);
+    const uint4 lower = piece(stage.weights[row + 8], 2 * quarter + half);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      uint32_t first[4], second[4];
+      widen<A>(i == 0 ? upper.x : upper.z, i == 0 ? lower.x : lower.z, first);
+      widen<A>(i == 0 ? upper.y : upper.w, i == 0 ? lower.y : lower.w, second);
+#pragma unroll
+      for (int group = 0; group < kCount / 4; ++group) {
+        const uint4 values = piece(stage.tokens[quarter / 2][8 * group + line], quarter % 2 * 4 + 2 * half + i);
+        multiply_add<A>(sums[group], first, values.x, values.y);
+        multiply_add<A>(sums[group], second, values.z, values.w);
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) products[i] = sums[i / 4][i % 4];
 }
 
 // The ninth warp. Each lane also copies the scales of four rows and of one token.
@@ -243,7 +245,11 @@ __global__ void __launch_bounds__(kThreads, 2) thin_gemm_kernel(const __grid_con
     float sums[kTokens / 2] = {}, products[kTokens / 2] = {};
     for (int block = begin, slot = 0, parity = 0; block < end; ++block) {
       wait_barrier(shared_address(&shared.full[slot]), parity);
-      multiply_stage<A>(shared.stages[slot], row, products);
+      if constexpr (sizeof(A) == 1) {
+        multiply_stage(shared.stages[slot], row, products);
+      } else {
+        multiply_widened<A>(shared.stages[slot], row, products);
+      }
       const float* scales = shared.scales[slot];
 #pragma unroll
       for (int i = 0; i < kTokens / 2; ++i) {
