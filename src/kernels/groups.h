@@ -29,6 +29,11 @@ struct LayOutGroupsArgs {
   RowTile* tiles;   // [capacity]
   int32_t* starts;  // [groups + 2]: each group's first tile, the number of tiles, and the first spare row
 
+  // Equal bands of about kBand tiles, in pairs. A short last one would read the whole weight again for little work.
+  static OCTAVO_PORTABLE int band_for(int height) {
+    return static_cast<int>(round_up(ceil_div(height, greater((height + kBand / 2) / kBand, 1)), 2));
+  }
+
   OCTAVO_PORTABLE void perform(int64_t /*task*/, Team team) const {
     int64_t all_rows = 0, all_tiles = 0;
     for (int64_t group = team.lane; group - team.lane < groups; group += Team::kSize) {
@@ -45,11 +50,11 @@ struct LayOutGroupsArgs {
       const auto height = static_cast<int>(ceil_div(count, kGroupTile));
       const int64_t top = team.take_turn(all_tiles, height);
       if (group < groups) starts[group] = static_cast<int32_t>(top);
+      const int band = band_for(height);
       for (int i = 0; i < height; ++i) {
         tiles[top + i] = {static_cast<int32_t>(group), static_cast<int32_t>(first) + i * kGroupTile,
                           lesser(static_cast<int32_t>(count) - i * kGroupTile, kGroupTile),
-                          static_cast<int16_t>(i % kBand),
-                          static_cast<int16_t>(lesser(height - i / kBand * kBand, kBand))};
+                          static_cast<int16_t>(i % band), static_cast<int16_t>(lesser(height - i / band * band, band))};
       }
     }
     for (int64_t tile = all_tiles + team.lane; tile < capacity; tile += Team::kSize) tiles[tile] = {};

@@ -87,7 +87,7 @@ def test_products_multiply_each_experts_own_copies(device, name, case):
 
 
 @each("name", ["plain", "current", "block"])
-@each("counts", [(2200, 128, 384), [(7 * i) % 20 for i in range(70)]])
+@each("counts", [(2200, 128, 3200), [(7 * i) % 20 for i in range(70)]])
 def test_long_groups_and_many_groups(device, name, counts):
     sizes = (392, 520) if device == "cuda" else (8, 16)
     assert_products(linear_on(device, BF16, len(counts), *sizes, **STACKED), counts, name)

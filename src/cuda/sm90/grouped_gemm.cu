@@ -11,6 +11,8 @@ namespace {
 
 static_assert(kTile == kGroupTile);
 
+constexpr int64_t kCacheBytes = 50 << 20;  // an H100's L2
+
 // Hands out the tiles of either kind of product.
 struct GroupedScheduler {
   DenseScheduler within;  // by depth, the order of one group's tiles
@@ -65,6 +67,7 @@ struct GroupedEpilogue {
   CUtensorMap map;  // of a 16-bit d as one matrix, with boxes of one chunk
   GroupedGemmArgs args;
   unsigned tiles_of_group;  // by depth
+  Eviction eviction;
 
   using Part = float[32];
 
@@ -166,7 +169,7 @@ struct GroupedEpilogue {
     args.dtype == DType::kBFloat16 ? round_chunk<__nv_bfloat16>(part, words) : round_chunk<__half>(part, words);
     const uint8_t* chunk = chunks.take();
     fill_chunk<C>(chunk, words);
-    if (rows.count >= 16) return chunks.send(map, {column, rows.first, 0});
+    if (rows.count >= 16) return chunks.send(map, {column, rows.first, 0}, eviction);
     // The copy engine would write over the next group's first rows.
     __syncwarp();
     const int line = static_cast<int>(threadIdx.x % 32 / 8), piece = static_cast<int>(threadIdx.x % 8);
@@ -223,6 +226,8 @@ void launch_grouped(Cuda cuda, const GroupedGemmArgs& args) {
   if (args.dtype != DType::kFloat32) {
     const int64_t rows = args.by_depth ? args.groups * args.m : args.m;
     arguments.epilogue.map = map_boxes({args.d, args.dtype, rows, args.n, args.n}, 16);
+    // A result that cannot stay in the L2 cache should not push the factors out of it.
+    arguments.epilogue.eviction = 2 * rows * args.n > kCacheBytes ? Eviction::kFirst : Eviction::kNormal;
   }
   launch_gemm<C>(cuda, arguments,
                  args.by_depth ? args.groups * within.tiles() : ceil_div(args.capacity * within.across, 2));
@@ -232,7 +237,9 @@ template <DType kA>
 void launch_fp8(Cuda cuda, const GroupedGemmArgs& args) {
   constexpr DType kB = DType::kE4M3;
   if (args.b.strides.square) return launch_grouped<Config<kA, kB, Promotion::kSquares, 2>>(cuda, args);
-  if (args.b.has_blocks()) return launch_grouped<Config<kA, kB, Promotion::kColumns, 2>>(cuda, args);
+  // These sum over one group's rows, which are few. Three stages leave the epilogue room for a whole tile.
+  if (args.b.has_blocks())
+    return launch_grouped<Config<kA, kB, Promotion::kColumns, 2, 2, false, false, 3>>(cuda, args);
   // No recipe asks by default for the fast accumulation of gradients, which is not worth a kernel.
   if constexpr (kA == DType::kE4M3) {
     if (args.fast_accumulation) return launch_grouped<Config<kA, kB, Promotion::kNone, 2>>(cuda, args);

@@ -29,7 +29,7 @@ enum class Promotion : uint8_t {
 };
 
 template <DType kA, DType kB, Promotion kHow, int kHalvesOfTile, int kBlocksOfCluster = 2, bool kOuterA = false,
-          bool kOuterB = false>
+          bool kOuterB = false, int kStagesOfRing = kHalvesOfTile == 1 ? 6 : 4>
 struct Config {
   using Types = Operands<kA, kB, kOuterA, kOuterB>;
   static constexpr Promotion kPromotion = kHow;
@@ -37,7 +37,7 @@ struct Config {
   static constexpr bool kTransposedA = kOuterA, kTransposedB = kOuterB;  // stored with the summed axis outermost
   static constexpr bool kScaled = kHow >= Promotion::kSquares;
   static constexpr int kDepth = is_fp8(kA) ? kLine : kLine / 2;  // values of the summed axis in a stage
-  static constexpr int kStages = kHalves == 1 ? 6 : 4;
+  static constexpr int kStages = kStagesOfRing;
   static constexpr int kStageBytes = (1 + kHalves) * kTile * kLine;
   static constexpr int kScales = kScaled ? kTile + (kHow == Promotion::kSquares ? 8 : kHalves * kTile) : 4;
   // What is left of the 227 KiB goes to the epilogue, as chunks for each warp.
@@ -108,10 +108,11 @@ class Chunks {
     return first_ + next_ * kChunkBytes;
   }
 
-  __device__ __forceinline__ void send(const CUtensorMap& map, int3 at) const {
+  template <class... Hint>
+  __device__ __forceinline__ void send(const CUtensorMap& map, int3 at, Hint... hint) const {
     fence_copy_engine();
     __syncwarp();
-    if (threadIdx.x % 32 == 0) store_box(map, at, shared_address(first_ + next_ * kChunkBytes));
+    if (threadIdx.x % 32 == 0) store_box(map, at, shared_address(first_ + next_ * kChunkBytes), hint...);
     commit_stores();
   }
 
