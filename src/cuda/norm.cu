@@ -51,6 +51,12 @@ __device__ __forceinline__ void load_packs(const void* matrix, int64_t row, int6
   }
 }
 
+template <class T, int kPacks>
+__device__ __forceinline__ void copy_packs(const Pack<T> (&from)[kPacks], Pack<T> (&to)[kPacks]) {
+#pragma unroll
+  for (int n = 0; n < kPacks; ++n) to[n] = from[n];
+}
+
 template <class T>
 __device__ __forceinline__ void prefetch_row(const void* matrix, int64_t row, int64_t columns) {
   constexpr int kLine = 128 / sizeof(T);
@@ -102,11 +108,23 @@ __global__ void __launch_bounds__(kForwardThreads, kResidentBlocks)
   const auto count = static_cast<float>(args.columns);
   Amax<T> amax;
   int turn = 0;
+  // Where there are registers for it, the next row is on its way while this one is worked on.
+  constexpr bool kLoadsAhead = kBare && sizeof(T) == 2;
+  Pack<T> next[kForwardPacks];
+  auto load_next = [&](int64_t top) {
+    if (top < end) load_packs(args.x, lesser(top + threadIdx.y, args.rows - 1), 0, args.columns, true, next);
+  };
+  if (kLoadsAhead) load_next(blockIdx.x * blockDim.y);
   for (int64_t top = blockIdx.x * blockDim.y; top < end; top += step) {
     const int64_t own_row = top + threadIdx.y, row = lesser(own_row, args.rows - 1);  // all must meet the barriers
     Pack<T> x[kForwardPacks];
-    if (kFits) load_packs(args.x, row, 0, args.columns, true, x);
-    if (kFits && row + step < args.rows) prefetch_row<T>(args.x, row + step, args.columns);
+    if (kLoadsAhead) {
+      copy_packs(next, x);
+      load_next(top + step);
+    } else if (kFits) {
+      load_packs(args.x, row, 0, args.columns, true, x);
+      if (row + step < args.rows) prefetch_row<T>(args.x, row + step, args.columns);
+    }
     // Calls visit(n, column, inside) for each pack that is inside the row, and finish(first column) after each span.
     auto sweep = [&](const auto& visit, const auto& finish) {
       for (int64_t start = 0; start < (kFits ? 1 : args.columns); start += kFits ? 1 : span) {
@@ -170,30 +188,48 @@ __global__ void __launch_bounds__(kForwardThreads, kResidentBlocks)
 
 // A block owns one span of columns and one part of the rows, and keeps that part's gamma and beta gradients in
 // registers. If a row has several spans, each block reads the others too, for the row's two means.
-template <class T>
+// kFits says that a row is one span of whole packs. The next one is then on its way while this one is worked on.
+template <class T, bool kFits>
 __global__ void __launch_bounds__(kBackwardThreads)
-    norm_backward_kernel(const __grid_constant__ NormBackwardArgs args, bool whole) {
+    norm_backward_kernel(const __grid_constant__ NormBackwardArgs args, bool whole_packs) {
   using Packs = Pack<T>[kBackwardPacks];
   __shared__ float2 slots[2][16];
-  const int64_t span = blockDim.x * kBackwardPacks * kPack, own = blockIdx.x * span;
+  const bool whole = kFits || whole_packs;
+  const unsigned spans = kFits ? 1 : gridDim.x;
+  const int64_t span = blockDim.x * kBackwardPacks * kPack, own = kFits ? 0 : blockIdx.x * span;
   float d_gamma[kBackwardPacks][kPack] = {}, d_beta[kBackwardPacks][kPack] = {};
   Amax<T> amax;
   int turn = 0;
+  Packs gamma, next_x, next_dy;
+  float next_mean = 0, next_rstd = 0;
+  auto load_next = [&](int64_t row) {
+    if (row >= args.rows) return;
+    next_mean = args.mean != nullptr ? args.mean[row] : 0.0F, next_rstd = args.rstd[row];
+    if (!kFits) return;
+    load_packs(args.x, row, 0, args.columns, true, next_x);
+    load_packs(args.dy, row, 0, args.columns, true, next_dy);
+  };
+  if (kFits) load_packs(args.gamma, 0, 0, args.columns, true, gamma);
+  load_next(blockIdx.y);
   for (int64_t row = blockIdx.y; row < args.rows; row += args.parts, turn ^= 1) {
-    const float mean = args.mean != nullptr ? args.mean[row] : 0.0F, rstd = args.rstd[row];
-    Packs x, dy, gamma, residual = {};
+    const float mean = next_mean, rstd = next_rstd;
+    Packs x, dy, residual = {};
+    if (kFits) copy_packs(next_x, x), copy_packs(next_dy, dy);
+    load_next(row + args.parts);
     if (args.residual != nullptr) load_packs(args.residual, row, own, args.columns, whole, residual);
-    if (gridDim.x == 1 && row + args.parts < args.rows) {
-      prefetch_row<T>(args.x, row + args.parts, args.columns);
-      prefetch_row<T>(args.dy, row + args.parts, args.columns);
+    if (spans == 1 && row + args.parts < args.rows) {
+      if (!kFits) prefetch_row<T>(args.x, row + args.parts, args.columns);
+      if (!kFits) prefetch_row<T>(args.dy, row + args.parts, args.columns);
       if (args.residual != nullptr) prefetch_row<T>(args.residual, row + args.parts, args.columns);
     }
     float2 sums{};
-    for (unsigned step = 1; step <= gridDim.x; ++step) {  // ends on its own span
-      const int64_t start = (blockIdx.x + step - (blockIdx.x + step < gridDim.x ? 0 : gridDim.x)) * span;
-      load_packs(args.x, row, start, args.columns, whole, x);
-      load_packs(args.dy, row, start, args.columns, whole, dy);
-      load_packs(args.gamma, 0, start, args.columns, whole, gamma);
+    for (unsigned step = 1; step <= spans; ++step) {  // ends on its own span
+      if (!kFits) {
+        const int64_t start = (blockIdx.x + step - (blockIdx.x + step < spans ? 0 : spans)) * span;
+        load_packs(args.x, row, start, args.columns, whole, x);
+        load_packs(args.dy, row, start, args.columns, whole, dy);
+        load_packs(args.gamma, 0, start, args.columns, whole, gamma);
+      }
 #pragma unroll
       for (int n = 0; n < kBackwardPacks; ++n) {
 #pragma unroll
@@ -260,7 +296,10 @@ void run(Cuda cuda, const NormBackwardArgs& args) {
   const int64_t threads = ceil_div(args.columns, kBackwardPacks * kPack), spans = ceil_div(threads, kBackwardThreads);
   const Launch shape{{blocks_for(spans), blocks_for(args.parts)}, blocks_for(round_up(ceil_div(threads, spans), 32))};
   with_float_type(args.dtype, [&]<class T>() {
-    launch(cuda, "norm_backward", norm_backward_kernel<T>, shape, args, args.columns % kPack == 0);
+    const bool whole = args.columns % kPack == 0;
+    // Two rows of FP32 would not fit in the registers.
+    const auto kernel = whole && spans == 1 ? norm_backward_kernel<T, sizeof(T) == 2> : norm_backward_kernel<T, false>;
+    launch(cuda, "norm_backward", kernel, shape, args, whole);
   });
 }
 

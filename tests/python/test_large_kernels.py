@@ -91,12 +91,12 @@ def test_plain_products_are_exact(device, transposed):
 
 
 @pytest.mark.kernels
-@each("columns", [128, 1152, 8320])
+@each("shape", [(21, 128), (21, 1152), (21, 8320), (6401, 128)])  # a thread of the last takes several rows
 @each("dtype", [BF16, FP32])
 @each("scale", ["block", 0.0, 37.0])
 @each("kind", ["LayerNorm", "RMSNorm"])
-def test_a_norm_casts_as_quantize_does(device, columns, dtype, scale, kind):
-    inputs = {"x": random((21, columns), dtype, device), "gamma": random(columns, dtype, device)}
+def test_a_norm_casts_as_quantize_does(device, shape, dtype, scale, kind):
+    inputs = {"x": random(shape, dtype, device), "gamma": random(shape[1], dtype, device)}
     inputs["x"][3] = 0
     options = {"format": "e4m3", "columnwise": False} | ({"scheme": "block"} if scale == "block" else {})
 

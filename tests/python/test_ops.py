@@ -57,7 +57,7 @@ def test_fp8_gemm(device, dtype, pair, sizes, epilogue, fast):
 
 @each_dtype
 @each("normalization", ["LayerNorm", "RMSNorm"])
-@each("shape", [(0, 8), (7, 37), (130, 128), (5, 1030), (3, 4096), (2, 20000)])
+@each("shape", [(0, 8), (7, 37), (130, 128), (5, 1030), (3, 4096), (2, 20000), (6401, 16), (801, 2056)])
 def test_norm(device, dtype, normalization, shape):
     shapes = {"x": shape, "gamma": shape[1:]} | ({"beta": shape[1:]} if normalization == "LayerNorm" else {})
     inputs = {name: leaf(size, dtype, device) for name, size in shapes.items()}
