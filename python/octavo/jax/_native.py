@@ -83,6 +83,8 @@ class Plan:
             for pass_, ports in enumerate(self.ports):
                 for name, role, number, dtype, shape, _, _, written in _core.ports(plan, pass_):
                     known = ports.get((role, number))
+                    if role == SAVED:  # JAX 0.11's compiler crashes on an empty array that enters a shard_map
+                        shape = [max(shape[0], 1)]
                     if known is None or (role == SAVED and shape[0] > known.kind.shape[0]):
                         kind = jax.ShapeDtypeStruct(shape, _DTYPES.get(dtype, np.dtype("uint32")))
                         ports[role, number] = _Port(name, role, number, kind, written)
