@@ -19,7 +19,10 @@ def _why_not_native(recipe: Recipe) -> str:
     matrix = torch.empty(128, 128, dtype=torch.bfloat16, device=resolve_device(None))
     if not matrix.is_cuda:
         return "the CPU has no tensor cores"
-    plan = _native.plan("linear", recipe._settings().options, {"x": matrix, "weight": matrix})
+    settings, inputs = recipe._settings(), {"x": matrix, "weight": matrix}
+    if settings.stochastic:
+        inputs["seed"] = matrix.new_empty(2, dtype=torch.int64)
+    plan = _native.plan("linear", settings.options, inputs)
     return next((refusal for _, _, refusal in plan.steps(_native.FORWARD) if refusal.startswith("emulated")), "")
 
 
