@@ -50,8 +50,10 @@ def batch():
 
 def accelerate(device):
     from accelerate import Accelerator
+    from accelerate.utils import TERecipeKwargs
 
-    accelerator, model = Accelerator(mixed_precision="fp8", cpu=device == "cpu"), network()
+    handlers = [TERecipeKwargs()] if importlib.util.find_spec("torchao") else None  # which it would prefer
+    accelerator, model = Accelerator(mixed_precision="fp8", cpu=device == "cpu", kwargs_handlers=handlers), network()
     model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), 1e-2))
     (x, y), losses = (part.to(device) for part in batch()), []
     for _ in range(STEPS):

@@ -3,6 +3,7 @@
 import onnxruntime
 import pytest
 import torch
+from packaging.version import Version
 from torch import nn
 
 import octavo.pytorch as te
@@ -33,7 +34,10 @@ def export(module, x, recipe="plain", **options):
 def check(module, x, recipe="plain", other=None, **options):
     model = export(module, x, recipe, **options)
     x = torch.randn_like(x) if other is None else other
-    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    settings = onnxruntime.SessionOptions()
+    if Version(onnxruntime.__version__) < Version("1.32"):  # it would fuse FP8 nodes into integer products
+        settings.add_session_config_entry("session.disable_quant_qdq", "1")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), settings, providers=["CPUExecutionProvider"])
     with torch.no_grad(), quantized(recipe):
         expected = torch.utils._pytree.tree_leaves(module(x))
     actual = session.run(None, {session.get_inputs()[0].name: x.numpy()})
