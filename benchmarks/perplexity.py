@@ -65,7 +65,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("model", help="a name on the Hugging Face Hub, or a folder")
     parser.add_argument("--text", type=Path, help="UTF-8; by default the Python language reference")
     parser.add_argument("--recipes", nargs="*", choices=RECIPES, default=list(RECIPES))
-    parser.add_argument("--windows", type=int, default=6)
+    parser.add_argument("--leave", nargs="+", default=[], metavar="NAME", help="modules to leave unconverted")
+    parser.add_argument("--windows", type=int, default=24)
     parser.add_argument("--length", type=int, default=512)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args(arguments)
@@ -85,8 +86,16 @@ def main(arguments: list[str] | None = None) -> None:
         value = perplexity(logits, windows)
         print(f"{name:<28}{value:9.3f}{value / baseline - 1:+9.2%}", flush=True)
 
+    names = dict(original.named_modules())
+    if unknown := [name for name in options.leave if name not in names]:
+        parser.error(f"--leave: the model has no module {unknown[0]!r}")
+    left = tuple(f"{name}." for name in options.leave)
+
+    def convert(model: Any, **more: Any) -> Any:
+        return te.convert(model, filter=lambda name, _: not f"{name}.".startswith(left), **more)
+
     print(f"{'FP32':<28}{baseline:9.3f}", flush=True)
-    model = te.convert(copy.deepcopy(original))
+    model = convert(copy.deepcopy(original))
     actual, expected = (logits_of(each)(spare) for each in (model, original))
     print(f"{'converted, no recipe':<28}logits differ by {(actual - expected).norm() / expected.norm():.1e}")
     for name in options.recipes:
@@ -96,9 +105,9 @@ def main(arguments: list[str] | None = None) -> None:
                 logits_of(model)(spare)
         with te.autocast(recipe=recipe):
             report(name, logits_of(model))
-    stored = te.convert(original, fp8_weights=True)
+    stored = convert(original, fp8_weights=True)
     report("FP8 weights alone", logits_of(stored))
-    if stored.conversion_report.fused:
+    if stored.conversion_report.fused and not left:
         report("FP8 weights and KV cache", through_fp8_cache(stored, options.length))
     print(f"{'FP8 file':<28}{check_file(stored, spare[:, :32])}")
 
