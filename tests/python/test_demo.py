@@ -1,6 +1,7 @@
 """The language-model demo, run as a user runs it, on the CPU and on a few kilobytes of text."""
 
 import codecs
+import dataclasses
 import importlib
 import json
 import math
@@ -127,6 +128,23 @@ def test_resume_keeps_a_finished_recipe_and_starts_a_new_one(demo, tmp_path):
     assert demo("--steps", 7, "--resume") == 0
     assert runs(tmp_path / "out")["bf16"] == finished
     assert len(runs(tmp_path / "out")["current"]["train_losses"]) == 7
+
+
+def small_trainer():
+    small = dataclasses.replace(
+        settings.MODELS["tiny"], layers=1, hidden=8, ffn=8, heads=2, kv_heads=1, context=16, batch=4, steps=6
+    )
+    return training.Trainer("delayed", small, corpus.split(TEXT.encode(), small.context, 64, CPU))
+
+
+def test_a_checkpoint_of_version_1_resumes(tmp_path):
+    """The file holds the first three steps of small_trainer()."""
+    trainer = small_trainer()
+    identity = training.identity(trainer.recipe, trainer.settings, trainer.corpus)
+    trainer.restore(checkpoint.load(Path(__file__).parents[1] / "data/demo-v1.pt", identity))
+    assert len(trainer.history.train_losses) == 3
+    trainer.train(tmp_path / "unused.pt", 0)
+    assert trainer.history.train_losses == pytest.approx([5.7539, 5.7376, 5.8378, 5.7701, 5.7686, 5.861], rel=1e-3)
 
 
 def flip_a_bit_of_a_weight(path):
