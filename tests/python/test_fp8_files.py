@@ -38,6 +38,16 @@ def test_round_trip(device, family, recipe, tmp_path):
     assert 0 < size <= 0.55 * sum(model.get_parameter(key).nbytes for key in weights)
 
 
+@each("family,left", [("llama", "layers.0."), ("qwen3", "q_norm"), ("gpt2", "h.1.")])
+def test_what_a_filter_left_out_stays_out(family, left, tmp_path):
+    model, ids = language_model(family, "cpu"), tokens("cpu")
+    te.convert(model, fp8_weights=True, filter=lambda name, _: left not in name)
+    te.save_fp8(model, tmp_path)
+    loaded = te.load_fp8(tmp_path, device="cpu")
+    assert loaded.conversion_report.converted == model.conversion_report.converted
+    assert_same(loaded(ids).logits, model(ids).logits)
+
+
 @each("family", ["llama", "ragged"])
 def test_transformers_reads_the_same_weights(family, tmp_path):
     model = te.convert(language_model(family, "cpu", BF16), fp8_weights=True)

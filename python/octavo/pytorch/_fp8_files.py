@@ -19,18 +19,23 @@ from octavo import _checks
 from octavo.pytorch import _block_weights
 from octavo.pytorch._block_weights import BLOCK
 from octavo.pytorch._convert import convert, stored_scales
-from octavo.pytorch._converted import ConvertedLinear
+from octavo.pytorch._converted import Converted, ConvertedLinear
 from octavo.pytorch._module import Device, resolve_device
 from octavo.pytorch._quantized_tensor import QuantizedTensor
 from octavo.recipe import Float8BlockScaling, Recipe
 
 _WEIGHTS, _INDEX, _SCALES = "model.safetensors", "model.safetensors.index.json", "_scale_inv"
 _VERSION_KEY, _VERSION = "octavo_fp8_version", "1"
+_LEFT_KEY = "octavo_unconverted_norms"  # their names, one on each line
 _SMALLEST_BLOCK = 16
 
 
 def _key(layer: str) -> str:
     return f"{layer}.weight".lstrip(".")
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return "Norm" in type(module).__name__
 
 
 def _file_block(shapes: list[torch.Size]) -> int:
@@ -90,6 +95,8 @@ def save_fp8(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     target.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target) as staging:
         metadata = {"format": "pt", _VERSION_KEY: _VERSION, "weight_block_size": str(block)}
+        if left := [name for name, part in modules.items() if _is_norm(part) and not isinstance(part, Converted)]:
+            metadata[_LEFT_KEY] = "\n".join(left)
         save_file(tensors, Path(staging, _WEIGHTS), metadata)
         if hasattr(getattr(model, "config", None), "save_pretrained"):
             kept = [name for name, part in modules.items() if isinstance(part, nn.Linear) and _key(name) not in linears]
@@ -112,14 +119,15 @@ def _save_config(model: Any, folder: str, block: int, kept: list[str], dtype: to
         model.generation_config.save_pretrained(folder)
 
 
-def _read(folder: Path) -> tuple[dict[str, Tensor], int]:
-    """All tensors, and the side of a block."""
+def _read(folder: Path) -> tuple[dict[str, Tensor], int, set[str]]:
+    """All tensors, the side of a block, and the norms that were not converted."""
     from safetensors import SafetensorError, safe_open
 
     def read_json(name: str) -> Any:
         return json.loads((folder / name).read_bytes()) if (folder / name).exists() else {}
 
     tensors: dict[str, Tensor] = {}
+    left: set[str] = set()
     sides = (read_json("config.json").get("quantization_config") or {}).get("weight_block_size") or [BLOCK, BLOCK]
     for name in sorted(set(read_json(_INDEX).get("weight_map", {}).values())) or [_WEIGHTS]:
         try:
@@ -131,9 +139,10 @@ def _read(folder: Path) -> tuple[dict[str, Tensor], int]:
         version = metadata.get(_VERSION_KEY, _VERSION)
         _checks.require(version == _VERSION, "load_fp8", "the file's version", f"{_VERSION} in this release", version)
         sides = [int(metadata["weight_block_size"])] * 2 if "weight_block_size" in metadata else sides
+        left.update(metadata.get(_LEFT_KEY, "").splitlines())
     fits = len(sides) == 2 and sides[0] == sides[1] and sides[0] in (16, 32, 64, BLOCK)
     _checks.require(fits, "load_fp8", "weight_block_size", "[128, 128]", sides)
-    return tensors, sides[0]
+    return tensors, sides[0], left
 
 
 def _empty_model(folder: Path) -> nn.Module:
@@ -207,11 +216,15 @@ def load_fp8(
         from huggingface_hub import snapshot_download
 
         folder = Path(snapshot_download(source, allow_patterns=["*.json", "*.safetensors"]))
-    tensors, block = _read(folder)
+    tensors, block, left = _read(folder)
     scales = _take_scales(tensors, block, power_of_two)
     built = _empty_model(folder) if model is None else model
     _check_fit(built, tensors, scales)
-    convert(built, recipe, head=True, filter=lambda name, part: _key(name) in scales or "Norm" in type(part).__name__)
+
+    def was_converted(name: str, part: nn.Module) -> bool:
+        return _key(name) in scales or (_is_norm(part) and name not in left)
+
+    convert(built, recipe, head=True, filter=was_converted)
 
     loaded: dict[int, nn.Parameter] = {}
     for key, old in list(built.named_parameters(remove_duplicate=False)):
