@@ -21,8 +21,8 @@ AttentionSpec read_cached_attention(Call& call, const Sequences& lines, int64_t 
 
 KvCache read_cache(Call& call, const TokenOrder& order, const Heads& heads) {
   const Shape stored = call.input("cache.keys").shape, table = call.input("cache.table").shape;
-  require(stored.size() == 4 && stored[1] > 0, "cache.keys must have shape [pages, page size, groups, size], got ",
-          stored);
+  require(stored.size() == 4 && stored[0] > 0 && stored[1] > 0,
+          "cache.keys must have shape [pages, page size, groups, size] with room for a token, got ", stored);
   const int64_t least = order.packed() ? 1 : heads.q.shape[0];
   require(table.size() == 2 && table[0] >= least, "cache.table must have shape [sequences, pages] with at least ",
           least, " sequences, got ", table);

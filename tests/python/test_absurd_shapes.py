@@ -54,3 +54,12 @@ def test_a_nan_of_the_first_expert_is_chosen_like_any_other(device, groups):
         )
         assert chosen.sum(1).tolist() == [topk] * 2
         assert chosen[:, 0].all() and probs[:, 0].isnan().all()
+
+
+def test_a_cache_without_pages_is_refused():
+    """It has no address, which the kernel would take for having no cache."""
+    inputs = dict.fromkeys("qkv", torch.ones(1, 1, 1, 8))
+    inputs |= dict.fromkeys(["cache.keys", "cache.values"], torch.zeros(0, 4, 1, 8))
+    inputs |= {"cache.spans": torch.zeros(1, 3, dtype=torch.int32), "cache.table": torch.zeros(1, 1, dtype=torch.int32)}
+    with pytest.raises(ValueError, match=r"cache.keys .* room for a token, got \[0, 4, 1, 8\]"):
+        _native.run("cached_attention", "layout=bshd window_right=0", inputs)
