@@ -96,6 +96,8 @@ Recipe::Recipe(Options& options, const std::string& layer) {
   options.flag("fp8_dpa");  // attention reads it, and one recipe serves layers with and without that
   backward = options.choice<Backward>(
       "backward", {{"high_precision", Backward::kHighPrecision}, {"dequantized", Backward::kDequantized}}, backward);
+  // Calibration leaves the operands plain, so the backward pass takes them as they are.
+  if (calibrates) backward = Backward::kQuantized;
   const auto& [input, weight, gradient] = quantizers;
   require(input->hadamard == gradient->hadamard && !weight->hadamard,
           "the Hadamard transform must be on both the input and the gradient or on neither, and not on the weight, "

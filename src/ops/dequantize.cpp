@@ -1,6 +1,7 @@
 #include "ops/dequantize.h"
 
 #include "kernels/dequantize.h"
+#include "runtime/error.h"
 
 namespace octavo {
 namespace {
@@ -14,6 +15,7 @@ void bind(Kernel<Args>& kernel, OuterScale& scale, const Tensor& values) {
 }  // namespace
 
 Tensor dequantize(Builder& builder, const Factor& factor, DType dtype) {
+  if (!factor.is_quantized()) fail(OCTAVO_FAILED, "a factor of ", factor.data.dtype, " has no codes to decode");
   Tensor result = builder.temporary(dtype, {factor.data.shape[0], factor.depth()});
   Kernel<DequantizeArgs> kernel;
   DequantizeArgs& args = *kernel;

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import octavo.pytorch as te
-from checks import run_op
+from checks import assert_same, run_op
 from octavo.pytorch import _native
 
 HUGE = 2**40
@@ -63,3 +63,12 @@ def test_a_cache_without_pages_is_refused():
     inputs |= {"cache.spans": torch.zeros(1, 3, dtype=torch.int32), "cache.table": torch.zeros(1, 1, dtype=torch.int32)}
     with pytest.raises(ValueError, match=r"cache.keys .* room for a token, got \[0, 4, 1, 8\]"):
         _native.run("cached_attention", "layout=bshd window_right=0", inputs)
+
+
+@pytest.mark.parametrize("backward", ["high_precision", "dequantized"])
+def test_calibration_has_nothing_to_decode(backward):
+    x, weight = (torch.randn(rows, 7, requires_grad=True) for rows in (18, 2))
+    options = {f"{operand}.format": "e4m3" for operand in ("input", "weight", "gradient")}
+    inputs = {"x": x, "weight": weight}
+    calibrated = run_op("linear", inputs | {"scaling": torch.zeros(2, 3)}, **options, calibrate=1, backward=backward)
+    assert_same(*(torch.autograd.grad(y.sum(), (x, weight)) for (y,) in (calibrated, run_op("linear", inputs))))
