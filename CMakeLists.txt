@@ -44,7 +44,7 @@ endif()
 
 # Planning runs once per shape, so it is compiled for a quick build. Kernels and the run loop get every optimization.
 set(planning ${sources})
-list(FILTER planning INCLUDE REGEX "/src/(blocks/|ops/|plan/(builder|options)|runtime/(compatibility|installation|libraries|search)|cuda/cudnn_attention)")
+list(FILTER planning INCLUDE REGEX "/src/(blocks/|catalog/|ops/|plan/(builder|options)|runtime/(compatibility|installation|libraries|search)|cuda/vendor/cudnn_attention)")
 set_source_files_properties(${planning} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Og>)
 
 # Only this file is told the architectures, so that another list recompiles no other host code.

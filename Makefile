@@ -3,7 +3,7 @@
 #   make demo [ARGS="..."]   train a small language model in FP8 and in BF16
 #   make test [ARGS="..."]   run the C++ suite, then the Python suite with these arguments
 #   make test-wheel          build a wheel offline, install it apart from the checkout and run its doctor
-#   make lint                run clang-format, clang-tidy, ruff and mypy
+#   make lint                run clang-format, clang-tidy, ruff, mypy and import-linter
 #   make format              apply clang-format and ruff
 #   make sanitize            run the C++ suite under ASan and UBSan
 #
@@ -37,7 +37,7 @@ BUILD_OFFLINE := PYTHONPATH="$(VENV)/toolkit" $(INSTALL) --no-index --no-build-i
   --config-settings cmake.define.OCTAVO_CUDA_ARCHITECTURES=$(ARCHITECTURES)
 
 SOURCES := $(shell find include src -type f)
-NATIVE := $(filter %.c %.cpp %.h %.hpp %.cu %.cuh,$(SOURCES) $(wildcard tests/cpp/* tests/fuzz/* examples/c/* examples/cpp/*))
+NATIVE := $(filter %.c %.cpp %.h %.hpp %.cu %.cuh,$(SOURCES) $(wildcard tests/cpp/* tests/fuzz/* examples/c/* examples/cpp/* examples/cuda/*))
 INSTALLED := .venv/installed-cuda-$(CUDA)-$(ARCHITECTURES)
 
 .PHONY: demo test test-cpp test-python test-wheel lint format sanitize install configure-tests googletest clean
@@ -69,6 +69,7 @@ lint: .venv/requires-lint .venv/requires-test configure-tests
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
 	"$(BIN)/mypy"
+	PYTHONPATH=python:compat "$(BIN)/lint-imports" --no-cache
 	@echo clang-format; "$(BIN)/clang-format" --dry-run --Werror $(NATIVE)
 	{ grep -o '"file": ".*\.cpp"' $(BUILD)/compile_commands.json | cut -d' ' -f2-; ls tests/fuzz/*.cpp examples/cpp/*.cpp; } | \
 	  xargs -n 1 -P $(JOBS) "$(BIN)/clang-tidy" --quiet -p $(BUILD)

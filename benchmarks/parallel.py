@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import octavo.pytorch as te
-from octavo.pytorch import _collectives
+from octavo.pytorch._bridge import collectives
 
 MODES = ("none", "tensor", "sequence", "p2p", "all_gather", "a2a")
 HEAD_SIZE = 128
@@ -75,7 +75,7 @@ if __name__ == "__main__":
     if on_gpu:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     dist.init_process_group("nccl" if on_gpu else "gloo")
-    _collectives.FEWEST_RANKS = 1
+    collectives.FEWEST_RANKS = 1
     times = measure(None, "cuda" if on_gpu else "cpu")
     if dist.get_rank() == 0:
         print(f"{dist.get_world_size()} ranks on {torch.cuda.get_device_name() if on_gpu else 'the CPU'}")

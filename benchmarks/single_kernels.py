@@ -14,7 +14,9 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 import octavo.pytorch as te
-from octavo.pytorch import _native
+from octavo._spec.ops import Quantize
+from octavo._spec.quantizers import QuantizerSpec
+from octavo.pytorch._bridge import native
 from octavo.recipe import DelayedScaling, Float8BlockScaling
 from shapes import GPU_SHAPES, Shape
 
@@ -41,13 +43,13 @@ def gemm_call(scheme: str, kind: str, m: int, n: int, k: int) -> tuple[str, dict
     if scheme == "bf16":
         a = normal(k, m).T if kind == "wgrad" else normal(m, k)
         return "", {"a": a, "b": normal(n, k) if kind == "fprop" else normal(k, n).T}
-    options, inputs = [f"dtype=bfloat16 fast_accumulation={kind == 'fprop':d}"], {}
+    options, inputs = ["dtype=bfloat16"], {}
     for name, rows in ("a", m), ("b", n):
         wide_range = scheme == "tensor" and name == "a" and kind != "fprop"
-        decoding = [f"scheme={scheme}", f"power_of_two={scheme == 'block':d}"]
-        decoding += ["square=1"] * (scheme == "block" and name == "b" and kind != "wgrad")
-        casting = f"format={'e5m2' if wide_range else 'e4m3'} columnwise=0"
-        for part, tensor in _native.quantize(" ".join([casting, *decoding]), {"x": normal(rows, k)}).items():
+        square, power_of_two = scheme == "block" and name == "b" and kind != "wgrad", scheme == "block"
+        quantizer = QuantizerSpec("e5m2" if wide_range else "e4m3", scheme, square, power_of_two)
+        decoding = [f"scheme={scheme}", f"power_of_two={power_of_two:d}", *["square=1"] * square]
+        for part, tensor in native.quantize(Quantize(quantizer, columnwise=False), {"x": normal(rows, k)}).items():
             inputs[part.replace("rowwise_", f"{name}.").replace("rowwise", name)] = tensor
         options += [f"{name}.{option}" for option in (*decoding, f"rows={rows}")]
     return " ".join(options), inputs
@@ -60,7 +62,7 @@ def time_gemms(shape: Shape, scheme: str) -> dict[str, dict[str, float]]:
         options, inputs = gemm_call(scheme, kind, m, n, k)
         for library in ("octavo", "cublaslt"):
             name = f"{('qkv', 'proj', 'fc1', 'fc2')[number // 3]} {kind}"
-            calls[name, library] = partial(_native.run, "gemm", f"{options} prefer={library}", inputs)
+            calls[name, library] = partial(native.run, "gemm", f"{options} prefer={library}", inputs)
     events: dict[tuple[str, str], list[list[Any]]] = {key: [] for key in calls}
     for _ in range(GEMM_ROUNDS):
         for key in random.sample(list(calls), len(calls)):
@@ -105,7 +107,7 @@ def memory_bound(shape: Shape) -> Iterator[tuple[str, Callable[[], object], str,
         known = {"scale": torch.full((1,), 16.0, device="cuda")} if scheme == "tensor" else {}
 
         def op(name: str, options: str, scheme: str = scheme, known: Any = known, **inputs: Tensor) -> Any:
-            return partial(_native.run, name, f"format=e4m3 scheme={scheme} {options}", inputs | known)
+            return partial(native.run, name, f"format=e4m3 scheme={scheme} {options}", inputs | known)
 
         yield f"{scheme}: cast, both layouts", op("quantize", "", x=x), "octavo", 4 * x.numel()
         yield f"{scheme}: cast of a weight", op("quantize", "rowwise=0", x=weight), "octavo", 3 * weight.numel()

@@ -65,12 +65,75 @@ typedef struct {
   const char* refusal; /* why a faster implementation was not used, or "" */
 } octavo_step;
 
+/* A tensor for the port that has this role and name. A gradient has the name of what it is the gradient of. The saved
+ * bytes are named "saved", and the scratch "workspace". */
+typedef struct {
+  size_t size;
+  int32_t role; /* an octavo_role */
+  const char* name;
+  DLTensor tensor;
+} octavo_binding;
+
+/* Something that can be planned. The strings live as long as the library. */
+typedef struct {
+  size_t size;
+  const char* name;
+  const char* summary;
+  int32_t is_block; /* a kind of block for the op "sequential", and no op of its own */
+  int64_t field_count;
+} octavo_op;
+
+typedef enum { OCTAVO_FIELD_INPUT = 0, OCTAVO_FIELD_OPTION = 1, OCTAVO_FIELD_OUTPUT = 2 } octavo_field_kind;
+
+/* One input, option or output of an op. The strings live as long as the library. */
+typedef struct {
+  size_t size;
+  const char* name;     /* "<n>" in it stands for 0, 1, 2 and so on, and "<name>" for a block's name */
+  int32_t kind;         /* an octavo_field_kind */
+  int32_t required;     /* whether every plan has it */
+  const char* values;   /* of an option: "flag", "integer", "number", "text", or its choices with "|" between them */
+  const char* fallback; /* an option's default, or "" */
+  const char* summary;
+} octavo_field;
+
+typedef enum {
+  OCTAVO_WAIT = 0,           /* ends the collective that has the same `to` */
+  OCTAVO_ALL_GATHER = 1,     /* `to` gets every rank's `from`, in the order of the ranks */
+  OCTAVO_REDUCE_SCATTER = 2, /* `to` gets this rank's part of the sum */
+  OCTAVO_ALL_REDUCE_SUM = 3, /* in place */
+  OCTAVO_ALL_REDUCE_MAX = 4, /* in place, of float32 values that are not negative; compare their bits as int32 */
+  OCTAVO_ALL_TO_ALL = 5,     /* part r of `from` goes to rank r */
+  OCTAVO_SHIFT = 6           /* rank r sends to rank r + distance, modulo the ranks */
+} octavo_collective;
+
+/* The start of a collective, or the wait for it, which repeats its other fields. A start must order the transfer after
+ * the work on `stream`, and a wait must order `stream` after the transfer. */
+typedef struct {
+  size_t size;
+  int32_t collective; /* an octavo_collective */
+  int64_t group;      /* the number that the plan's options gave it */
+  int64_t distance;
+  const char* dtype; /* such as "bfloat16" */
+  int64_t from_bytes, to_bytes;
+  void *from, *to;
+  DLDevice device;
+  void* stream;
+} octavo_exchange;
+
+/* Returns 0 for success. After a failure no collective may be in flight, since the pass's memory goes away. */
+typedef int32_t (*octavo_exchange_function)(const octavo_exchange* exchange, void* context);
+
 typedef struct octavo_plan octavo_plan;
 
 OCTAVO_API const char* octavo_version(void);
 
 /* The message of this thread's latest failure, valid until its next one. */
 OCTAVO_API const char* octavo_last_error(void);
+
+/* List the ops and the kinds of block, and the fields of the one at `op_index`. */
+OCTAVO_API int64_t octavo_op_count(void);
+OCTAVO_API octavo_status octavo_op_at(int64_t index, octavo_op* op);
+OCTAVO_API octavo_status octavo_op_field(int64_t op_index, int64_t index, octavo_field* field);
 
 /* Plans `op`, forward and backward, for the device that holds the inputs. `options` is a space-separated list
  * of key=value. Plans are cached, and one plan may run on several threads and streams at once. */
@@ -88,6 +151,15 @@ OCTAVO_API octavo_status octavo_plan_step(const octavo_plan* plan, int32_t pass,
  * cudaStream_t): it allocates no tensor and never synchronizes. On the CPU it returns when done. */
 OCTAVO_API octavo_status octavo_run(const octavo_plan* plan, int32_t pass, const DLTensor* tensors, int64_t count,
                                     void* stream);
+
+/* Likewise, with tensors found by role and name, in any order. One list can serve both passes: each takes what it
+ * needs. A binding that neither has a port for is an error. A port without elements needs none. */
+OCTAVO_API octavo_status octavo_run_named(const octavo_plan* plan, int32_t pass, const octavo_binding* bindings,
+                                          int64_t count, void* stream);
+
+/* Supplies the collectives of all plans that have a group of ranks. The library has no transport of its own: a running
+ * pass calls `function` on its own thread. Null takes it away again. */
+OCTAVO_API octavo_status octavo_set_exchange(octavo_exchange_function function, void* context);
 
 /* Sets how many threads the CPU back end uses. The default is one per available core. Results do not depend on it. */
 OCTAVO_API octavo_status octavo_set_threads(int32_t count);

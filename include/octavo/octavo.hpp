@@ -31,6 +31,11 @@ inline octavo_input input(const char* name, const DLTensor& tensor, bool wants_g
   return {sizeof(octavo_input), name, tensor, wants_gradient ? 1 : 0};
 }
 
+// The name and the tensor's shape and strides must live until the pass has been started.
+inline octavo_binding bind(octavo_role role, const char* name, const DLTensor& tensor) {
+  return {sizeof(octavo_binding), role, name, tensor};
+}
+
 // Copies share one plan.
 class Plan {
  public:
@@ -50,6 +55,10 @@ class Plan {
 
   void run(octavo_pass pass, const std::vector<DLTensor>& tensors, void* stream = nullptr) const {
     check(octavo_run(get(), pass, tensors.data(), static_cast<int64_t>(tensors.size()), stream));
+  }
+
+  void run_named(octavo_pass pass, const std::vector<octavo_binding>& bindings, void* stream = nullptr) const {
+    check(octavo_run_named(get(), pass, bindings.data(), static_cast<int64_t>(bindings.size()), stream));
   }
 
   [[nodiscard]] const octavo_plan* get() const { return plan_.get(); }

@@ -8,13 +8,16 @@ from typing import Any
 
 def version() -> str: ...
 def set_exchange(function: object, /) -> None:
-    """What a pass calls at each collective: see `octavo.pytorch._collectives`."""
+    """What a pass calls at each collective: see `octavo.pytorch._bridge.collectives`."""
 
 def set_threads(count: int, /) -> None: ...
 def add_package_folder(folder: bytes, /) -> None: ...
 def limit_capability(capability: int, /) -> None: ...
 def describe() -> str:
     """The build, the driver, the GPUs and NVIDIA's libraries, as JSON."""
+
+def ops() -> list[tuple[str, str, bool, list[tuple[str, int, bool, str, str, str]]]]:
+    """The members of each `octavo_op`, with those of each of its `octavo_field`s."""
 
 def xla_handlers() -> dict[str, object]:
     """By XLA's name for the platform. Empty in a build without them."""

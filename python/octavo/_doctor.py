@@ -100,7 +100,7 @@ def examine() -> Report:
                 f"PyTorch {torch.__version__} cannot use the GPU. Run `pip install --force-reinstall torch`."
             )
             gpus = []
-        from octavo.pytorch._self_test import self_test
+        from octavo.pytorch._tools.self_test import self_test
 
         report["self_test"] = self_test(gpus)
     for result in report["self_test"] + report["jax_self_test"]:

@@ -1,11 +1,22 @@
 """Recipes: values that say how the operands of a layer's GEMMs are quantized."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, ClassVar, NamedTuple
 
 from octavo import _checks
+from octavo._spec.blocks import within
+from octavo._spec.quantizers import QuantizerBase, QuantizerSpec
+from octavo._spec.settings import (
+    OPERANDS,
+    CustomUpdate,
+    GemmSpec,
+    Operands,
+    RecipeSpec,
+    Settings,
+    delayed_settings,
+)
 
 __all__ = [
     "CustomRecipe",
@@ -40,7 +51,7 @@ class Format(Enum):
 
 @dataclass(frozen=True)
 class MMParams:
-    """How one GEMM sums. Without the split accumulator, FP8 tensor cores keep fewer bits and run a little faster."""
+    """How one GEMM sums. The split accumulator promotes the FP8 tensor cores' partial sums to FP32."""
 
     use_split_accumulator: bool = True
 
@@ -54,53 +65,6 @@ class QParams:
     random_hadamard_transform: bool = False
     stochastic_rounding: bool = False
     fp4_2d_quantization: bool = False
-
-
-@dataclass(frozen=True, eq=False)
-class _Custom:
-    """A recipe with functions of its own, which the front end must call."""
-
-    recipe: "DelayedScaling"
-
-
-class _History(NamedTuple):
-    """What delayed scaling needs beyond the options of a layer."""
-
-    length: int
-    most_recent: bool
-    targets: tuple[float, float]  # what an amax is scaled to, forward and backward
-    custom: _Custom | None = None
-    reduces: bool = True  # over the group that autocast names
-
-
-class _Settings(NamedTuple):
-    """A recipe as the core takes it. Recipes can change; this cannot."""
-
-    options: str
-    history: _History | None = None
-    stochastic: bool = False  # whether it needs the input `seed`
-    by_layer: "_ByLayer | None" = None  # if set, the settings of a call come from this instead
-
-
-_FP8_ATTENTION = "fp8_dpa=1"
-_OF_ATTENTION = _Settings(_FP8_ATTENTION)
-
-
-def _of_attention(settings: _Settings | None) -> _Settings | None:
-    """What is left of a recipe for an attention that has no linear layers around it."""
-    if settings is None:
-        return None
-    options = settings.options if settings.by_layer is None else settings.by_layer.options
-    return _OF_ATTENTION if _FP8_ATTENTION in options and "calibrate=1" not in options else None
-
-
-_OPERANDS = ("input", "weight", "gradient")
-_GEMMS = ("fprop", "dgrad", "wgrad")
-
-
-def _options(prefix: str, /, **values: str | float) -> list[str]:
-    """The core's options for those values that are not false."""
-    return [f"{prefix}{key}={1 if value is True else value}" for key, value in values.items() if value]
 
 
 class Recipe:
@@ -155,25 +119,20 @@ class Recipe:
     def __post_init__(self) -> None:
         self._settings()
 
-    def _settings(self) -> _Settings:
+    def _settings(self) -> Settings:
         """Checks the fields as they are now, and translates them."""
         raise TypeError(f"{type(self).__name__} must derive from one of the recipes in octavo.recipe")
 
-    def _common_options(self, *gemms: MMParams) -> list[str]:
-        fast = [name for name, gemm in zip(_GEMMS, gemms, strict=True) if not gemm.use_split_accumulator]
-        options = [f"{name}.fast_accumulation=1" for name in fast]
-        if self.fp8_dpa or self.fp8_mha:
-            options.append(_FP8_ATTENTION)
+    def _spec(self, *operands: Operands) -> RecipeSpec:
         if self.backward_override is not None:
-            choices = ("high_precision", "dequantized")
-            options.append("backward=" + _checks.one_of(self, "backward_override", self.backward_override, choices))
-        return options
+            _checks.one_of(self, "backward_override", self.backward_override, ("high_precision", "dequantized"))
+        return RecipeSpec(operands, fp8_dpa=bool(self.fp8_dpa or self.fp8_mha), backward=self.backward_override or "")
 
-    def _fp8_options(self, *gemms: MMParams) -> list[str]:
+    def _fp8_formats(self) -> tuple[str, str, str]:
+        """Those of the input, the weight and the gradient."""
         fp8 = self.fp8_format in (Format.E4M3, Format.HYBRID)
         _checks.require(fp8, self, "fp8_format", "Format.E4M3 or Format.HYBRID", self.fp8_format)
-        gradient = "e5m2" if self.fp8_format is Format.HYBRID else "e4m3"
-        return [f"input.format=e4m3 weight.format=e4m3 gradient.format={gradient}", *self._common_options(*gemms)]
+        return "e4m3", "e4m3", "e5m2" if self.fp8_format is Format.HYBRID else "e4m3"
 
 
 class _MeasuredRecipe(Recipe):
@@ -186,22 +145,22 @@ class _MeasuredRecipe(Recipe):
     fp8_quant_fwd_weight: QParams
     fp8_quant_bwd_grad: QParams
 
-    def _scaled_options(self, scheme: str = "", power_of_two: bool = False) -> list[str]:
-        options = self._fp8_options(self.fp8_gemm_fprop, self.fp8_gemm_dgrad, self.fp8_gemm_wgrad)
-        operands = (self.fp8_quant_fwd_inp, self.fp8_quant_fwd_weight, self.fp8_quant_bwd_grad)
-        for name, operand in zip(_OPERANDS, operands, strict=True):
+    def _measured(self, scheme: str, power_of_two: bool = False, dims: Sequence[int] = (1, 1, 1)) -> Settings:
+        quantizers = []
+        parameters = (self.fp8_quant_fwd_inp, self.fp8_quant_fwd_weight, self.fp8_quant_bwd_grad)
+        for name, format_, operand, dim in zip(OPERANDS, self._fp8_formats(), parameters, dims, strict=True):
             fp4_only = operand.random_hadamard_transform or operand.stochastic_rounding or operand.fp4_2d_quantization
             _checks.require(not fp4_only, self, f"the {name}'s QParams", "free of FP4 options", operand)
-            if scheme:
-                options.append(f"{name}.scheme={scheme}")
-            if operand.power_2_scale or power_of_two:
-                options.append(f"{name}.power_of_two=1")
-            if operand.amax_epsilon:
-                options.append(f"{name}.amax_epsilon={float(operand.amax_epsilon)}")
-        return options
+            rounded = bool(operand.power_2_scale or power_of_two)
+            quantizers.append(QuantizerSpec(format_, scheme, dim == 2, rounded, float(operand.amax_epsilon)))
+        gemms = (self.fp8_gemm_fprop, self.fp8_gemm_dgrad, self.fp8_gemm_wgrad)
+        fprop, dgrad, wgrad = [GemmSpec(not gemm.use_split_accumulator) for gemm in gemms]
+        common = self._spec()
+        operands = (Operands(quantizers[0], quantizers[1], quantizers[2]),)
+        return Settings(RecipeSpec(operands, fprop, dgrad, wgrad, common.fp8_dpa, common.backward))
 
 
-_FAST, _SPLIT = MMParams(use_split_accumulator=False), MMParams()
+_SPLIT = MMParams(use_split_accumulator=True)
 
 
 @dataclass
@@ -213,7 +172,7 @@ class Float8CurrentScaling(_MeasuredRecipe):
 
     use_power_2_scales: bool = False
     fp8_format: Format = Format.HYBRID
-    fp8_gemm_fprop: MMParams = _FAST
+    fp8_gemm_fprop: MMParams = _SPLIT
     fp8_gemm_dgrad: MMParams = _SPLIT
     fp8_gemm_wgrad: MMParams = _SPLIT
     fp8_dpa: bool = False
@@ -223,8 +182,8 @@ class Float8CurrentScaling(_MeasuredRecipe):
     fp8_quant_fwd_weight: QParams = field(default=QParams(), init=False)
     fp8_quant_bwd_grad: QParams = field(default=QParams(), init=False)
 
-    def _settings(self) -> _Settings:
-        return _Settings(" ".join(self._scaled_options(power_of_two=self.use_power_2_scales)))
+    def _settings(self) -> Settings:
+        return self._measured("tensor", self.use_power_2_scales)
 
 
 @dataclass
@@ -241,25 +200,22 @@ class DelayedScaling(Recipe):
     fp8_mha: bool = False
     backward_override: str | None = None
 
-    def _settings(self) -> _Settings:
+    def _settings(self) -> Settings:
         _checks.require(self.backward_override is None, self, "backward_override", "None", self.backward_override)
         _checks.require(-24 <= self.margin <= 24, self, "margin", "from -24 to 24", self.margin)
         algorithm, scaler = self.amax_compute_algo, self.scaling_factor_compute_algo
         if not callable(algorithm):
             _checks.one_of(self, "amax_compute_algo", algorithm, ("max", "most_recent"))
         _checks.require(scaler is None or callable(scaler), self, "scaling_factor_compute_algo", "a function", scaler)
-        options = self._fp8_options(_FAST, _SPLIT, _SPLIT)
-        if self.margin:
-            options += [f"{name}.margin={float(self.margin)}" for name in _OPERANDS]
-        maxima = self.fp8_format.value
-        history = _History(
+        return delayed_settings(
+            gradient_format=self._fp8_formats()[2],
+            margin=float(self.margin),
+            fp8_dpa=bool(self.fp8_dpa or self.fp8_mha),
             length=_checks.size(self, "amax_history_len", self.amax_history_len),
             most_recent=algorithm == "most_recent",
-            targets=(maxima.max_fwd / 2**self.margin, maxima.max_bwd / 2**self.margin),
-            custom=_Custom(self) if callable(algorithm) or scaler is not None else None,
+            custom=CustomUpdate(self) if callable(algorithm) or scaler is not None else None,
             reduces=bool(self.reduce_amax),
         )
-        return _Settings(" ".join(options), history)
 
 
 @dataclass
@@ -271,7 +227,7 @@ class Float8RowScaling(_MeasuredRecipe):
 
     use_power_2_scales: bool = False
     fp8_format: Format = Format.E4M3
-    fp8_gemm_fprop: MMParams = _FAST
+    fp8_gemm_fprop: MMParams = _SPLIT
     fp8_gemm_dgrad: MMParams = _SPLIT
     fp8_gemm_wgrad: MMParams = _SPLIT
     fp8_dpa: bool = False
@@ -281,8 +237,8 @@ class Float8RowScaling(_MeasuredRecipe):
     fp8_quant_fwd_weight: QParams = field(default=QParams(), init=False)
     fp8_quant_bwd_grad: QParams = field(default=QParams(), init=False)
 
-    def _settings(self) -> _Settings:
-        return _Settings(" ".join(self._scaled_options("row", self.use_power_2_scales)))
+    def _settings(self) -> Settings:
+        return self._measured("row", self.use_power_2_scales)
 
 
 @dataclass
@@ -311,7 +267,7 @@ class Float8BlockScaling(_MeasuredRecipe):
         "use_f32_scales": ("power_2_scale", ("fp8_quant_fwd_inp", "fp8_quant_fwd_weight", "fp8_quant_bwd_grad"))
     }
 
-    def _settings(self) -> _Settings:
+    def _settings(self) -> Settings:
         attention = self.fp8_dpa or self.fp8_mha
         _checks.require(not attention, self, "fp8_dpa and fp8_mha", "False", (self.fp8_dpa, self.fp8_mha))
         for name in ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad"):
@@ -319,8 +275,7 @@ class Float8BlockScaling(_MeasuredRecipe):
         dims = [self.x_block_scaling_dim, self.w_block_scaling_dim, self.grad_block_scaling_dim]
         valid = all(dim in (1, 2) for dim in dims) and sum(dims) <= 4
         _checks.require(valid, self, "the x, w and grad block_scaling_dim", "1 or 2, and at most one of them 2", dims)
-        squares = [f"{name}.square=1" for name, dim in zip(_OPERANDS, dims, strict=True) if dim == 2]
-        return _Settings(" ".join(self._scaled_options("block") + squares))
+        return self._measured("block", dims=dims)
 
 
 @dataclass
@@ -334,9 +289,10 @@ class MXFP8BlockScaling(Recipe):
     backward_override: str | None = None
     enable_2d_quantization: bool = False
 
-    def _settings(self) -> _Settings:
-        options = [*self._fp8_options(_SPLIT, _SPLIT, _SPLIT), "input.scheme=mx weight.scheme=mx gradient.scheme=mx"]
-        return _Settings(" ".join(options + _options("weight.", square=bool(self.enable_2d_quantization))))
+    def _settings(self) -> Settings:
+        x, weight, gradient = self._fp8_formats()
+        square = QuantizerSpec(weight, "mx", square=bool(self.enable_2d_quantization))
+        return Settings(self._spec(Operands(QuantizerSpec(x, "mx"), square, QuantizerSpec(gradient, "mx"))))
 
 
 @dataclass
@@ -370,7 +326,7 @@ class NVFP4BlockScaling(Recipe):
         "disable_2d_quantization": ("fp4_2d_quantization", ("fp4_quant_fwd_weight",)),
     }
 
-    def _settings(self) -> _Settings:
+    def _settings(self) -> Settings:
         _checks.require(self.fp4_format is Format.E2M1, self, "fp4_format", "Format.E2M1", self.fp4_format)
         _checks.require(self.fp8_format is Format.E4M3, self, "fp8_format", "Format.E4M3", self.fp8_format)
         scopes = ("none", "weights", "activations", "all")
@@ -379,26 +335,25 @@ class NVFP4BlockScaling(Recipe):
         scope = _checks.one_of(self, "nvfp4_4over6", self.nvfp4_4over6, scopes)
         clash = scope in ("activations", "all") and self.fp4_quant_fwd_inp.random_hadamard_transform
         _checks.require(not clash, self, "nvfp4_4over6", "none or weights unless disable_rht is set", scope)
-        options = self._common_options(_SPLIT, _SPLIT, _SPLIT)
-        operands = (self.fp4_quant_fwd_inp, self.fp4_quant_fwd_weight, self.fp4_quant_bwd_grad)
-        for name, operand in zip(_OPERANDS, operands, strict=True):
-            fp8_only = operand.power_2_scale or operand.amax_epsilon
-            _checks.require(not fp8_only, self, f"the {name}'s QParams", "free of FP8 options", operand)
-            options += _options(
-                f"{name}.",
-                format="e2m1",
-                scheme="nv",
-                square=operand.fp4_2d_quantization,
-                hadamard=operand.random_hadamard_transform,
-                stochastic=operand.stochastic_rounding,
-                row_scaled=name == "input" and bool(self.row_scaled_activation),
-            )
-        for name, kind in ("input", "activations"), ("weight", "weights"):
-            if scope in (kind, "all"):
-                largest = "256" if self.nvfp4_4over6_e4m3_use_256 in (kind, "all") else ""
-                options += _options(f"{name}.", four_over_six=self.nvfp4_4over6_err_mode, largest_scale=largest)
-        stochastic = self.fp4_quant_bwd_grad.stochastic_rounding and self.backward_override is None
-        return _Settings(" ".join(options), stochastic=stochastic)
+        x = self._quantizer("input", self.fp4_quant_fwd_inp, "activations")
+        weight = self._quantizer("weight", self.fp4_quant_fwd_weight, "weights")
+        return Settings(self._spec(Operands(x, weight, self._quantizer("gradient", self.fp4_quant_bwd_grad))))
+
+    def _quantizer(self, name: str, operand: QParams, scope: str = "") -> QuantizerSpec:
+        """`scope` is the word by which the fields of 4-over-6 name this operand, if they can."""
+        fp8_only = operand.power_2_scale or operand.amax_epsilon
+        _checks.require(not fp8_only, self, f"the {name}'s QParams", "free of FP8 options", operand)
+        four_over_six = bool(scope) and self.nvfp4_4over6 in (scope, "all")
+        return QuantizerSpec(
+            "e2m1",
+            "nv",
+            square=bool(operand.fp4_2d_quantization),
+            hadamard=bool(operand.random_hadamard_transform),
+            stochastic=bool(operand.stochastic_rounding),
+            row_scaled=name == "input" and bool(self.row_scaled_activation),
+            four_over_six=self.nvfp4_4over6_err_mode if four_over_six else "",
+            largest_scale=256.0 if four_over_six and self.nvfp4_4over6_e4m3_use_256 in (scope, "all") else 448.0,
+        )
 
 
 @dataclass(frozen=True)
@@ -422,49 +377,42 @@ class DelayedScalingRequest:
     reduce_amax: bool = True
 
 
-class _Quantizer:
-    """What a recipe needs of a framework's quantizers."""
+class _Factory(NamedTuple):
+    """Asks a user's `qfactory` about the linear layers of one call."""
 
-    def _translate(self) -> dict[str, str | float]:
-        """Checks the fields as they are now, and gives the core's options."""
-        raise TypeError(f"{type(self).__name__} must derive from one of Octavo's quantizers")
+    qfactory: Callable[[QuantizerRole], object]
+    common: RecipeSpec
 
-    def _has_state(self) -> bool:
-        return False
-
-
-class _ByLayer(NamedTuple):
-    """Asks a factory about the linear layers of one call."""
-
-    factory: Callable[[QuantizerRole], object]
-    options: str
-
-    def settle(self, name: str | None, prefixes: Sequence[str]) -> _Settings:
-        """`name` is the module's, and `prefixes` are those of its layers' inputs, such as "fc1."."""
-        chosen = {
-            f"{prefix}{operand}.": self.factory(QuantizerRole("linear", kind, f"{name or ''}.{prefix}".strip(".")))
-            for prefix in prefixes
-            for operand, kind in zip(_OPERANDS, ("input", "weight", "grad_output"), strict=True)
+    def settle(self, roles: Mapping[str, str]) -> Settings:
+        answers = {
+            layer: [self.qfactory(QuantizerRole("linear", kind, role)) for kind in ("input", "weight", "grad_output")]
+            for layer, role in roles.items()
         }
-        requests = [answer for answer in chosen.values() if isinstance(answer, DelayedScalingRequest)]
+        every = [answer for three in answers.values() for answer in three]
+        requests = [answer for answer in every if isinstance(answer, DelayedScalingRequest)]
         if requests:
-            if requests != [requests[0]] * len(chosen) or "backward=" in self.options:
+            if requests != [requests[0]] * len(every) or self.common.backward:
                 raise NotImplementedError(
                     "CustomRecipe: Octavo does not support delayed scaling beside other quantizers in one module, "
                     "or with backward_override"
                 )
-            return DelayedScaling(**vars(requests[0]), fp8_dpa=_FP8_ATTENTION in self.options)._settings()
-        options, stochastic = [self.options], False
-        for prefix, quantizer in chosen.items():
-            if not isinstance(quantizer, _Quantizer) or quantizer._has_state():
-                raise TypeError(
-                    "CustomRecipe: qfactory must return one of Octavo's quantizers that has no state, or a "
-                    f"DelayedScalingRequest, got {quantizer!r} for {prefix[:-1]}"
-                )
-            values = quantizer._translate()
-            options += _options(prefix, **values)
-            stochastic |= bool(values.get("stochastic"))
-        return _Settings(" ".join(options), stochastic=stochastic and "backward=" not in self.options)
+            return DelayedScaling(**vars(requests[0]), fp8_dpa=self.common.fp8_dpa)._settings()
+        operands = []
+        for layer, three in answers.items():
+            x, weight, gradient = [
+                _stateless(answer, within(layer, name)) for answer, name in zip(three, OPERANDS, strict=True)
+            ]
+            operands.append(Operands(x, weight, gradient, layer))
+        return Settings(RecipeSpec(tuple(operands), fp8_dpa=self.common.fp8_dpa, backward=self.common.backward))
+
+
+def _stateless(quantizer: object, operand: str) -> QuantizerSpec:
+    if not isinstance(quantizer, QuantizerBase) or quantizer._has_state():
+        raise TypeError(
+            "CustomRecipe: qfactory must return one of Octavo's quantizers that has no state, or a "
+            f"DelayedScalingRequest, got {quantizer!r} for {operand}"
+        )
+    return quantizer._spec()
 
 
 @dataclass
@@ -483,7 +431,7 @@ class CustomRecipe(Recipe):
 
     def __post_init__(self) -> None:
         _checks.require(callable(self.qfactory), self, "qfactory", "callable", self.qfactory)
-        self._common_options(_FAST, _SPLIT, _SPLIT)
+        self._spec()
 
-    def _settings(self) -> _Settings:
-        return _Settings("", by_layer=_ByLayer(self.qfactory, " ".join(self._common_options(_FAST, _SPLIT, _SPLIT))))
+    def _settings(self) -> Settings:
+        return Settings(self._spec(), factory=_Factory(self.qfactory, self._spec()))

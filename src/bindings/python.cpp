@@ -11,7 +11,6 @@
 #include <vector>
 
 #include "bindings/xla.h"
-#include "ops/exchange.h"
 
 namespace {
 
@@ -222,19 +221,35 @@ PyObject* run(PyObject* arguments) {
 }
 
 PyObject* set_exchange(PyObject* arguments) {
-  static PyObject* function = nullptr;
+  PyObject* function = nullptr;
   parse(arguments, "O", &function);
-  Py_INCREF(function);
-  octavo::set_exchange_handler([](const octavo::Exchange& e) {
+  auto call = [](const octavo_exchange* exchange, void* context) -> int32_t {
     const PyGILState_STATE lock = PyGILState_Ensure();
+    const int gpu = exchange->device.device_type == kDLCUDA ? exchange->device.device_id : -1;
     const bool done =
-        Owned(PyObject_CallFunction(function, "iLLsNLNLiN", static_cast<int>(e.collective), e.group, e.distance,
-                                    e.dtype, PyLong_FromVoidPtr(e.from), e.from_bytes, PyLong_FromVoidPtr(e.to),
-                                    e.to_bytes, e.gpu, PyLong_FromVoidPtr(e.stream))) != nullptr;
+        Owned(PyObject_CallFunction(
+            static_cast<PyObject*>(context), "iLLsNLNLiN", exchange->collective, exchange->group, exchange->distance,
+            exchange->dtype, PyLong_FromVoidPtr(exchange->from), exchange->from_bytes, PyLong_FromVoidPtr(exchange->to),
+            exchange->to_bytes, gpu, PyLong_FromVoidPtr(exchange->stream))) != nullptr;
     PyGILState_Release(lock);
-    return done;
-  });
+    return done ? 0 : 1;
+  };
+  check(octavo_set_exchange(call, Py_NewRef(function)));  // kept for good, since a running pass may be calling it
   return Py_NewRef(Py_None);
+}
+
+PyObject* ops(PyObject* /*arguments*/) {
+  return make_list(octavo_op_count(), [](int64_t op_index) {
+    octavo_op op{sizeof op};
+    check(octavo_op_at(op_index, &op));
+    const Owned fields(make_list(op.field_count, [&](int64_t index) {
+      octavo_field field{sizeof field};
+      check(octavo_op_field(op_index, index, &field));
+      return Py_BuildValue("siOsss", field.name, field.kind, field.required != 0 ? Py_True : Py_False, field.values,
+                           field.fallback, field.summary);
+    }));
+    return Py_BuildValue("ssOO", op.name, op.summary, op.is_block != 0 ? Py_True : Py_False, fields.get());
+  });
 }
 
 PyObject* set_threads(PyObject* arguments) {
@@ -297,6 +312,7 @@ PyMODINIT_FUNC PyInit__core() {  // NOLINT(bugprone-reserved-identifier): Python
                                   method<ports>("ports"),
                                   method<steps>("steps"),
                                   method<run>("run"),
+                                  method<ops>("ops"),
                                   method<set_exchange>("set_exchange"),
                                   method<set_threads>("set_threads"),
                                   method<xla_handlers>("xla_handlers"),

@@ -9,6 +9,10 @@
 //
 // A buffer that this device's plan has no port for is left alone.
 //
+// Making a plan can make cuBLASLt's and cuDNN's handles and load their kernels, which waits for the whole device. While
+// a program runs, that device may be in a collective that waits for this thread. So on a GPU the handler also serves
+// the stage `initialize`, which each device passes before any starts to run. The stage `prepare` names no device.
+//
 // Only XLA's C header is used, and only what every version 0.x of it lays out alike. Its C++ header would stamp the
 // handler with the version that built it, which an older XLA refuses.
 #include "bindings/xla.h"
@@ -31,7 +35,8 @@ static_assert(XLA_FFI_API_MAJOR == 0, "python/octavo/jax/_jaxlib.py promises thi
 namespace octavo {
 namespace {
 
-constexpr size_t kCachedPasses = 2048;
+// Enough that a program on eight devices finds what its own `initialize` has made.
+constexpr size_t kCachedPasses = 8192;
 
 void check(octavo_status status) {
   if (status != OCTAVO_OK) fail(status, octavo_last_error());
@@ -46,7 +51,7 @@ struct Pass {
   int64_t buffer_count = 0;
 };
 
-Pass prepare(const std::string& request, DLDevice device) {
+Pass make_pass(const std::string& request, DLDevice device) {
   std::istringstream words(request);
   words.imbue(std::locale::classic());
   std::string op, options;
@@ -107,23 +112,25 @@ struct alignas(64) CacheLine {
   std::byte bytes[64];
 };
 
-void execute(const XLA_FFI_CallFrame& frame, DLDevice device, void* stream) {
+std::shared_ptr<const Pass> pass_of(const XLA_FFI_CallFrame& frame, DLDevice device) {
   require(frame.attrs.size == 1 && frame.attrs.types[0] == XLA_FFI_AttrType_STRING, "a call takes one text attribute");
   const auto* attribute = static_cast<const XLA_FFI_ByteSpan*>(frame.attrs.attrs[0]);
   const std::string request(attribute->ptr, attribute->len);
-  const StandardArithmetic arithmetic;
   // Never destroyed, like the cache of plans.
   static auto& cache = *new Cache<Pass>(kCachedPasses);
-  const auto pass = cache.get(request + '\0' + std::to_string(device.device_type == kDLCUDA ? device.device_id : -1),
-                              [&] { return std::make_shared<const Pass>(prepare(request, device)); });
-  require(frame.args.size + frame.rets.size == pass->buffer_count, "the call describes ", pass->buffer_count,
+  return cache.get(request + '\0' + std::to_string(device.device_type == kDLCUDA ? device.device_id : -1),
+                   [&] { return std::make_shared<const Pass>(make_pass(request, device)); });
+}
+
+void execute(const Pass& pass, const XLA_FFI_CallFrame& frame, DLDevice device, void* stream) {
+  require(frame.args.size + frame.rets.size == pass.buffer_count, "the call describes ", pass.buffer_count,
           " buffers, and has ", frame.args.size + frame.rets.size);
 
-  std::vector<DLTensor> tensors = pass->tensors;
+  std::vector<DLTensor> tensors = pass.tensors;
   const size_t saved = tensors.size() - 2;
   const int64_t workspace_bytes = tensors.back().shape[0];
   for (size_t port = 0; port < tensors.size(); ++port) {
-    const int64_t index = pass->buffers[port];
+    const int64_t index = pass.buffers[port];
     const auto* buffer = static_cast<const XLA_FFI_Buffer*>(
         index < frame.args.size ? frame.args.args[index] : frame.rets.rets[index - frame.args.size]);
     tensors[port].data = buffer->data;
@@ -134,10 +141,10 @@ void execute(const XLA_FFI_CallFrame& frame, DLDevice device, void* stream) {
   std::unique_ptr<CacheLine[]> scratch;
   if (device.device_type == kDLCPU && tensors.back().shape[0] < workspace_bytes) {
     scratch = std::make_unique_for_overwrite<CacheLine[]>(workspace_bytes / sizeof(CacheLine) + 1);
-    tensors.back() = pass->tensors.back();
+    tensors.back() = pass.tensors.back();
     tensors.back().data = scratch.get();
   }
-  check(octavo_run(pass->plan.get(), pass->pass, tensors.data(), std::ssize(tensors), stream));
+  check(octavo_run(pass.plan.get(), pass.pass, tensors.data(), std::ssize(tensors), stream));
 }
 
 template <DLDeviceType kDevice>
@@ -158,7 +165,10 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) noexcept {
     if (XLA_FFI_Error* error = api.XLA_FFI_DeviceOrdinal_Get(&ordinal)) return error;
   }
   try {
-    execute(*frame, {kDevice, ordinal.device_ordinal}, stream.stream);
+    const StandardArithmetic arithmetic;
+    const DLDevice device{kDevice, ordinal.device_ordinal};
+    const auto pass = pass_of(*frame, device);
+    if (frame->stage == XLA_FFI_ExecutionStage_EXECUTE) execute(*pass, *frame, device, stream.stream);
     return nullptr;
   } catch (const std::exception& error) {
     XLA_FFI_Error_Create_Args failure{XLA_FFI_Error_Create_Args_STRUCT_SIZE, nullptr, error.what(),

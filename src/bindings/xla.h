@@ -1,4 +1,5 @@
-// The handlers through which XLA runs a pass of any op. Each is an XLA_FFI_Handler.
+// The handlers through which XLA runs a pass of any op. Each is an XLA_FFI_Handler, for the stages
+// `initialize` and `execute`.
 #pragma once
 
 namespace octavo {

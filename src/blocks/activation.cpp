@@ -1,15 +1,16 @@
-#include "blocks/mlp.h"
+#include "blocks/activation.h"
 
-#include "ops/dequantize.h"
+#include "ops/gemm/gemm.h"
+#include "ops/quantize/dequantize.h"
 
 namespace octavo {
 
-Activation read_activation(Options& options) {
+Activation read_activation(Options& options, const std::string& block) {
   constexpr float kGeluAlpha = 1.5957691216F;  // 2 * sqrt(2 / pi), since (1 + tanh(u)) / 2 = sigmoid(2u)
   constexpr float kGeluBeta = kGeluAlpha * 0.044715F;
   constexpr float kQuickAlpha = 1.702F;
-  auto activation =
-      options.choice<Activation>("activation", {{"gelu", {Curve::kSwish, false, kGeluAlpha, kGeluBeta}},
+  auto activation = options.choice<Activation>(within(block, "activation"),
+                                               {{"gelu", {Curve::kSwish, false, kGeluAlpha, kGeluBeta}},
                                                 {"geglu", {Curve::kSwish, true, kGeluAlpha, kGeluBeta}},
                                                 {"qgelu", {Curve::kSwish, false, kQuickAlpha}},
                                                 {"qgeglu", {Curve::kSwish, true, kQuickAlpha}},
@@ -23,7 +24,7 @@ Activation read_activation(Options& options) {
                                                 {"glu", {Curve::kSigmoid, true}}});
   if (activation.curve == Curve::kClampedSwish) {
     auto read = [&](const char* key, float least, float& value) {
-      value = static_cast<float>(options.real(key, least, kLargestFloat, value));
+      value = static_cast<float>(options.real(within(block, key), least, kLargestFloat, value));
     };
     read("limit", 0, activation.limit);
     read("alpha", -kLargestFloat, activation.alpha);
@@ -37,38 +38,68 @@ int64_t activated_columns(const Activation& activation, int64_t columns) {
   return activation.gated ? columns / 2 : columns;
 }
 
-Mlp::Mlp(Call& call, int64_t hidden_size)
-    : builder_(call.builder()),
-      activation_(read_activation(call.options())),
-      fc1_(call, "fc1", hidden_size),
-      fc2_(call, "fc2", activated_columns(activation_, fc1_.linear().out_features())),
-      saves_fp8_(call.options().flag("save_hidden_in_fp8")) {
-  fc2_.expect_out_features(hidden_size);
+ActivationBlock::ActivationBlock(Call& call, const std::string& name, const Shape& shape)
+    : Block(call, name, shape),
+      activation_(read_activation(call.options(), name)),
+      saves_fp8_(call.options().flag(scoped("save_hidden_in_fp8"))) {
+  shape_.back() = activated_columns(activation_, shape.back());
 }
 
-Tensor Mlp::forward(const Tensor& x, const Residual& residual) {
-  std::tie(hidden_, activated_) = fc1_.linear().forward(fc1_.prepare(x), activation_, fc2_.quantization(Slot::kInput));
+Operand ActivationBlock::apply(const LazyMatrix& x, const Quantization& quantization) {
+  Operand y;
+  if (x.activate) {
+    std::tie(x_, y) = x.activate(activation_, quantization);
+  } else {
+    x_ = x.plain();
+    const Builder::Scope scope(builder_, name_);
+    y = produce(builder_, Source::activated(x_, activation_), quantization);
+  }
   if (saves_fp8_) {
-    const Builder::Scope scope(builder_, "hidden");
+    const Builder::Scope scope(builder_, scoped("hidden"));
     const Quantizer blocks{.rule = {.target = largest_value(DType::kE4M3), .power_of_two = true},
                            .scheme = Scheme::kBlock};
-    quantized_hidden_ = over_columns(produce(builder_, Source::of(hidden_), {blocks}));
+    quantized_x_ = over_columns(produce(builder_, Source::of(x_), {blocks}));
   }
-  return fc2_.forward(activated_, residual.of(fc1_), residual.dropout);
+  repeated_cast_ = y.again();
+  return y;
 }
 
-Tensor Mlp::backward(const Tensor& dy, const Bypass& bypass) {
-  const Operand d_output = fc2_.output_gradient(dy);
-  const Tensor d_activated = fc2_.input_gradient(d_output);
-  if (saves_fp8_) {
-    const Builder::Scope scope(builder_, "hidden");
-    const Tensor padded = dequantize(builder_, quantized_hidden_, hidden_.dtype);
-    hidden_ = padded.slice(0, 0, hidden_.rows()).slice(1, 0, hidden_.columns());
+const Tensor& ActivationBlock::saved_input() {
+  if (!quantized_x_) return x_;
+  const Builder::Scope scope(builder_, scoped("hidden"));
+  const Tensor padded = dequantize(builder_, *std::exchange(quantized_x_, {}), x_.dtype);
+  return x_ = padded.slice(0, 0, x_.rows()).slice(1, 0, x_.columns());
+}
+
+LazyMatrix ActivationBlock::forward(const LazyMatrix& x) {
+  LazyMatrix y =
+      LazyMatrix::casting(builder_, [this, x](const Quantization& quantization) { return apply(x, quantization); });
+  y.recompute = [this](const Quantization& quantization) {
+    const Source source = Source::activated(saved_input(), activation_);
+    const Builder::Scope scope(builder_, name_);
+    return produce(builder_, source, quantization);
+  };
+  y.recompute_with_gradient = [this](LazyMatrix::Use use) { use_result_ = std::move(use); };
+  return y;
+}
+
+// One kernel reads x once for both the gradient and the result, which the next layer's weight gradient needs.
+Operand ActivationBlock::differentiate(const Tensor& dy, const Quantization& quantization) {
+  const Tensor& x = saved_input();
+  Operand dx, y;
+  {
+    const Builder::Scope scope(builder_, name_);
+    std::tie(dx, y) =
+        activation_backward(builder_, dy, x, activation_, quantization, use_result_ ? repeated_cast_ : Quantization{});
   }
-  const auto [d_hidden, activated] = activation_backward(
-      builder_, d_activated, hidden_, activation_, fc1_.linear().quantization(Slot::kGradient), activated_.again());
-  fc2_.parameter_gradients(d_output, activated);
-  return fc1_.backward(d_hidden, bypass);
+  if (use_result_) use_result_(y);
+  return dx;
+}
+
+LazyMatrix ActivationBlock::backward(const LazyMatrix& dy) {
+  return LazyMatrix::casting(builder_, [this, plain = dy.plain()](const Quantization& quantization) {
+    return differentiate(plain, quantization);
+  });
 }
 
 }  // namespace octavo

@@ -1,8 +1,9 @@
 #include "blocks/attention.h"
 
 #include "blocks/kv_cache.h"
+#include "ops/attention/rope.h"
+#include "ops/attention/rows.h"
 #include "ops/copy.h"
-#include "ops/rope.h"
 
 namespace octavo {
 namespace {
@@ -19,19 +20,25 @@ Tensor merge_groups(Tensor heads) {
 
 Heads merge_groups(const Heads& heads) { return {merge_groups(heads.q), merge_groups(heads.k), merge_groups(heads.v)}; }
 
+Tensor read_memory(Call& call, const std::string& block) {
+  const std::string own = within(block, "encoder_output");
+  return call.operand(call.has(own) ? own : "encoder_output");
+}
+
 }  // namespace
 
-HeadNorm::HeadNorm(Call& call, const std::string& block, const std::string& name) : builder_(call.builder()) {
+HeadNorm::HeadNorm(Call& call, const std::string& block, const std::string& name, int64_t head_size)
+    : builder_(call.builder()) {
   if (const std::string key = within(block, "qk_l2_eps"); call.options().has(key)) {
     l2_eps_ = call.options().real(key, 0, kLargestFloat);
   } else if (call.has(within(block, "q_norm.gamma")) || call.has(within(block, "k_norm.gamma"))) {
-    norm_.emplace(call, within(block, name));
+    norm_.emplace(call, within(block, name), Shape{head_size});
   }
 }
 
 // x / sqrt(sum(x^2) + eps) is RMSNorm with eps / size, divided by sqrt(size).
 Tensor HeadNorm::forward(const Tensor& x) {
-  if (norm_) return norm_->forward(x).plain;
+  if (norm_) return norm_->forward(LazyMatrix::of(builder_, x)).plain();
   const Tensor zeros = builder_.temporary(x.dtype, {x.columns()});
   clear(builder_, zeros);
   const auto eps = static_cast<float>(l2_eps_.value_or(0) / static_cast<double>(x.columns()));
@@ -42,55 +49,57 @@ Tensor HeadNorm::forward(const Tensor& x) {
 }
 
 Tensor HeadNorm::backward(const Tensor& dy) {
-  return norm_ ? norm_->backward(dy) : norm_backward(builder_, l2_source_, dy, {}).dx;
+  return norm_ ? norm_->backward(LazyMatrix::of(builder_, dy)).plain() : norm_backward(builder_, l2_source_, dy, {}).dx;
 }
 
-MultiheadAttention::MultiheadAttention(Call& call, std::string name, const Shape& shape, Kind kind)
-    : call_(call),
-      builder_(call.builder()),
-      name_(std::move(name)),
+AttentionBlock::AttentionBlock(Call& call, const std::string& name, const Shape& shape, const Descriptions* key_value)
+    : Block(call, name, shape),
       order_(call.options()),
-      memory_(kind == Kind::kCross ? call.operand("encoder_output") : Tensor{}),
-      query_tokens_(order_.token_axes("x", gathered_shape(call, shape))),
-      key_tokens_(memory_ ? order_.token_axes("encoder_output", gathered_shape(call, memory_.shape)) : query_tokens_),
-      heads_(call.options().integer(within(name_, "heads"), 1, kMaxHeads)),
-      groups_(call.options().integer(within(name_, "groups"), 1, heads_, heads_)),
-      head_size_(call.options().integer(within(name_, "head_size"), 1, kMaxHeads)),
-      interleaved_(call.options().flag(within(name_, "interleaved"))),
-      rope_interleaved_(call.options().flag(within(name_, "rope_interleaved"))),
-      cached_(kind == Kind::kSelf && call.has("cache.keys")),
-      first_(call, within(name_, memory_ ? "query" : "qkv"), shape.back()),
-      proj_(call, within(name_, "proj"), heads_ * head_size_),
-      q_norm_(call, name_, "q_norm"),
-      k_norm_(call, name_, "k_norm") {
+      memory_(key_value != nullptr ? read_memory(call, name) : Tensor{}),
+      query_tokens_(order_.token_axes("x", shape)),
+      key_tokens_(query_tokens_),
+      heads_(call.options().integer(scoped("heads"), 1, kMaxHeads)),
+      groups_(call.options().integer(scoped("groups"), 1, heads_, heads_)),
+      head_size_(call.options().integer(scoped("head_size"), 1, kMaxHeads)),
+      interleaved_(call.options().flag(scoped("interleaved"))),
+      rope_interleaved_(call.options().flag(scoped("rope_interleaved"))),
+      cached_(!memory_ && call.has(scoped("cache.keys"))),
+      q_norm_(call, name, "q_norm", head_size_),
+      k_norm_(call, name, "k_norm", head_size_) {
   require(heads_ % groups_ == 0, "option groups must divide the ", heads_, " heads, got ", groups_);
-  first_.linear().expect_out_features((heads_ + (memory_ ? 0 : 2 * groups_)) * head_size_);
-  proj_.expect_out_features(shape.back());
-  const Sequences query_lines = order_.full_lines(query_tokens_), key_lines = order_.full_lines(key_tokens_);
-  if (memory_) {
-    require(key_lines.batch == query_lines.batch, "encoder_output must have x's batch size, ", query_lines.batch,
-            ", got shape ", memory_.shape);
-    key_value_.emplace(call, within(name_, "key_value"), memory_.columns());
-    key_value_->linear().expect_out_features(2 * groups_ * head_size_);
+  expect_features(memory_ ? "queries" : "queries, keys and values", shape, heads_ + (memory_ ? 0 : 2 * groups_));
+  shape_.back() = heads_ * head_size_;
+  if (key_value != nullptr) {
+    require(memory_.rank() > 0, "encoder_output must have at least one axis, got a scalar");
+    const Shape& projected = key_value_.emplace(call, *key_value, memory_.shape).output_shape();
+    key_tokens_ = order_.token_axes("encoder_output", projected);
+    expect_features("keys and values", projected, 2 * groups_);
   }
+  const Sequences query_lines = order_.full_lines(query_tokens_), key_lines = order_.full_lines(key_tokens_);
+  require(key_lines.batch == query_lines.batch, "encoder_output must have x's batch size, ", query_lines.batch,
+          ", got shape ", memory_.shape);
   const Builder::Scope scope(builder_, name_);
   const Sequences whole_lines = spread_.whole(query_lines);
   if (cached_ && whole_lines.length != query_lines.length) {
     fail(OCTAVO_UNSUPPORTED, "attention over a cache does not work under context parallelism");
   }
-  spec_ = cached_ ? read_cached_attention(call, query_lines, heads_)
+  spec_ = cached_ ? read_cached_attention(call, query_lines, heads_, name_)
                   : read_attention(call, name_, whole_lines, spread_.whole(key_lines), heads_);
-  spread_.cut(within(name_, "cu_seqlens_q"), spec_.queries, spec_.keys);
+  spread_.cut(scoped("cu_seqlens_q"), spec_.queries, spec_.keys);
   if (q_norm_.is_l2()) spec_.product_scale = static_cast<float>(1 / static_cast<double>(head_size_));
   if (!cached_) read_angles();
-  turns_last_ =
-      q_norm_ && call.options().flag(within(name_, "qk_norm_before_rope")) && call.has(within(name_, "query_angles"));
+  turns_last_ = q_norm_ && call.options().flag(scoped("qk_norm_before_rope")) && call.has(scoped("query_angles"));
   // Attention reads the projections in place unless they are normalized or their query heads are unevenly spaced.
   repacks_ = q_norm_ || (!memory_ && interleaved_ && groups_ > 1 && groups_ < heads_);
 }
 
-void MultiheadAttention::read_angles() {
-  const std::string of_queries = within(name_, "query_angles"), of_keys = within(name_, "key_angles");
+void AttentionBlock::expect_features(const char* what, const Shape& shape, int64_t heads) const {
+  require(shape.back() == heads * head_size_, "the projection that gives attention its ", what, " must have ",
+          heads * head_size_, " rows, for ", heads, " heads of ", head_size_, ", got ", shape.back());
+}
+
+void AttentionBlock::read_angles() {
+  const std::string of_queries = scoped("query_angles"), of_keys = scoped("key_angles");
   if (!call_.has(of_queries)) return;
   query_angles_ = spread_.own_angles(checked_angles(builder_, call_.floats(of_queries), spec_.queries, head_size_));
   if (!call_.has(of_keys) && !memory_ && spec_.has_same_lengths()) {
@@ -101,7 +110,7 @@ void MultiheadAttention::read_angles() {
   }
 }
 
-Heads MultiheadAttention::unpack(const Projected& projected) const {
+Heads AttentionBlock::unpack(const Projected& projected) const {
   const int64_t per_group = heads_ / groups_;
   const int64_t queries = memory_ ? 0 : per_group;  // of each group, in the matrix of keys and values
   const Tensor all = order_.by_position(projected.kv, key_tokens_).split_axis(2, groups_ * (queries + 2), head_size_);
@@ -113,22 +122,22 @@ Heads MultiheadAttention::unpack(const Projected& projected) const {
   return {memory_ ? as_heads(projected.q, false) : part(0, per_group), part(queries, 1), part(queries + 1, 1)};
 }
 
-Tensor MultiheadAttention::as_heads(const Tensor& dense, bool of_keys) const {
+Tensor AttentionBlock::as_heads(const Tensor& dense, bool of_keys) const {
   const Shape& tokens = of_keys ? key_tokens_ : query_tokens_;
   return order_.by_position(
       dense.reshape({count_elements(tokens), groups_, of_keys ? 1 : heads_ / groups_, head_size_}), tokens);
 }
 
-Tensor MultiheadAttention::as_rows(const Tensor& heads) const {
+Tensor AttentionBlock::as_rows(const Tensor& heads) const {
   return (order_.sequence_first() ? heads.swap_axes(0, 1) : heads).reshape({heads.rows(), head_size_});
 }
 
-Tensor MultiheadAttention::new_heads(bool of_keys) {
+Tensor AttentionBlock::new_heads(bool of_keys) {
   const int64_t tokens = count_elements(of_keys ? key_tokens_ : query_tokens_);
   return as_heads(builder_.temporary(call_.dtype(), {tokens, of_keys ? groups_ : heads_, head_size_}), of_keys);
 }
 
-void MultiheadAttention::move(const Heads& from, const Heads& to, bool turn, octavo_pass pass) {
+void AttentionBlock::move(const Heads& from, const Heads& to, bool turn, octavo_pass pass) {
   std::vector<Rotation> rotations{{from.q, to.q, turn ? query_angles_ : Tensor{}}};
   if (memory_) rope(builder_, std::exchange(rotations, {}), rope_interleaved_, pass);
   rotations.push_back({from.k, to.k, turn ? key_angles_ : Tensor{}});
@@ -137,25 +146,32 @@ void MultiheadAttention::move(const Heads& from, const Heads& to, bool turn, oct
   rope(builder_, rotations, rope_interleaved_, pass, fills_gradient ? d_projected_.q : Tensor{});
 }
 
-Heads MultiheadAttention::turned(const Heads& heads, octavo_pass pass) {
+Heads AttentionBlock::turned(const Heads& heads, octavo_pass pass) {
   Heads result{new_heads(false), new_heads(true), heads.v};
   move(heads, result, true, pass);
   return result;
 }
 
-Heads MultiheadAttention::normalize(const Heads& heads) {
+Heads AttentionBlock::normalize(const Heads& heads) {
   const Heads normed{as_heads(q_norm_.forward(as_rows(heads.q)), false),
                      as_heads(k_norm_.forward(as_rows(heads.k)), true), heads.v};
   return turns_last_ ? turned(normed, OCTAVO_FORWARD) : normed;
 }
 
-Heads MultiheadAttention::normalize_backward(Heads gradients) {
+Heads AttentionBlock::normalize_backward(Heads gradients) {
   if (turns_last_) gradients = turned(gradients, OCTAVO_BACKWARD);
   return {as_heads(q_norm_.backward(as_rows(gradients.q)), false),
           as_heads(k_norm_.backward(as_rows(gradients.k)), true), gradients.v};
 }
 
-void MultiheadAttention::attend(const Projected& projected) {
+// Tensor cores multiply padding by zero, and doing this in place spares their implementations a copy.
+void AttentionBlock::zero_padding(const Heads& heads) {
+  if (!builder_.target().is_cuda() || !spec_.queries.spans || call_.options().has("context_parallel.group")) return;
+  fill_padding_with_zeros(builder_, spec_, heads);
+  spec_.zeroed_padding = true;
+}
+
+void AttentionBlock::attend(const Projected& projected) {
   d_projected_.q = builder_.temporary(call_.dtype(), projected.q.shape);
   d_projected_.kv = key_value_ ? builder_.temporary(call_.dtype(), projected.kv.shape) : d_projected_.q;
 
@@ -165,16 +181,17 @@ void MultiheadAttention::attend(const Projected& projected) {
   if (repacks_ || query_angles_) move(unpack(projected), heads, !turns_last_, OCTAVO_FORWARD);
   if (q_norm_) heads = normalize(heads);
 
-  attention_.emplace(spread_, spec_, merge_groups(heads), merge_groups(as_heads(context_, false)),
-                     merge_groups(d_heads_));
+  heads = merge_groups(heads);
+  if (repacks_ || disposable_) zero_padding(heads);
+  attention_.emplace(spread_, spec_, heads, merge_groups(as_heads(context_, false)), merge_groups(d_heads_));
   const Builder::Scope scope(builder_, name_);
   attention_->forward();
 }
 
 // The kernel that stores keys also turns them, unless a norm comes in between.
-void MultiheadAttention::attend_over_cache(Heads heads) {
-  const KvCache cache = read_cache(call_, order_, heads);
-  Rotary rotary = read_rotary(call_, head_size_, rope_interleaved_);
+void AttentionBlock::attend_over_cache(Heads heads) {
+  const KvCache cache = read_cache(call_, order_, heads, name_);
+  Rotary rotary = read_rotary(call_, head_size_, rope_interleaved_, name_);
   if (q_norm_) {
     if (rotary.query_angles && !turns_last_)
       heads = turn_at_positions(builder_, cache, heads, std::exchange(rotary, {}));
@@ -186,29 +203,47 @@ void MultiheadAttention::attend_over_cache(Heads heads) {
   cached_attention(builder_, cache, spec_, heads, rotary, as_heads(context_, false));
 }
 
-Tensor MultiheadAttention::forward(const Tensor& x, const Residual& residual) {
-  Projected projected{first_.forward(x)};
-  projected.kv = key_value_ ? key_value_->forward(call_.matrix(memory_)) : projected.q;
-  context_ = builder_.temporary(call_.dtype(), {projected.q.rows(), heads_ * head_size_});
-  cached_ ? attend_over_cache(unpack(projected)) : attend(projected);
-  quantized_context_ = produce(builder_, Source::of(context_), proj_.quantization(Slot::kInput));
-  return proj_.forward(quantized_context_, residual.of(first_), residual.dropout);
+Tensor AttentionBlock::take_projection(const LazyMatrix& projection) {
+  const Tensor plain = projection.plain();
+  disposable_ &= projection.disposable;
+  const bool turned_in_place = query_angles_ && !repacks_;
+  return turned_in_place && !projection.disposable ? duplicate(builder_, plain, plain.dtype) : plain;
 }
 
-Tensor MultiheadAttention::backward(const Tensor& dy, const Bypass& bypass) {
-  if (cached_) return dy;  // no gradient is wanted, so nothing reads this
-  if (!attention_) fail(OCTAVO_FAILED, "attention's backward pass was recorded before its forward pass");
-  const Operand d_output = proj_.output_gradient(dy);
-  proj_.parameter_gradients(d_output, produce(builder_, Source::of(context_), quantized_context_.again()));
-  const Tensor d_context = merge_groups(as_heads(proj_.input_gradient(d_output), false));
+// The backward pass keeps the plain result anyway, so it casts that again.
+LazyMatrix AttentionBlock::forward(const LazyMatrix& x) {
+  Projected projected{take_projection(x)};
+  projected.kv =
+      key_value_ ? take_projection(key_value_->forward(LazyMatrix::of(builder_, call_.matrix(memory_)))) : projected.q;
+  context_ = builder_.temporary(call_.dtype(), {projected.q.rows(), heads_ * head_size_});
+  cached_ ? attend_over_cache(unpack(projected)) : attend(projected);
+  LazyMatrix y = LazyMatrix::of(builder_, context_);
+  y.recompute = [this](const Quantization& quantization) {
+    const Builder::Scope scope(builder_, name_);
+    return produce(builder_, Source::of(context_), quantization);
+  };
+  return y;
+}
+
+void AttentionBlock::add_outputs() {
+  if (key_value_) key_value_->add_outputs();
+}
+
+LazyMatrix AttentionBlock::backward(const LazyMatrix& dy) {
+  const Tensor d_context = dy.plain();
+  if (cached_) {  // no gradient is wanted, so nothing reads this
+    return LazyMatrix::of(builder_,
+                          builder_.temporary(call_.dtype(), {context_.rows(), (heads_ + 2 * groups_) * head_size_}));
+  }
   {
     const Builder::Scope scope(builder_, name_);
-    give_gradients(call_, name_, attention_->backward(d_context));
+    give_gradients(call_, name_, attention_->backward(merge_groups(as_heads(d_context, false))));
   }
-  if (repacks_ || query_angles_)
+  if (repacks_ || query_angles_) {
     move(q_norm_ ? normalize_backward(d_heads_) : d_heads_, unpack(d_projected_), !turns_last_, OCTAVO_BACKWARD);
-  if (key_value_) call_.gradient(memory_, key_value_->backward(key_value_->linear().output_gradient(d_projected_.kv)));
-  return first_.backward(first_.linear().output_gradient(d_projected_.q), bypass);
+  }
+  if (key_value_) call_.gradient(memory_, key_value_->backward(LazyMatrix::of(builder_, d_projected_.kv)).plain());
+  return LazyMatrix::of(builder_, d_projected_.q);
 }
 
 }  // namespace octavo

@@ -1,25 +1,25 @@
-// Multi-head attention: proj(attention(q, k, v)), with rotary embeddings and a norm on each head of q and k.
+// Attention between its projections: rotary embeddings, a norm on each head of q and k, and softmax(q k^T) v.
 //
-// Self attention takes q, k and v from the projection qkv of x. Cross attention takes q from the projection query of
-// x, and k and v from the projection key_value of the input encoder_output.
-// Further inputs: the linear layer proj, and optionally query_angles, key_angles and the norms q_norm and k_norm.
-// Options: heads, groups, head_size, interleaved, rope_interleaved, qk_l2_eps, qk_norm_before_rope.
-// Every name but encoder_output has the block's as a prefix. read_attention() takes more.
-// With the inputs of read_cache(), self attention runs over a KV cache and has no backward pass.
+// In self attention x holds q, k and v. In cross attention it holds q, and the block's branch makes k and v of the
+// input encoder_output, which may also come without the block's prefix. The result has its heads merged. Optional
+// inputs: query_angles, key_angles and the norms q_norm and k_norm. Options: heads, groups, head_size, interleaved,
+// rope_interleaved, qk_l2_eps, qk_norm_before_rope. read_attention() takes more. With the inputs of read_cache(), self
+// attention runs over a KV cache and has no backward pass.
 #pragma once
 
 #include <optional>
 
 #include "blocks/attention_spec.h"
-#include "blocks/branch.h"
+#include "blocks/containers.h"
 #include "blocks/context_parallel.h"
+#include "blocks/norm.h"
 
 namespace octavo {
 
 // The norm of each head of queries or keys: one with parameters, or division by the head's length.
 class HeadNorm {
  public:
-  HeadNorm(Call& call, const std::string& block, const std::string& name);
+  HeadNorm(Call& call, const std::string& block, const std::string& name, int64_t head_size);
 
   explicit operator bool() const { return norm_ || l2_eps_; }
   // Whether the result is sqrt(size) times too large, which attention's scale makes up for.
@@ -30,23 +30,19 @@ class HeadNorm {
 
  private:
   Builder& builder_;
-  std::optional<Norm> norm_;
+  std::optional<NormBlock> norm_;
   std::optional<double> l2_eps_;
   Source l2_source_;
 };
 
-class MultiheadAttention {
+class AttentionBlock : public Block {
  public:
-  enum class Kind : uint8_t { kSelf, kCross };
+  // `key_value` makes it cross attention.
+  AttentionBlock(Call& call, const std::string& name, const Shape& shape, const Descriptions* key_value = nullptr);
 
-  MultiheadAttention(Call& call, std::string name, const Shape& shape, Kind kind);
-
-  Tensor forward(const Tensor& x, const Residual& residual = {});
-  [[nodiscard]] const Tensor& normed() const { return first_.normed(); }
-  Tensor backward(const Tensor& dy, const Bypass& bypass);
-
-  [[nodiscard]] const TokenOrder& order() const { return order_; }
-  [[nodiscard]] const Sequences& sequences() const { return spec_.queries; }
+  LazyMatrix forward(const LazyMatrix& x) override;
+  void add_outputs() override;
+  LazyMatrix backward(const LazyMatrix& dy) override;
 
  private:
   // What the projections give. In self attention both are one matrix.
@@ -54,7 +50,10 @@ class MultiheadAttention {
     Tensor q, kv;
   };
 
+  void expect_features(const char* what, const Shape& shape, int64_t heads) const;
   void read_angles();
+  // The plain values, which rotary embeddings may overwrite.
+  Tensor take_projection(const LazyMatrix& projection);
   // Heads here are [lines, positions, groups, heads per group, size].
   [[nodiscard]] Heads unpack(const Projected& projected) const;
   // Those of a dense tensor of queries or keys alone, and that tensor with a row for each head.
@@ -67,13 +66,11 @@ class MultiheadAttention {
   Heads normalize(const Heads& heads);
   Heads normalize_backward(Heads gradients);
   Heads turned(const Heads& heads, octavo_pass pass);
+  void zero_padding(const Heads& heads);
   // Each fills context_.
   void attend(const Projected& projected);
   void attend_over_cache(Heads heads);
 
-  Call& call_;
-  Builder& builder_;
-  std::string name_;
   TokenOrder order_;
   Tensor memory_;  // encoder_output; absent in self attention
   Shape query_tokens_, key_tokens_;
@@ -81,17 +78,21 @@ class MultiheadAttention {
   bool interleaved_, rope_interleaved_, cached_;
   ContextParallel spread_{call_};
   AttentionSpec spec_;
-  Projection first_;  // qkv or query
-  std::optional<Projection> key_value_;
-  Linear proj_;
+  std::optional<SequentialBlock> key_value_;
   HeadNorm q_norm_, k_norm_;
   Tensor query_angles_, key_angles_;
   bool turns_last_ = false, repacks_ = false;
+  bool disposable_ = true;  // nothing else reads the projections
   Tensor context_;
   Projected d_projected_;
   Heads d_heads_;
-  Operand quantized_context_;
   std::optional<SpreadAttention> attention_;
+};
+
+class CrossAttentionBlock : public AttentionBlock {
+ public:
+  CrossAttentionBlock(Call& call, const Description& description, const Shape& shape)
+      : AttentionBlock(call, description.name, shape, &description.branches.front()) {}
 };
 
 }  // namespace octavo

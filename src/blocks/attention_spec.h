@@ -3,7 +3,7 @@
 #pragma once
 
 #include "blocks/call.h"
-#include "ops/attention.h"
+#include "ops/attention/attention.h"
 
 namespace octavo {
 
@@ -32,10 +32,13 @@ Sequences read_sequences(Call& call, const std::string& block, const char* side,
 
 // Inputs: those of read_sequences() for the sides _q and _kv, the latter by default like the former; attention_mask,
 // attention_bias, alibi_slopes and softmax_offset. Options: softmax_scale, window_left, window_right, bottom_right,
-// pre_scale_bias, alibi, off_by_one, attention_dropout, deterministic and varying_lengths; and fp8_dpa, which has no
-// prefix.
+// extra_mask, pre_scale_bias, alibi, off_by_one, attention_dropout, deterministic and varying_lengths; and fp8_dpa,
+// which has no prefix.
 AttentionSpec read_attention(Call& call, const std::string& block, const Sequences& query_lines,
                              const Sequences& key_lines, int64_t heads);
+
+// Likewise, but the cache has the lengths, and the keys of attention_mask are its positions.
+AttentionSpec read_attention_over_cache(Call& call, const std::string& block, const Sequences& lines, int64_t heads);
 
 // Hands over the gradients of attention_bias and softmax_offset.
 void give_gradients(Call& call, const std::string& block, const Attention::Gradients& gradients);

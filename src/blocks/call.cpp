@@ -109,6 +109,7 @@ bool Call::differentiable() const {
 }
 
 void Call::output(const std::string& name, const Tensor& tensor, const Shape& shape) {
+  require(outputs_.insert(name).second, "output ", name, " is given twice");
   builder_.output(name,
                   (builder_.can_export(tensor) ? tensor : duplicate(builder_, tensor, tensor.dtype)).reshape(shape));
 }
@@ -120,6 +121,7 @@ Tensor Call::output_gradient(const std::string& name, const Shape& shape) {
 void Call::gradient(const Tensor& input, const Tensor& gradient) {
   for (auto& [name, entry] : entries_) {
     if (entry.tensor.buffer != input.buffer || !entry.wants_gradient) continue;
+    require(!entry.has_gradient, "input ", name, " must serve one block only, since its gradient is wanted");
     const DType dtype = entry.tensor.dtype;
     const bool fits = gradient.dtype == dtype && builder_.can_export(gradient);
     builder_.input_gradient(input,

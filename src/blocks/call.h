@@ -2,12 +2,13 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "ops/dropout.h"
-#include "ops/quantization.h"
+#include "ops/quantize/quantization.h"
 #include "plan/builder.h"
 #include "plan/options.h"
 
@@ -81,6 +82,7 @@ class Call {
   Builder builder_;
   Options options_;
   std::map<std::string, Entry> entries_;
+  std::set<std::string> outputs_;
   DType dtype_ = DType::kFloat32;
   uint32_t dropout_sites_ = 0;
   uint32_t rounding_sites_ = 0x8000;  // apart from dropout's, so that a recipe changes no mask

@@ -1,6 +1,6 @@
 #include "blocks/context_parallel.h"
 
-#include "kernels/shards.h"
+#include "contracts/shards.h"
 #include "ops/copy.h"
 
 namespace octavo {
@@ -93,10 +93,11 @@ SpreadAttention::SpreadAttention(const ContextParallel& context, AttentionSpec s
     attention_.emplace(builder_, spec_, inputs_, output_, gradients_);
     return;
   }
+  unapplied_mask_ = std::exchange(spec_.mask, {});
   mode_ = context.call_.options().choice<Mode>(
       "context_parallel.exchange", {{"p2p", Mode::kRing}, {"all_gather", Mode::kAllGather}, {"a2a", Mode::kAllToAll}});
-  if (spec_.hidden || spec_.bias || spec_.alibi || spec_.max_logits) {
-    fail(OCTAVO_UNSUPPORTED, "context parallelism takes no arbitrary mask, bias or ALiBi, and gives no largest logits");
+  if (spec_.bias || spec_.alibi || spec_.max_logits) {
+    fail(OCTAVO_UNSUPPORTED, "context parallelism takes no bias or ALiBi, and gives no largest logits");
   }
   if (mode_ == Mode::kAllToAll) {
     require(inputs_.k.shape[2] % group_.ranks == 0, "the exchange a2a needs key heads in a multiple of the ",
@@ -123,6 +124,7 @@ Tensor SpreadAttention::forward() {
   } else {
     forward_in_pieces();
   }
+  mark_refused_mask(builder_, unapplied_mask_, output_);
   return {};
 }
 
@@ -173,8 +175,7 @@ Heads SpreadAttention::Piece::heads(const Tensor& q, const Tensor& key_values) c
 
 template <class Body>
 void SpreadAttention::for_each_piece(const Body& body) {
-  // cuDNN wants packed heads laid out like their gradients.
-  const Tensor q = spec_.queries.packed ? dense(builder_, inputs_.q, inputs_.q.dtype) : inputs_.q;
+  const Tensor& q = inputs_.q;
   Tensor held = key_values();
   if (mode_ == Mode::kAllGather) {
     const Pending pending = all_gather(builder_, group_, held);
@@ -278,8 +279,8 @@ Tensor SpreadAttention::all_key_values() {
 // The diagonal is made to end at the last key, and the window moved by the keys that lie past the chunk.
 Attention SpreadAttention::window(int64_t half, const Tensor& key_values, const Tensor& d_key_values) const {
   AttentionSpec spec = spec_;
-  const int64_t size = output_.shape[1] / 2,
-                start = size * (half == 0 ? group_.rank : 2 * group_.ranks - 1 - group_.rank);
+  const int64_t size = output_.shape[1] / 2;
+  const int64_t start = size * (half == 0 ? group_.rank : 2 * group_.ranks - 1 - group_.rank);
   const int64_t after = spec.keys.length - start - size, past = spec.right < 0 ? after : lesser(spec.right, after);
   const int64_t first = spec.left < 0 ? 0 : greater<int64_t>(start - spec.left, 0);
   spec.queries.length = size;

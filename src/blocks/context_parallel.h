@@ -1,4 +1,4 @@
-// Attention over sequences that are spread over the group of the options `context_parallel.*`, as kernels/shards.h
+// Attention over sequences that are spread over the group of the options `context_parallel.*`, as contracts/shards.h
 // says. Lengths and offsets are those of the whole sequences. The option context_parallel.exchange is one of:
 //
 //   p2p         keys and values go round a ring, and a rank attends to one rank's while the next travel
@@ -10,8 +10,8 @@
 #pragma once
 
 #include "blocks/call.h"
-#include "ops/attention.h"
-#include "ops/collectives.h"
+#include "ops/attention/attention.h"
+#include "ops/comm/collectives.h"
 
 namespace octavo {
 
@@ -89,6 +89,7 @@ class SpreadAttention {
   Group group_;
   Mode mode_ = Mode::kNone;
   AttentionSpec spec_;
+  AttentionMask unapplied_mask_;
   Heads inputs_, gradients_, traded_gradients_;
   Tensor output_, lse_, seeds_;
   std::array<Tensor, 2> window_lses_;

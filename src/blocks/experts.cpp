@@ -1,6 +1,6 @@
 #include "blocks/experts.h"
 
-#include "blocks/mlp.h"
+#include "blocks/activation.h"
 #include "ops/copy.h"
 
 namespace octavo {
@@ -99,8 +99,8 @@ void GroupedLinear::parameter_gradients(const GroupedOperand& dy) {
   call_.gradient(bias, sum_groups(builder_, groups_, dy, bias.dtype));
 }
 
-GroupedMlp::GroupedMlp(Call& call, const std::string& name, int64_t hidden_size)
-    : activation_(read_activation(call.options())),
+GroupedMlp::GroupedMlp(Call& call, const std::string& name, const std::string& activation, int64_t hidden_size)
+    : activation_(read_activation(call.options(), activation)),
       fc1_(call, within(name, "fc1"), hidden_size),
       fc2_(call, within(name, "fc2"), activated_columns(activation_, fc1_.out_features())) {
   require(fc2_.experts() == fc1_.experts() && fc2_.out_features() == hidden_size, within(name, "fc2.weight"),

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "blocks/recipe.h"
-#include "ops/groups.h"
+#include "ops/gemm/groups.h"
 
 namespace octavo {
 
@@ -50,10 +50,10 @@ class GroupedLinear {
   GroupedOperand input_, weight_;
 };
 
-// fc2(activation(fc1(x))), with the inputs of <name>.fc1 and <name>.fc2.
+// fc2(activation(fc1(x))), with the inputs of <name>.fc1 and <name>.fc2, and the options of the block `activation`.
 class GroupedMlp {
  public:
-  GroupedMlp(Call& call, const std::string& name, int64_t hidden_size);
+  GroupedMlp(Call& call, const std::string& name, const std::string& activation, int64_t hidden_size);
 
   [[nodiscard]] int64_t experts() const { return fc1_.experts(); }
   Tensor forward(const Groups& groups, const Source& x, const Gather& gather = {});

@@ -1,40 +1,75 @@
 #include "blocks/norm.h"
 
+#include <cmath>
+
 #include "ops/copy.h"
 
 namespace octavo {
 
-Operand Norm::forward(const Tensor& x, const Quantization& quantization) {
-  const Builder::Scope scope(call_.builder(), name_);
-  Options& options = call_.options();
-  const NormSpec spec{
-      .centered = options.choice<bool>(within(name_, "normalization"), {{"LayerNorm", true}, {"RMSNorm", false}}, true),
-      .eps = static_cast<float>(options.real(within(name_, "eps"), 0, kLargestFloat, 1e-5)),
-      .zero_centered_gamma = options.flag(within(name_, "zero_centered_gamma"))};
-  require(x.columns() > 0, "the input must have at least one feature to normalize, got shape ", x.shape);
-  const Tensor gamma = call_.optional(within(name_, "gamma"), {x.columns()});
-  require(static_cast<bool>(gamma), "input ", within(name_, "gamma"), " is required");
-  normalized_ =
-      norm(call_.builder(), x, gamma, call_.optional(within(name_, "beta"), {x.columns()}), spec, quantization);
-  return normalized_.result;
+NormBlock::NormBlock(Call& call, const std::string& name, const Shape& shape)
+    : Block(call, name, shape),
+      kind_(call.options().choice<Kind>(
+          scoped("normalization"),
+          {{"LayerNorm", Kind::kLayer}, {"RMSNorm", Kind::kRms}, {"L2Normalization", Kind::kL2}}, Kind::kLayer)) {
+  Options& options = call.options();
+  spec_ = {.centered = kind_ == Kind::kLayer,
+           .eps = static_cast<float>(options.real(scoped("eps"), 0, kLargestFloat, 1e-5)),
+           .zero_centered_gamma = kind_ != Kind::kL2 && options.flag(scoped("zero_centered_gamma"))};
+  require(shape.back() > 0, "the input must have at least one feature to normalize, got shape ", shape);
+  if (kind_ == Kind::kL2) {
+    require(!call.has(scoped("gamma")) && !call.has(scoped("beta")), "L2Normalization takes neither ", scoped("gamma"),
+            " nor ", scoped("beta"));
+  } else {
+    require(call.has(scoped("gamma")), "input ", scoped("gamma"), " is required");
+  }
 }
 
-Operand Norm::recompute() {
-  const Builder::Scope scope(call_.builder(), name_);
-  return produce(call_.builder(), normalized_.source, normalized_.result.again());
+// This is RMSNorm with eps / size and the gain 1 / sqrt(size). The gain is gamma's offset, which stays in FP32.
+Operand NormBlock::to_unit_length(const Tensor& x, const Quantization& quantization) {
+  const auto size = static_cast<float>(x.columns());
+  const Tensor zeros = builder_.temporary(x.dtype, {x.columns()});
+  clear(builder_, zeros);
+  source_ = norm(builder_, x, zeros, {}, {.centered = false, .eps = spec_.eps / size}, {}).source;
+  source_.gamma_offset = 1 / std::sqrt(size);
+  return produce(builder_, source_, quantization);
 }
 
-Tensor Norm::backward(const Tensor& dy, const Tensor& residual) {
-  Builder& builder = call_.builder();
-  const Builder::Scope scope(builder, name_);
-  const NormGradients gradients = norm_backward(builder, normalized_.source, dy, residual);
+Operand NormBlock::normalize(const Tensor& x, const Quantization& quantization) {
+  const Builder::Scope scope(builder_, name_);
+  if (kind_ == Kind::kL2) return to_unit_length(x, quantization);
+  const Tensor gamma = call_.optional(scoped("gamma"), {x.columns()});
+  const Normalized normalized =
+      norm(builder_, x, gamma, call_.optional(scoped("beta"), {x.columns()}), spec_, quantization);
+  source_ = normalized.source;
+  return normalized.result;
+}
+
+// A norm keeps its input anyway, so the backward pass computes its result again.
+LazyMatrix NormBlock::forward(const LazyMatrix& x) {
+  LazyMatrix y = LazyMatrix::casting(
+      builder_, [this, plain = x.plain()](const Quantization& quantization) { return normalize(plain, quantization); });
+  y.recompute = [this](const Quantization& quantization) {
+    const Builder::Scope scope(builder_, name_);
+    return produce(builder_, source_, quantization);
+  };
+  return y;
+}
+
+Tensor NormBlock::differentiate(const Tensor& dy, const Tensor& residual) {
+  const Builder::Scope scope(builder_, name_);
+  const NormGradients gradients = norm_backward(builder_, source_, dy, residual);
   for (const auto& [name, parts] :
        {std::pair("gamma", gradients.gamma_parts), std::pair("beta", gradients.beta_parts)}) {
-    if (!call_.has(within(name_, name))) continue;
-    const Tensor parameter = call_.input(within(name_, name));
-    call_.gradient(parameter, sum_rows(builder, parts, parameter.dtype));
+    if (!call_.has(scoped(name))) continue;
+    const Tensor parameter = call_.input(scoped(name));
+    call_.gradient(parameter, sum_rows(builder_, parts, parameter.dtype));
   }
   return gradients.dx;
+}
+
+LazyMatrix NormBlock::backward(const LazyMatrix& dy) {
+  return LazyMatrix::adding(
+      builder_, [this, plain = dy.plain()](const Tensor& residual) { return differentiate(plain, residual); });
 }
 
 }  // namespace octavo

@@ -1,26 +1,31 @@
 // A norm and its parameters. Inputs: <name>.gamma, and optionally <name>.beta.
 // Options: <name>.normalization (LayerNorm or RMSNorm), <name>.eps, <name>.zero_centered_gamma.
+// The normalization L2Normalization is x / sqrt(sum(x^2) + eps), and has no parameters.
 #pragma once
 
-#include "blocks/call.h"
+#include "blocks/block.h"
 #include "ops/norm.h"
 
 namespace octavo {
 
-class Norm {
+class NormBlock : public Block {
  public:
-  Norm(Call& call, std::string name) : call_(call), name_(std::move(name)) {}
+  NormBlock(Call& call, const std::string& name, const Shape& shape);
 
-  Operand forward(const Tensor& x, const Quantization& quantization = {});
-  // The result once more, for the backward pass.
-  Operand recompute();
-  // dx + residual.
-  Tensor backward(const Tensor& dy, const Tensor& residual = {});
+  LazyMatrix forward(const LazyMatrix& x) override;
+  LazyMatrix backward(const LazyMatrix& dy) override;
 
  private:
-  Call& call_;
-  std::string name_;
-  Normalized normalized_;
+  enum class Kind : uint8_t { kLayer, kRms, kL2 };
+
+  Operand normalize(const Tensor& x, const Quantization& quantization);
+  Operand to_unit_length(const Tensor& x, const Quantization& quantization);
+  // dx + residual.
+  Tensor differentiate(const Tensor& dy, const Tensor& residual);
+
+  Kind kind_;
+  NormSpec spec_;
+  Source source_;
 };
 
 }  // namespace octavo

@@ -3,10 +3,10 @@
 #include <cmath>
 
 #include "formats/microscaling.h"
-#include "ops/block_scaled.h"
 #include "ops/copy.h"
-#include "ops/dequantize.h"
-#include "ops/gemm.h"
+#include "ops/gemm/gemm.h"
+#include "ops/quantize/block_scaled.h"
+#include "ops/quantize/dequantize.h"
 
 namespace octavo {
 namespace {

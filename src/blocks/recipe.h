@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "blocks/call.h"
-#include "ops/quantization.h"
+#include "ops/quantize/quantization.h"
 
 namespace octavo {
 

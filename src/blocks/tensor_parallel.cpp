@@ -1,15 +1,13 @@
 #include "blocks/tensor_parallel.h"
 
-#include "kernels/shards.h"
+#include "contracts/shards.h"
 #include "ops/copy.h"
-#include "ops/produce.h"
+#include "ops/quantize/produce.h"
 
 namespace octavo {
 namespace {
 
 constexpr int64_t kBlockRows = 128;  // every layout of block scales repeats after this many
-
-Group read_group(Call& call) { return Group::read(call.options(), "tensor_parallel"); }
 
 // The same bytes as wider elements, which a copy moves faster. Rows must be whole multiples of that.
 Tensor as_words(const Tensor& matrix, int64_t lines) {
@@ -19,32 +17,27 @@ Tensor as_words(const Tensor& matrix, int64_t lines) {
 
 }  // namespace
 
-Shape gathered_shape(Call& call, Shape shape) {
-  if (!call.options().flag("sequence_parallel")) return shape;
-  require(shape.size() > 1, "sequence parallelism needs an input with an axis of tokens, got shape ", shape);
-  shape[0] = count_elements({shape[0], read_group(call).ranks});
-  return shape;
-}
-
-Shape scattered_or_gathered_shape(Call& call, Shape shape) {
-  if (!call.options().has("split")) return shape;
-  const TensorParallel parallel(call, "");
-  if (!parallel.gathers(Slot::kGradient)) return gathered_shape(call, shape);
-  const int64_t ranks = read_group(call).ranks;
-  require(shape.size() > 1 && shape[0] % ranks == 0, "under sequence parallelism the input's first axis must be its",
-          " tokens, and a multiple of the ", ranks, " ranks, got shape ", shape);
-  shape[0] /= ranks;
-  return shape;
-}
-
 TensorParallel::TensorParallel(Call& call, const std::string& name)
     : builder_(call.builder()),
       split_(call.options().choice<Split>(within(name, "split"), {{"column", Split::kColumn}, {"row", Split::kRow}},
                                           Split::kNone)) {
   if (split_ == Split::kNone) return;
-  group_ = read_group(call);
+  group_ = Group::read(call.options(), "tensor_parallel");
   require(static_cast<bool>(group_), "option tensor_parallel.group is required with ", within(name, "split"));
   scatters_ = call.options().flag("sequence_parallel");
+}
+
+Shape TensorParallel::tokens_of_result(Shape shape) const {
+  if (!scatters_) return shape;
+  if (is_column()) {
+    require(shape.size() > 1, "sequence parallelism needs an input with an axis of tokens, got shape ", shape);
+    shape[0] = count_elements({shape[0], group_.ranks});
+    return shape;
+  }
+  require(shape.size() > 1 && shape[0] % group_.ranks == 0, "under sequence parallelism the input's first axis must",
+          " be its tokens, and a multiple of the ", group_.ranks, " ranks, got shape ", shape);
+  shape[0] /= group_.ranks;
+  return shape;
 }
 
 Pending TensorParallel::reduce(const Tensor& partial) const {

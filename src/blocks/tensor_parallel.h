@@ -9,14 +9,9 @@
 #include <functional>
 
 #include "blocks/recipe.h"
-#include "ops/collectives.h"
+#include "ops/comm/collectives.h"
 
 namespace octavo {
-
-// The shape that x has once a column layer has gathered it.
-Shape gathered_shape(Call& call, Shape shape);
-// The leading axes of the result of the op `linear`, for an input of this shape.
-Shape scattered_or_gathered_shape(Call& call, Shape shape);
 
 class TensorParallel {
  public:
@@ -31,6 +26,9 @@ class TensorParallel {
   [[nodiscard]] bool gathers(Slot slot) const {
     return scatters_ && (slot == Slot::kInput ? is_column() : slot == Slot::kGradient && is_row());
   }
+
+  // The shape of x with as many tokens as y has on this rank.
+  [[nodiscard]] Shape tokens_of_result(Shape shape) const;
 
   // The operand with the tokens of all ranks, or `own` itself if the layer does not gather it. Tile sums stay its own.
   [[nodiscard]] Arrival gather(Slot slot, const Operand& own, const Quantization& quantization) const;

@@ -1,9 +1,9 @@
 #include "blocks/weight.h"
 
 #include "ops/copy.h"
-#include "ops/dequantize.h"
-#include "ops/gemm.h"
-#include "ops/produce.h"
+#include "ops/gemm/gemm.h"
+#include "ops/quantize/dequantize.h"
+#include "ops/quantize/produce.h"
 
 namespace octavo {
 namespace {

@@ -1,9 +1,10 @@
-// Attention and rotary embeddings as single ops of the C API.
+// Attention, with or without a cache, and rotary embeddings as single ops of the C API.
 #include "blocks/attention_spec.h"
-#include "blocks/catalog.h"
 #include "blocks/context_parallel.h"
+#include "blocks/kv_cache.h"
+#include "catalog/catalog.h"
+#include "ops/attention/rope.h"
 #include "ops/copy.h"
-#include "ops/rope.h"
 
 namespace octavo {
 namespace {
@@ -38,7 +39,7 @@ void plan_rope(Call& call) {
   const bool interleaved = call.options().flag("rope_interleaved");
   ContextParallel spread(call);
   const Sequences lines = spread.whole(lines_of(order, x));
-  const Sequences sequences = order.packed() ? read_sequences(call, "", "", lines) : lines;
+  const Sequences sequences = read_sequences(call, "", "", lines);
   spread.cut("cu_seqlens", sequences, sequences);
   const Tensor angles = spread.own_angles(checked_angles(builder, call.floats("angles"), sequences, x.columns(),
                                                          read_start_positions(call, sequences.batch)));
@@ -59,12 +60,8 @@ void plan_attention(Call& call) {
   Builder& builder = call.builder();
   const Heads given{call.principal("q"), call.operand("k"), call.operand("v")};
   const TokenOrder order(call.options());
-  // cuDNN wants packed heads laid out like their gradients, which are dense.
-  const bool needs_dense =
-      order.packed() && builder.target().is_cuda() && call.differentiable() && !call.options().flag("fp8_dpa");
   auto view = [&](const std::string& name, const Tensor& tensor) {
-    const Tensor usable = heads_of(call, order, name, tensor);
-    return order.batch_first(needs_dense ? dense(builder, usable, usable.dtype) : usable);
+    return order.batch_first(heads_of(call, order, name, tensor));
   };
   const Heads heads{view("q", given.q), view("k", given.k), view("v", given.v)};
   const Shape& q = heads.q.shape;
@@ -101,6 +98,40 @@ void plan_attention(Call& call) {
   call.gradient(given.q, gradients.q);
   call.gradient(given.k, gradients.k);
   call.gradient(given.v, gradients.v);
+}
+
+void plan_cached_attention(Call& call) {
+  Builder& builder = call.builder();
+  const Heads given{call.principal("q"), call.operand("k"), call.operand("v")};
+  const TokenOrder order(call.options());
+  const size_t axis = order.packed() ? 1 : 2;
+  const Shape& q = given.q.shape;
+  auto expected = [&](int64_t heads, int64_t size) {
+    Shape shape = q;
+    shape[axis] = heads;
+    shape.back() = size;
+    return shape;
+  };
+  const bool ranked = q.size() == axis + 2 && given.k.rank() == q.size() && given.v.rank() == q.size();
+  const int64_t groups = ranked ? given.k.shape[axis] : 0;
+  require(groups > 0 && q[axis] > 0 && q[axis] % groups == 0 && q.back() > 0 && given.v.columns() > 0 &&
+              given.k.shape == expected(groups, q.back()) && given.v.shape == expected(groups, given.v.columns()),
+          "q, k and v must be [tokens..., heads, size] for the same tokens, with heads of k and v that divide those "
+          "of q; got ",
+          q, ", ", given.k.shape, " and ", given.v.shape);
+  auto grouped = [&](const Tensor& heads) {
+    const bool usable = heads.dtype == call.dtype() && heads.strides.back() == 1;
+    return order.batch_first(usable ? heads : duplicate(builder, heads, call.dtype()))
+        .split_axis(2, groups, heads.shape[axis] / groups);
+  };
+  const Heads heads{grouped(given.q), grouped(given.k), grouped(given.v)};
+  const AttentionSpec spec = read_cached_attention(call, order.full_lines(Shape(q.begin(), q.end() - 2)), q[axis], "");
+  const Tensor output = builder.temporary(call.dtype(), expected(q[axis], given.v.columns()));
+  const Rotary rotary = read_rotary(call, q.back(), call.options().flag("rope_interleaved"), "");
+  cached_attention(builder, read_cache(call, order, heads, ""), spec, heads, rotary, grouped(output));
+  Shape shape = expected(q[axis] * given.v.columns(), 1);
+  shape.pop_back();
+  call.output("y", output, shape);
 }
 
 }  // namespace octavo

@@ -1,6 +1,7 @@
-#include "blocks/catalog.h"
+#include "catalog/catalog.h"
 
 #include <array>
+#include <cstring>
 
 #include "runtime/cache.h"
 
@@ -39,6 +40,7 @@ constexpr std::array kCatalog{Entry{"quantize", plan_quantize},
                               Entry{"unpermute", plan_unpermute},
                               Entry{"router", plan_router},
                               Entry{"moe", plan_moe},
+                              Entry{"sequential", plan_sequential},
                               Entry{"linear", plan_linear},
                               Entry{"mlp", plan_mlp},
                               Entry{"multihead_attention", plan_multihead_attention},
@@ -55,9 +57,14 @@ const Entry& find(const std::string& op) {
 
 }  // namespace
 
+const char* label_of(const char* op) {
+  const char* colon = std::strchr(op, ':');
+  return colon != nullptr ? colon + 1 : op;
+}
+
 std::shared_ptr<const Plan> make_plan(const std::string& op, std::string_view options, DLDevice device,
                                       std::span<const Input> inputs) {
-  const Entry& entry = find(op);
+  const Entry& entry = find(op.substr(0, op.find(':')));
   std::string key = text(op, '\0', options, '\0', name_of(device));
   for (const auto& [name, dtype, shape, strides, wants_gradient] : inputs) {
     key += text('\0', name, '\0', dtype, shape, strides, wants_gradient);
@@ -69,7 +76,7 @@ std::shared_ptr<const Plan> make_plan(const std::string& op, std::string_view op
     const DeviceGuard guard(device);
     Call call(target, options, inputs);
     entry.plan(call);
-    return std::make_shared<const Plan>(call.finish(op));
+    return std::make_shared<const Plan>(call.finish(label_of(op.c_str())));
   });
 }
 

@@ -7,6 +7,9 @@
 
 namespace octavo {
 
+// What names an op in errors and profiles: the label in "sequential:decoder", or else the op itself.
+const char* label_of(const char* op);
+
 // The plan for a request, from a bounded cache.
 std::shared_ptr<const Plan> make_plan(const std::string& op, std::string_view options, DLDevice device,
                                       std::span<const Input> inputs);
@@ -26,20 +29,20 @@ void plan_orthogonalize_shard(Call& call);
 void plan_update(Call& call);
 void plan_l2_norm(Call& call);
 
-// attention_ops.cpp
+// attention.cpp
 void plan_rope(Call& call);
 void plan_attention(Call& call);
-
-// kv_cache.cpp
 void plan_cached_attention(Call& call);
 
 // layers.cpp
+void plan_sequential(Call& call);
 void plan_linear(Call& call);
 void plan_mlp(Call& call);
 void plan_multihead_attention(Call& call);
 void plan_transformer_layer(Call& call);
+void plan_moe(Call& call);
 
-// expert_ops.cpp
+// experts.cpp
 void plan_grouped_quantize(Call& call);
 void plan_grouped_linear(Call& call);
 void plan_grouped_mlp(Call& call);
@@ -48,7 +51,6 @@ void plan_balance_loss(Call& call);
 void plan_permute(Call& call);
 void plan_unpermute(Call& call);
 void plan_router(Call& call);
-void plan_moe(Call& call);
 
 // losses.cpp
 void plan_cross_entropy(Call& call);

@@ -1,8 +1,7 @@
 // The ops of a mixture of experts as the C API offers them. docs/experts.md lists their inputs and options.
-#include "blocks/catalog.h"
 #include "blocks/experts.h"
-#include "blocks/mlp.h"
 #include "blocks/router.h"
+#include "catalog/catalog.h"
 #include "ops/copy.h"
 
 namespace octavo {
@@ -61,15 +60,15 @@ void plan_grouped_linear(Call& call) {
 
 void plan_grouped_mlp(Call& call) {
   const Tensor x = call.principal("x");
-  plan_grouped(call, x, GroupedMlp(call, "", x.columns()));
+  plan_grouped(call, x, GroupedMlp(call, "", "", x.columns()));
 }
 
 void plan_route(Call& call) {
   Builder& builder = call.builder();
   const Tensor input = call.principal("logits");
   const Tensor logits = call.matrix(input);
-  const Routing routing = read_routing(call.options(), logits.columns());
-  const Routes routes = route(builder, logits, read_expert_bias(call, routing, logits.columns()), routing);
+  const Routing routing = read_routing(call.options(), "", logits.columns());
+  const Routes routes = route(builder, logits, read_expert_bias(call, "", routing, logits.columns()), routing);
   const bool gives_scores = call.options().flag("scores");
   call.output("y", gives_scores ? routes.scores : routes.dense_probs, input.shape);
   call.output("map", routes.map, input.shape);
@@ -129,41 +128,13 @@ void plan_unpermute(Call& call) {
 
 void plan_router(Call& call) {
   const Tensor x = call.principal("x");
-  Router router(call, call.matrix(x));
+  Router router(call, "", call.matrix(x));
   const Shape shape = router.probs().shape;
   call.output("probs", router.probs(), shape);
   call.output("positions", router.sorted().positions, shape);
   router.add_outputs();
   call.builder().begin_backward();
   call.gradient(x, router.backward(call.builder().output_gradient("probs", DType::kFloat32, shape)));
-}
-
-// The experts' quantizer gathers the tokens, and weighs their gradients, so neither is ever stored in sorted order.
-void plan_moe(Call& call) {
-  Builder& builder = call.builder();
-  const Tensor input = call.principal("x");
-  const Tensor x = call.matrix(input);
-  Router router(call, x);
-  GroupedMlp experts(call, "experts", x.columns());
-  require(experts.experts() == router.experts(), "router.weight must have a row for each of the ", experts.experts(),
-          " experts, got ", router.experts());
-  std::optional<Mlp> shared;
-  if (call.has("fc1.weight")) shared.emplace(call, x.columns());
-
-  const auto& [positions, entries, counts] = router.sorted();
-  const auto slots = static_cast<int>(positions.columns());
-  const Tensor rows =
-      experts.forward(Groups::of(builder, counts, entries.elements()), Source::of(x), {entries, {}, slots});
-  call.output("y", merge(builder, rows, positions, router.probs(), shared ? shared->forward(x) : Tensor{}),
-              input.shape);
-  router.add_outputs();
-
-  builder.begin_backward();
-  const Tensor dy = call.output_gradient("y", input.shape);
-  Tensor dx = router.backward(probs_gradient(builder, dy, rows, positions));
-  if (shared) dx = shared->backward(dy, {dx});
-  const Tensor d_rows = experts.backward(Source::of(dy), {entries, router.probs(), slots});
-  call.gradient(input, merge(builder, d_rows, positions, {}, dx));
 }
 
 }  // namespace octavo

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <limits>
 
-#include "blocks/catalog.h"
+#include "catalog/catalog.h"
 #include "ops/copy.h"
 #include "ops/cross_entropy.h"
-#include "ops/gemm.h"
-#include "ops/produce.h"
+#include "ops/gemm/gemm.h"
+#include "ops/quantize/produce.h"
 
 namespace octavo {
 namespace {

@@ -1,10 +1,10 @@
 // Newton-Schulz and the optimizers' updates as the C API offers them. docs/optimizers.md lists their arguments.
 #include <algorithm>
 
-#include "blocks/catalog.h"
+#include "catalog/catalog.h"
 #include "ops/copy.h"
-#include "ops/multi_tensor.h"
-#include "ops/newton_schulz.h"
+#include "ops/optim/multi_tensor.h"
+#include "ops/optim/newton_schulz.h"
 
 namespace octavo {
 namespace {
@@ -94,6 +94,7 @@ Kernel<UpdateArgs> read_rule(Call& call, Rule rule) {
     read_setting(call, kernel, args.lr, "lr", kLargestFloat);
     read_setting(call, kernel, args.weight_decay, "weight_decay", kLargestFloat, 0);
     args.late_decay = options.flag("late_decay", rule == Rule::kAdam);
+    args.follow_param = options.flag("follow_param");
   }
   if (rule == Rule::kAdam) {
     read_setting(call, kernel, args.beta1, "beta1", 1, 0.9);
@@ -119,6 +120,7 @@ UpdateTensors read_tensors(Call& call, Rule rule, size_t number) {
                                          rule == Rule::kSgd ? call.has("first.0") : rule != Rule::kScale, adam};
   const Shape shape = call.floats(name_of_part(kGradient)).shape;
   UpdateTensors tensors;
+  if (adam) tensors.missed = call.state(text("missed.", number), DType::kInt32, {1});
   for (size_t part = 0; part < kParts; ++part) {
     if (!present.at(part)) continue;
     const std::string name = name_of_part(part);

@@ -1,11 +1,13 @@
 // The single ops as the C API offers them.
-#include "blocks/catalog.h"
-#include "blocks/mlp.h"
-#include "ops/block_scaled.h"
+#include "blocks/activation.h"
+#include "blocks/norm.h"
+#include "blocks/recipe.h"
+#include "catalog/catalog.h"
 #include "ops/copy.h"
-#include "ops/dequantize.h"
-#include "ops/gemm.h"
-#include "ops/scaling.h"
+#include "ops/gemm/gemm.h"
+#include "ops/quantize/block_scaled.h"
+#include "ops/quantize/dequantize.h"
+#include "ops/quantize/scaling.h"
 
 namespace octavo {
 namespace {
@@ -47,6 +49,16 @@ Tensor finish_forward(Call& call, const Operand& y, Shape shape) {
   }
   call.builder().begin_backward();
   return call.output_gradient("y", shape);
+}
+
+template <class Kind>
+void plan_with_cast(Call& call) {
+  Builder& builder = call.builder();
+  const Tensor x = call.principal("x");
+  Kind block(call, "", x.shape);
+  const LazyMatrix y = block.forward(LazyMatrix::of(builder, call.matrix(x)));
+  const Tensor dy = finish_forward(call, y.compute({.quantization = read_quantization(call)}), x.shape);
+  call.gradient(x, block.backward(LazyMatrix::of(builder, dy)).plain());
 }
 
 Factor plain_factor(Call& call, const std::string& name, const Tensor& data) {
@@ -96,22 +108,9 @@ void plan_gemm(Call& call) {
   call.output("y", gemm(call.builder(), "gemm", a, b, spec), {a.rows, b.rows});
 }
 
-void plan_norm(Call& call) {
-  const Tensor x = call.principal("x");
-  Norm norm(call, "");
-  const Operand y = norm.forward(call.matrix(x), read_quantization(call));
-  call.gradient(x, norm.backward(finish_forward(call, y, x.shape)));
-}
+void plan_norm(Call& call) { plan_with_cast<NormBlock>(call); }
 
-void plan_activation(Call& call) {
-  const Tensor input = call.principal("x");
-  const Tensor x = call.matrix(input);
-  const Activation activation = read_activation(call.options());
-  activated_columns(activation, x.columns());
-  const Operand y = produce(call.builder(), Source::activated(x, activation), read_quantization(call));
-  const Tensor dy = finish_forward(call, y, input.shape);
-  call.gradient(input, activation_backward(call.builder(), dy, x, activation).first.plain);
-}
+void plan_activation(Call& call) { plan_with_cast<ActivationBlock>(call); }
 
 // y = residual + dropout(x + bias).
 void plan_combine(Call& call) {

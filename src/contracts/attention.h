@@ -1,13 +1,11 @@
 // Attention: o = dropout(softmax(q * k^T * scale + terms, masked)) * v. No kernel holds a whole score matrix.
 //
 // AttentionInputs states once which keys a query sees and what is added to their scores. These kernels touch only
-// the tokens of sequences; kernels/attention_rows.h has those that fill in the padding and account for sinks.
+// the tokens of sequences; contracts/attention_rows.h has those that fill in the padding and account for sinks.
 #pragma once
 
-#include <memory>
-#include <string>
-
-#include "kernels/sequences.h"
+#include "contracts/attention_mask.h"
+#include "contracts/sequences.h"
 
 namespace octavo {
 
@@ -17,15 +15,6 @@ struct HeadStrides {
 
   [[nodiscard]] OCTAVO_PORTABLE int64_t at(int64_t b, int64_t s, int64_t h) const {
     return b * batch + s * position + h * head;
-  }
-};
-
-// Strides of [batch, heads, queries, keys], which are 0 along an axis that is broadcast.
-struct ScoreStrides {
-  int64_t batch, head, query, key;
-
-  [[nodiscard]] OCTAVO_PORTABLE int64_t at(int64_t b, int64_t h, int64_t i, int64_t j) const {
-    return b * batch + h * head + i * query + j * key;
   }
 };
 
@@ -58,9 +47,9 @@ struct AttentionProblem {
   bool biased, alibi;
   DType bias_dtype;
   float bias_scale;
-  ScoreStrides bias, hidden;
+  ScoreStrides bias;
   int64_t slope_batch_stride;
-  bool as_packed;  // lines follow one another in memory, and cuDNN takes them as packed sequences
+  int64_t query_tokens, key_tokens;  // only of a packed cuDNN graph: the most that all its sequences hold together
 
   [[nodiscard]] OCTAVO_PORTABLE bool is_packed() const { return lengths == Lengths::kPacked; }
   [[nodiscard]] OCTAVO_PORTABLE int64_t group_of(int64_t head) const { return head / (heads / groups); }
@@ -74,42 +63,6 @@ struct Sequence {
   Band band;
 };
 
-// A built cuDNN graph for one pass.
-struct CudnnAttention;
-
-struct CudnnChoice {
-  std::shared_ptr<const CudnnAttention> attention;  // null if refused
-  int64_t workspace_bytes = 0;
-  std::string refusal;
-};
-
-CudnnChoice choose_cudnn_attention(const Target& target, const AttentionProblem& problem, octavo_pass pass);
-
-// The sequences as cuDNN takes them. Offsets count elements, and exist for packed sequences only.
-template <class Length, class Offset>
-struct CudnnSequences {
-  static constexpr int kOffsets = 5;
-  Length* lengths[2];         // of queries and keys
-  Offset* offsets[kOffsets];  // into q, k, v, o and the rows
-};
-
-struct CudnnCall {
-  std::shared_ptr<const CudnnAttention> attention;  // null for Octavo's own kernel
-  CudnnSequences<const int32_t, const int64_t> sequences;
-  bool second_stream;  // cuDNN knows no dropout sites, so a plan's second attention swaps the two words of the seed
-  void* workspace;
-};
-
-// With these, cuDNN's q, k, v and o are E4M3. The output takes the values' scale, since it is a weighted mean of them.
-struct Fp8Scales {
-  const float* q_inv;
-  const float* k_inv;
-  const float* v_inv;
-  const float* v;
-  const float* probabilities;  // their scale, and four places on its inverse
-  float* amaxes;               // eight places of scratch
-};
-
 struct AttentionInputs {
   AttentionProblem problem;
   const void* q;
@@ -117,9 +70,9 @@ struct AttentionInputs {
   const void* v;
   const Span* query_spans;  // both null for full lengths
   const Span* key_spans;
-  const uint8_t* hidden;  // or null
-  const void* bias;       // or null
-  const float* slopes;    // null for ALiBi's default slopes
+  Mask mask;
+  const void* bias;     // or null
+  const float* slopes;  // null for ALiBi's default slopes
   Dropout dropout;
 
   [[nodiscard]] OCTAVO_PORTABLE TokenMap query_map() const {
@@ -150,12 +103,21 @@ struct AttentionInputs {
     return exp2f(-4.0F * static_cast<float>(half_steps) / static_cast<float>(power));
   }
 
-  [[nodiscard]] OCTAVO_PORTABLE bool has_terms() const { return hidden != nullptr || problem.biased || problem.alibi; }
+  [[nodiscard]] OCTAVO_PORTABLE bool has_terms() const {
+    return mask.hidden != nullptr || problem.biased || problem.alibi;
+  }
+
+  [[nodiscard]] OCTAVO_PORTABLE int64_t mask_row(const Sequence& sequence, int64_t query) const {
+    return mask.by_token ? sequence.queries.start + query : query;
+  }
+  [[nodiscard]] OCTAVO_PORTABLE int64_t mask_column(const Sequence& sequence, int64_t key) const {
+    return mask.by_token ? sequence.keys.start + key : key;
+  }
 
   // What is added to a scaled score; -Inf hides the key.
   [[nodiscard]] OCTAVO_PORTABLE float term(const Sequence& sequence, int64_t head, float slope, int64_t query,
                                            int64_t key) const {
-    if (hidden != nullptr && hidden[problem.hidden.at(sequence.index, head, query, key)] != 0) return -kInfinity;
+    if (mask.hides(sequence.index, head, mask_row(sequence, query), mask_column(sequence, key))) return -kInfinity;
     const float linear = -slope * fabsf(static_cast<float>(query + sequence.band.shift - key));
     if (!problem.biased) return linear;
     const float value = load_element(problem.bias_dtype, bias, problem.bias.at(sequence.index, head, query, key));
@@ -172,23 +134,19 @@ struct AttentionArgs : AttentionInputs {
   void* o;
   float* lse;     // each row's log-sum-exp; -Inf for a row that sees no key, whose output is zero
   float* maxima;  // each row's largest score, or null
-  CudnnCall cudnn;
-  Fp8Scales fp8;
 };
 
 // With p = exp(score - lse) and m the dropout factors, a score's gradient is p * (m * d_o * v^T - delta).
 struct GradientInputs : AttentionInputs {
   const void* d_o;
   const float* lse;
-  const float* deltas;  // null for cuDNN, which takes its own
+  const float* deltas;
 };
 
 struct AttentionBackwardArgs : GradientInputs {
-  const void* o;  // for cuDNN only
   void* dq;
   void* dk;
   void* dv;
-  CudnnCall cudnn;
 };
 
 // The scores' gradient times bias_scale, summed in a fixed order over the batch or the heads if the bias has only one.

@@ -1,8 +1,8 @@
-// The light kernels around attention. They are the same whether cuDNN or Octavo's own kernel does the heavy work.
-// Those with items() and apply() are written once, as in kernels/sequences.h.
+// The light kernels around attention. They are the same whichever implementation does the heavy work.
+// Those with items() and apply() are written once, as in contracts/sequences.h.
 #pragma once
 
-#include "kernels/attention.h"
+#include "contracts/attention.h"
 
 namespace octavo {
 
@@ -36,6 +36,67 @@ struct FillPaddingArgs {
         }
       }
     }
+  }
+};
+
+// Copies tensors of heads into other strides. Padding, and keys that a per-key mask hides, get a value of their own:
+// tensor cores multiply whole tiles, where a weight of zero does not stop a NaN.
+struct CopyHeadsArgs {
+  static constexpr int kParts = 3, kChunkBytes = 16;
+  struct Part {
+    TokenMap map;  // of no tokens for an unused part
+    Mask mask;
+    DType dtype;
+    const void* from;
+    void* to;
+    HeadStrides from_strides, to_strides;
+    int64_t heads, size;
+    float padding;
+    bool keeps_finite;  // only Inf and NaN are replaced by `padding`
+    bool in_chunks;     // every head is whole, aligned chunks, and `padding` is 0
+
+    [[nodiscard]] OCTAVO_PORTABLE bool is_kept(int64_t token) const {
+      const TokenMap::Place place = map.locate(token);
+      return place.index >= 0 && !mask.hides(place.sequence, 0, 0, mask.by_token ? token : place.index);
+    }
+
+    OCTAVO_PORTABLE void copy_token(int64_t token, int lane, int lanes) const {
+      struct alignas(kChunkBytes) Chunk {
+        uint32_t words[4];
+      };
+      const bool kept = is_kept(token);
+      const int64_t line = token / map.length, position = token % map.length, bytes = size_of(dtype);
+      const bool by_chunks = in_chunks && (kept || !keeps_finite);
+      const int64_t step = by_chunks ? kChunkBytes / bytes : 1;
+      const auto per_head = static_cast<uint32_t>(size / step), count = static_cast<uint32_t>(heads) * per_head;
+      for (uint32_t index = lane; index < count; index += lanes) {
+        const int64_t head = index / per_head, channel = index % per_head * step;
+        const int64_t source = from_strides.at(line, position, head) + channel;
+        const int64_t target = to_strides.at(line, position, head) + channel;
+        if (by_chunks) {
+          const auto* chunk = reinterpret_cast<const Chunk*>(static_cast<const char*>(from) + source * bytes);
+          Chunk values{};
+          if (kept) values = *chunk;
+          *reinterpret_cast<Chunk*>(static_cast<char*>(to) + target * bytes) = values;
+        } else {
+          const float value = kept || keeps_finite ? load_element(dtype, from, source) : padding;
+          store_element(dtype, to, target, kept || fabsf(value) <= kLargestFloat ? value : padding);
+        }
+      }
+    }
+  };
+
+  Part parts[kParts];
+
+  [[nodiscard]] OCTAVO_PORTABLE int64_t items() const {
+    int64_t tokens = 0;
+    for (const Part& part : parts) tokens += part.map.tokens();
+    return tokens;
+  }
+  OCTAVO_PORTABLE void apply(int64_t token, int lane, int lanes) const {
+    const Part* part = parts;
+    for (; token >= part->map.tokens(); ++part) token -= part->map.tokens();
+    part->copy_token(token, lane, lanes);
   }
 };
 
@@ -100,40 +161,8 @@ struct PerHeadArgs {
   }
 };
 
-// Turns spans into cuDNN's lengths and offsets, for a graph whose batch may be larger.
-//
-// cuDNN gives NaN for a sequence that is empty on one side only. A packed one is therefore emptied on both, and a
-// padded one gets a token on both; FillPaddingArgs overwrites what comes of it.
-struct CudnnSequencesArgs {
-  AttentionProblem problem;
-  int64_t graph_batch;
-  const Span* query_spans;
-  const Span* key_spans;
-  CudnnSequences<int32_t, int64_t> sequences;
-
-  [[nodiscard]] OCTAVO_PORTABLE int64_t items() const { return graph_batch + 1; }
-  OCTAVO_PORTABLE void apply(int64_t b, int lane, int /*lanes*/) const {
-    if (lane != 0) return;
-    const bool real = b < problem.batch;
-    const int64_t line = real ? b : problem.batch - 1;
-    const Span queries = TokenMap{query_spans, problem.batch, problem.queries, false}.span(line);
-    const Span keys = TokenMap{key_spans, problem.batch, problem.keys, false}.span(line);
-    const bool packed = problem.is_packed() || problem.as_packed;
-    const bool works = real && queries.length > 0 && keys.length > 0;
-    const int32_t idle = packed ? 0 : 1;
-    sequences.lengths[0][b] = works ? queries.length : idle;
-    sequences.lengths[1][b] = works ? keys.length : idle;
-    if (!packed) return;
-    const int64_t query = queries.start + (real ? 0 : greater(queries.length, 0));
-    const int64_t key = keys.start + (real ? 0 : greater(keys.length, 0));
-    sequences.offsets[0][b] = problem.q.at(line, query, 0);
-    sequences.offsets[1][b] = problem.k.at(line, key, 0);
-    sequences.offsets[2][b] = problem.v.at(line, key, 0);
-    sequences.offsets[3][b] = problem.o.at(line, query, 0);
-    sequences.offsets[4][b] = problem.rows.at(line, query, 0);
-  }
-};
-
+void run(Cpu, const CopyHeadsArgs& args);
+void run(Cuda, const CopyHeadsArgs& args);
 void run(Cpu, const FillPaddingArgs& args);
 void run(Cuda, const FillPaddingArgs& args);
 void run(Cpu, const SinkArgs& args);
@@ -142,6 +171,5 @@ void run(Cpu, const DeltasArgs& args);
 void run(Cuda, const DeltasArgs& args);
 void run(Cpu, const PerHeadArgs& args);
 void run(Cuda, const PerHeadArgs& args);
-void run(Cuda, const CudnnSequencesArgs& args);
 
 }  // namespace octavo

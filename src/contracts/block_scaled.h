@@ -5,8 +5,8 @@
 // of a gated activation's gradient must be whole tiles wide.
 #pragma once
 
+#include "contracts/produce.h"
 #include "formats/microscaling.h"
-#include "kernels/produce.h"
 
 namespace octavo {
 

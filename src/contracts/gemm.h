@@ -39,9 +39,9 @@ struct CublasChoice {
 // Takes the heuristic's first answer and times nothing, so that every run of a model gives the same bits.
 CublasChoice choose_cublas_gemm(const Target& target, const GemmProblem& problem);
 
-// Why cuBLASLt must not be given block-scaled factors like these, or nothing. The first call for each kind runs a small
+// Why cuBLASLt must not be given row or block scales like these, or nothing. The first call for each kind runs a small
 // product on the device and compares it with the emulation.
-std::string check_block_gemm(const Target& target, const GemmLayout& a, const GemmLayout& b);
+std::string check_scale_modes(const Target& target, const GemmLayout& a, const GemmLayout& b);
 
 struct GemmArgs {
   GemmProblem problem;

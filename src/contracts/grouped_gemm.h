@@ -6,7 +6,7 @@
 // A group's rows are padded in the factors, and not in d.
 #pragma once
 
-#include "kernels/grouped_quantize.h"
+#include "contracts/grouped_quantize.h"
 
 namespace octavo {
 
@@ -43,6 +43,7 @@ struct GroupedGemmArgs {
   int64_t groups, capacity;  // that of the table
   const RowTile* tiles;
   const int32_t* starts;
+  const int32_t* invalid;  // if it is set, all groups are empty, and by depth d is NaN
   GroupedMatrices a, b;
   int64_t m, n;           // d is dense [m, n], or by depth [groups, m, n]
   const float* bias;      // or null
@@ -72,6 +73,8 @@ struct GroupedGemmArgs {
   [[nodiscard]] OCTAVO_PORTABLE float finish(const Strip& strip, int64_t row, int64_t column, float sum) const {
     if (strip.end > strip.start) {
       sum = sum * a.outer_scale(strip.group, strip.a_row + row) * b.outer_scale(strip.group, column);
+    } else if (*invalid != 0) {
+      return NAN;
     }
     if (bias != nullptr) sum += bias[strip.group * n + column];
     return residual != nullptr ? sum + residual[(strip.d_row + row) * n + column] : sum;

@@ -8,8 +8,8 @@
 // halves of a gated one's gradient whole tiles.
 #pragma once
 
-#include "kernels/groups.h"
-#include "kernels/produce.h"
+#include "contracts/groups.h"
+#include "contracts/produce.h"
 
 namespace octavo {
 

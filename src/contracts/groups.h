@@ -4,22 +4,25 @@
 // A table says what each tile holds. Rows after the last group are spare.
 #pragma once
 
+#include "contracts/tasks.h"
 #include "formats/element.h"
-#include "kernels/tasks.h"
 #include "runtime/error.h"
 
 namespace octavo {
 
 inline constexpr int kGroupTile = 128;
+// NaN in every floating-point type, however many values it holds.
+inline constexpr uint32_t kNanWord = 0xFFFFFFFFU;
 
 struct alignas(16) RowTile {
   int32_t group;
   int32_t first, rows;  // among the rows without padding; a tile with none is unused, as are all after it
-  // A band is a run of one group's tiles that a GEMM walks together.
+  // A band is a run of one group's tiles that a GEMM walks together. This one has `above` before it, of `band` in all.
   int16_t above, band;
 };
 
-// A GPU cannot raise an error, so it takes a negative count as 0 and stops at the last row.
+// Counts are bad if one is negative or they add up to more than the rows. The CPU then raises an error. A GPU cannot,
+// so it leaves every group empty and sets `invalid`, by which later kernels write NaN for every result.
 struct LayOutGroupsArgs {
   static constexpr int kBand = 16;
   int64_t tasks = 1;
@@ -28,27 +31,40 @@ struct LayOutGroupsArgs {
   int64_t groups, rows, capacity;
   RowTile* tiles;   // [capacity]
   int32_t* starts;  // [groups + 2]: each group's first tile, the number of tiles, and the first spare row
+  int32_t* invalid;
 
   // Equal bands of about kBand tiles, in pairs. A short last one would read the whole weight again for little work.
   static OCTAVO_PORTABLE int band_for(int height) {
     return static_cast<int>(round_up(ceil_div(height, greater((height + kBand / 2) / kBand, 1)), 2));
   }
 
-  OCTAVO_PORTABLE void perform(int64_t /*task*/, Team team) const {
-    int64_t all_rows = 0, all_tiles = 0;
-    for (int64_t group = team.lane; group - team.lane < groups; group += Team::kSize) {
-      int64_t given = 0;
-      if (group < groups) {
-        given = wide ? static_cast<const int64_t*>(counts)[group] : static_cast<const int32_t*>(counts)[group];
-      }
+  [[nodiscard]] OCTAVO_PORTABLE int64_t count_of(int64_t group) const {
+    return wide ? static_cast<const int64_t*>(counts)[group] : static_cast<const int32_t*>(counts)[group];
+  }
+
+  [[nodiscard]] OCTAVO_PORTABLE bool has_bad_counts(Team team) const {
+    int64_t total = 0;
+    for (int64_t group = team.lane; group < groups; group += Team::kSize) {
+      const int64_t count = count_of(group);
+      const bool fits = count >= 0 && count <= rows - total;
 #ifndef __CUDA_ARCH__
-      require(given >= 0 && given <= rows - all_rows, "counts must not be negative, and must add up to at most the ",
-              rows, " rows, got ", given, " for group ", group, " after ", all_rows, " rows");
+      require(fits, "counts must not be negative, and must add up to at most the ", rows, " rows, got ", count,
+              " for group ", group, " after ", total, " rows");
 #endif
-      given = lesser(greater<int64_t>(given, 0), rows);
-      const int64_t first = lesser(team.take_turn(all_rows, given), rows), count = lesser(given, rows - first);
+      total = fits ? total + count : rows + 1;  // which cannot overflow, as a sum of the counts might
+    }
+    return team.sum(total) > rows;
+  }
+
+  OCTAVO_PORTABLE void perform(int64_t /*task*/, Team team) const {
+    const bool bad = has_bad_counts(team);
+    int64_t all_rows = 0, all_tiles = 0;
+    // All lanes take part in each round, since they scan together.
+    for (int64_t group = team.lane; group - team.lane < groups; group += Team::kSize) {
+      const int64_t count = group < groups && !bad ? count_of(group) : 0;
+      const int64_t first = team.exclusive_scan(all_rows, count);
       const auto height = static_cast<int>(ceil_div(count, kGroupTile));
-      const int64_t top = team.take_turn(all_tiles, height);
+      const int64_t top = team.exclusive_scan(all_tiles, height);
       if (group < groups) starts[group] = static_cast<int32_t>(top);
       const int band = band_for(height);
       for (int i = 0; i < height; ++i) {
@@ -60,27 +76,32 @@ struct LayOutGroupsArgs {
     for (int64_t tile = all_tiles + team.lane; tile < capacity; tile += Team::kSize) tiles[tile] = {};
     if (team.lane > 0) return;
     starts[groups] = static_cast<int32_t>(all_tiles);
-    starts[groups + 1] = static_cast<int32_t>(lesser(all_rows, rows));
+    starts[groups + 1] = static_cast<int32_t>(all_rows);
+    *invalid = bad ? 1 : 0;
   }
 };
 
-// Writes zeros to the spare rows of a dense matrix.
-struct ClearSpareArgs {
-  struct alignas(16) Zeros {
-    uint64_t words[2];
+// Writes NaN to all rows of a dense matrix if `invalid` is set, and otherwise zeros to its spare rows.
+struct FillRowsArgs {
+  struct alignas(16) Piece {
+    uint32_t words[4];
   };
 
   int64_t tasks;
-  const int32_t* first;
+  const int32_t* invalid;
+  const int32_t* first_spare;  // or null if there are none
   int64_t rows, row_bytes;
   void* data;
 
   OCTAVO_PORTABLE void perform(int64_t task, Team team) const {
-    for (int64_t row = *first + task; row < rows; row += tasks) {
-      char* const to = static_cast<char*>(data) + row * row_bytes;
-      const int64_t wide = reinterpret_cast<uintptr_t>(to) % 16 == 0 ? row_bytes / 16 : 0;
-      for (int64_t i = team.lane; i < wide; i += Team::kSize) reinterpret_cast<Zeros*>(to)[i] = {};
-      for (int64_t i = 16 * wide + team.lane; i < row_bytes; i += Team::kSize) to[i] = 0;
+    const int64_t spare = first_spare != nullptr ? *first_spare : rows;
+    const uint32_t word = *invalid != 0 ? kNanWord : 0;
+    for (int64_t row = (*invalid != 0 ? 0 : spare) + task; row < rows; row += tasks) {
+      uint8_t* const to = static_cast<uint8_t*>(data) + row * row_bytes;
+      const int64_t pieces = reinterpret_cast<uintptr_t>(to) % 16 == 0 ? row_bytes / 16 : 0;
+      for (int64_t i = team.lane; i < pieces; i += Team::kSize)
+        reinterpret_cast<Piece*>(to)[i] = {word, word, word, word};
+      for (int64_t i = 16 * pieces + team.lane; i < row_bytes; i += Team::kSize) to[i] = static_cast<uint8_t>(word);
     }
   }
 };
@@ -89,13 +110,14 @@ struct ClearSpareArgs {
 struct SumGroupsArgs {
   int64_t tasks, columns, stride;
   const int32_t* starts;
+  const int32_t* invalid;
   const float* tile_sums;
   void* sums;
   DType dtype;
 
   OCTAVO_PORTABLE void perform(int64_t task) const {
     const int64_t group = task / columns, column = task % columns;
-    float sum = 0;
+    float sum = *invalid != 0 ? NAN : 0;
     for (int64_t tile = starts[group]; tile < starts[group + 1]; ++tile) sum += tile_sums[tile * stride + column];
     store_element(dtype, sums, task, sum);
   }

@@ -1,9 +1,9 @@
-// Octavo's own GEMM, for compute capability 9.0. It computes what kernels/gemm.h says.
+// Octavo's own GEMM, for compute capability 9.0. It computes what contracts/gemm.h says.
 #pragma once
 
+#include "contracts/gemm.h"
+#include "contracts/row_cast.h"
 #include "formats/activation.h"
-#include "kernels/gemm.h"
-#include "kernels/row_cast.h"
 
 namespace octavo {
 

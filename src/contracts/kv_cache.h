@@ -5,9 +5,10 @@
 // nothing outside the cache, and the sequence's results become NaN.
 #pragma once
 
+#include "contracts/attention_mask.h"
+#include "contracts/rope.h"
+#include "contracts/sequences.h"
 #include "formats/scale.h"
-#include "kernels/rope.h"
-#include "kernels/sequences.h"
 
 namespace octavo {
 
@@ -25,7 +26,7 @@ struct CacheMap {
   int64_t batch, length;  // the new tokens are `batch` lines of `length`, or one line if packed
   bool packed;
   int64_t table_width, pages, page_size;
-  int64_t longest;  // what the table and the rotary angles cover
+  int64_t longest;  // what the table, the rotary angles and the mask cover
 
   struct Place {
     enum class Kind : uint8_t { kToken, kPadding, kBad };
@@ -57,6 +58,39 @@ struct CacheMap {
     const uint32_t number = static_cast<uint32_t>(position) / static_cast<uint32_t>(page_size);
     const int64_t page = table[sequence * table_width + number];
     return page >= 0 && page < pages ? (page - number) * page_size + position : -1;
+  }
+};
+
+// Holds the running sums that a caller gave beside a cache against the step. Sequences that differ get unsound spans.
+struct CheckStepArgs {
+  struct Sums {
+    const int32_t* values;  // or null
+    int64_t sequences;
+
+    [[nodiscard]] OCTAVO_PORTABLE int64_t length(int64_t b) const {
+      return b < sequences ? int64_t{values[b + 1]} - values[b] : 0;
+    }
+  };
+
+  const StepSpan* spans;
+  int64_t batch;
+  Sums queries, keys;  // the keys' may count the new tokens or all
+  Sums starts;         // of packed sequences
+  StepSpan* checked;
+
+  [[nodiscard]] OCTAVO_PORTABLE bool agrees(int64_t b) const {
+    const StepSpan span = spans[b];
+    if (queries.values != nullptr && queries.length(b) != span.count) return false;
+    if (starts.values != nullptr && span.count > 0 && (b >= starts.sequences || starts.values[b] != span.start)) {
+      return false;
+    }
+    return keys.values == nullptr || keys.length(b) == span.count ||
+           keys.length(b) == int64_t{span.cached} + span.count;
+  }
+
+  [[nodiscard]] OCTAVO_PORTABLE int64_t items() const { return batch; }
+  OCTAVO_PORTABLE void apply(int64_t b, int lane, int /*lanes*/) const {
+    if (lane == 0) checked[b] = {agrees(b) ? spans[b].cached : -1, spans[b].count, spans[b].start};
   }
 };
 
@@ -119,7 +153,8 @@ struct AppendArgs : CacheArgs {
   OCTAVO_PORTABLE void apply(int64_t item, int lane, int lanes, const Largest& largest) const {
     const int64_t head = item % (per_group + 2), row = item / (per_group + 2);
     const int64_t group = row % groups, token = row / groups;
-    const bool is_q = head<per_group, is_v = head> per_group;
+    const bool is_q = head < per_group;
+    const bool is_v = head > per_group;
     const Source& source = is_q ? q : (is_v ? v : k);
     const CacheMap::Place place = map.locate(token);
     const bool present = place.kind == CacheMap::Place::Kind::kToken;
@@ -169,6 +204,7 @@ struct CachedAttentionArgs : CacheArgs {
   const float* scales;
   float scale;
   int64_t left;  // -1 is unbounded
+  Mask mask;     // its columns count positions; so do the rows of a square one, and those of another the new tokens
   bool sink;
   const float* sinks;  // [heads], or null for zeros
   int64_t splits;
@@ -178,12 +214,19 @@ struct CachedAttentionArgs : CacheArgs {
   [[nodiscard]] OCTAVO_PORTABLE int64_t first_key(int64_t position) const {
     return left < 0 ? 0 : greater<int64_t>(position - left, 0);
   }
+  [[nodiscard]] OCTAVO_PORTABLE bool hides(int64_t sequence, int64_t head, int64_t position, int64_t key) const {
+    if (mask.hidden == nullptr) return false;
+    return mask.hides(sequence, head, mask.rows == mask.columns ? position : position - map.spans[sequence].cached,
+                      key);
+  }
   [[nodiscard]] OCTAVO_PORTABLE float sink_of(int64_t head) const {
     if (!sink) return -kInfinity;
     return sinks != nullptr ? sinks[head] : 0;
   }
 };
 
+void run(Cpu, const CheckStepArgs& args);
+void run(Cuda, const CheckStepArgs& args);
 void run(Cpu, const AppendArgs& args);
 void run(Cuda, const AppendArgs& args);
 void run(Cpu, const CachedAttentionArgs& args);

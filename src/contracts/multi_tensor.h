@@ -58,16 +58,18 @@ struct Setting {
   [[nodiscard]] OCTAVO_PORTABLE float get() const { return pointer != nullptr ? *pointer : value; }
 };
 
-// One step of a rule, in FP32. A master stands in for its parameter, which then only receives the result.
+// One step of a rule, in FP32. A master stands in for its parameter, which receives the result. With
+// `follow_param`, an element of the parameter that is no rounding of its master was written since, and replaces it.
 //
 // Adam's state in FP16 or E4M3 has a scale_inv for each block of 256 elements. A BF16 master is a remainder: the signed
 // difference between the bits of the FP32 value and those of its BF16 parameter.
 struct UpdateArgs {
-  static constexpr int kEntries = 48;
+  static constexpr int kEntries = 44;  // as many as fit in a kernel's parameters
   static constexpr int64_t kBlock = 256, kChunk = 64 * kBlock;
   struct Entry {
     void* data[kParts];  // null where a part is absent
     float* scale_invs[kParts - kMaster];
+    const int32_t* missed;  // how many of Adam's steps left this parameter out; null for none
     int64_t elements, first_chunk;
   };
   Entry entries[kEntries];
@@ -76,7 +78,7 @@ struct UpdateArgs {
   Rule rule;
   DType dtypes[kParts];
   bool late_decay;  // whether the decay skips the moments, as in AdamW
-  bool nesterov, bias_correction;
+  bool nesterov, bias_correction, follow_param;
   Setting lr, weight_decay, beta1, beta2, eps, dampening, gain;
   const int32_t* step;      // from 1
   const float* grad_scale;  // divides the gradients
@@ -86,13 +88,14 @@ struct UpdateArgs {
   [[nodiscard]] OCTAVO_PORTABLE bool skips() const { return found_inf != nullptr && *found_inf != 0; }
   [[nodiscard]] OCTAVO_PORTABLE bool has_remainder() const { return dtypes[kMaster] == DType::kBFloat16; }
 };
+static_assert(sizeof(UpdateArgs) <= 4096);
 
 template <Rule kRule>
 class Update {
  public:
   static constexpr bool kReadsParam = kRule == Rule::kAdam || kRule == Rule::kSgd;
 
-  OCTAVO_PORTABLE explicit Update(const UpdateArgs& args)
+  OCTAVO_PORTABLE Update(const UpdateArgs& args, const UpdateArgs::Entry& entry)
       : gain_(args.gain.get() / (args.grad_scale != nullptr ? *args.grad_scale : 1.0F)),
         rate_(args.lr.get()),
         early_decay_(args.late_decay ? 0.0F : args.weight_decay.get()),
@@ -104,6 +107,7 @@ class Update {
         nesterov_(args.nesterov) {
     if constexpr (kRule == Rule::kAdam) {
       step_ = static_cast<uint32_t>(*args.step);
+      if (entry.missed != nullptr) step_ -= static_cast<uint32_t>(*entry.missed);
       if (!args.bias_correction) return;
       rate_ /= -expm1f(static_cast<float>(step_) * logf(beta1_));
       correction_ = 1 / sqrtf(-expm1f(static_cast<float>(step_) * logf(beta2_)));
@@ -187,8 +191,21 @@ class Narrowing {
   uint32_t dropped_;  // of FP32's bits
 };
 
+// How far a master in FP16 may lie from the value that its parameter was rounded from: one last place.
+OCTAVO_PORTABLE float master_slack(float master, float scale_inv) {
+  return greater(fabsf(master) * 0x1p-10F, scale_inv * 0x1p-24F);
+}
+
+// `least` and `most` are the master less and plus its slack, rounded to the parameter's dtype.
+OCTAVO_PORTABLE float followed(float master, float param, float least, float most) {
+  return least <= param && param <= most ? master : param;
+}
+
+// A zero that was written over the parameter has no bits to borrow from: the old remainder would make it a NaN.
 OCTAVO_PORTABLE float join_remainder(float param, uint32_t remainder) {
-  return from_bits(to_bits(param) + static_cast<uint32_t>(static_cast<int16_t>(remainder)));
+  const auto difference = static_cast<int16_t>(remainder);
+  const bool is_stale = magnitude_bits(param) == 0 && difference < 0;
+  return is_stale ? param : from_bits(to_bits(param) + static_cast<uint32_t>(difference));
 }
 
 // The parameter of a master whose low half is the remainder. Ties round away from zero, which keeps that in range.

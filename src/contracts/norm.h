@@ -1,8 +1,8 @@
 // LayerNorm and RMSNorm over the rows of a dense matrix. `mean` is null for RMSNorm.
 #pragma once
 
-#include "kernels/produce.h"
-#include "kernels/row_cast.h"
+#include "contracts/produce.h"
+#include "contracts/row_cast.h"
 
 namespace octavo {
 

@@ -1,8 +1,8 @@
 // Choosing each token's experts, sorting the choices by expert, and the loss that balances them. All in FP32.
 #pragma once
 
+#include "contracts/tasks.h"
 #include "formats/element.h"
-#include "kernels/tasks.h"
 
 namespace octavo {
 
@@ -12,7 +12,8 @@ struct Routing {
   Scoring scoring;
   bool pre_softmax;
   int topk;
-  int groups, group_topk;  // of experts; both 0 to choose among all
+  int groups,
+      group_topk;  // for group-limited routing, of which a group is a run of experts; both 0 to choose among all
   float factor;
 };
 
@@ -124,7 +125,7 @@ struct RouteArgs {
       }
       if (team.lane == 0) own[width + group] = Rank::of(sum, group);
     }
-    team.meet();
+    team.sync();
     uint64_t last = ~uint64_t{0};
     for (int i = 0; i < routing.group_topk; ++i) last = Rank::next(own + width, routing.groups, last, team);
     for (int expert = team.lane; expert < width; expert += Team::kSize) {
@@ -144,14 +145,14 @@ struct RouteArgs {
       if (token.divides_by_all() && routing.groups > 0) merit = token.share(expert, all);
       own[expert] = Rank::of(merit, expert);
     }
-    team.meet();
+    team.sync();
     if (routing.groups > 0) keep_best_groups(own, team);
     uint64_t rank = ~uint64_t{0};
     for (int slot = 0; slot < routing.topk; ++slot) {
       rank = Rank::next(own, width, rank, team);
       if (team.lane == 0) token.chosen[slot] = Rank::index(rank);
     }
-    team.meet();
+    team.sync();
 
     const TokenScores::Shares shares = token.of_probs(all, team);
     for (int slot = team.lane; slot < routing.topk && probs != nullptr; slot += Team::kSize) {
@@ -253,7 +254,7 @@ struct ScanArgs {
   OCTAVO_PORTABLE void perform(int64_t task, Team team) const {
     int64_t total = 0;
     for (int64_t i = team.lane; i - team.lane < columns; i += Team::kSize) {
-      const int64_t earlier = team.take_turn(total, i < columns ? values[task * columns + i] : 0);
+      const int64_t earlier = team.exclusive_scan(total, i < columns ? values[task * columns + i] : 0);
       if (i < columns) before[task * columns + i] = static_cast<int32_t>(earlier);
     }
     if (team.lane == 0) totals[task] = static_cast<int32_t>(total);
@@ -279,6 +280,7 @@ struct PlaceEntriesArgs {
 };
 
 // With `values` a vector, result = factor * (values . counts). With a scalar, result = factor * values * counts.
+// A negative count gives NaN.
 struct WeighCountsArgs {
   int64_t tasks = 1;
   int64_t width;
@@ -298,7 +300,7 @@ struct WeighCountsArgs {
   OCTAVO_PORTABLE void perform(int64_t /*task*/, Team team) const {
     double sum = 0;
     for (int64_t expert = team.lane; expert < width; expert += Team::kSize) {
-      const double term = factor * values[sums ? expert : 0] * count(expert);
+      const double term = count(expert) < 0 ? NAN : factor * values[sums ? expert : 0] * count(expert);
       if (!sums) result[expert] = static_cast<float>(term);
       sum += term;
     }

@@ -61,8 +61,8 @@ struct TokenMap {
   }
 };
 
-// Spans from running sums of lengths, or from a padding mask. One bad sum spoils all spans; a bad row of the mask, its
-// own.
+// Spans from running sums of lengths, from a padding mask, or with neither of whole lines. One bad sum spoils all
+// spans; a bad row of the mask, its own.
 struct MeasureArgs {
   const char* side;  // what follows "cu_seqlens" and "padding" in the inputs' names
   int64_t batch, length;
@@ -72,6 +72,7 @@ struct MeasureArgs {
   int64_t entries;         // batch + 1, or 1 for no sequences, which count as one empty one
   const uint8_t* padding;  // [batch, length], not 0 past a sequence's end; or null
   int64_t padding_batch_stride, padding_stride;
+  bool needs_a_token;  // a mask that is True throughout is refused, as one in which True keeps
   Span* spans;
 
   [[nodiscard]] OCTAVO_PORTABLE Span from_sums(int64_t sequence) const {
@@ -84,7 +85,7 @@ struct MeasureArgs {
   }
 
   [[nodiscard]] OCTAVO_PORTABLE bool is_token(int64_t sequence, int64_t position) const {
-    return padding[sequence * padding_batch_stride + position * padding_stride] == 0;
+    return padding == nullptr || padding[sequence * padding_batch_stride + position * padding_stride] == 0;
   }
   [[nodiscard]] OCTAVO_PORTABLE bool follows_padding(int64_t sequence, int64_t position) const {
     return position > 0 && is_token(sequence, position) && !is_token(sequence, position - 1);

@@ -1,11 +1,11 @@
-// The light kernels between collectives. Those with items() and apply() are written once, as in kernels/sequences.h.
+// The light kernels between collectives. Those with items() and apply() are written once, as in contracts/sequences.h.
 //
 // Context parallelism cuts each sequence's slot, which is its tokens and the padding after them, into 2 * ranks equal
 // chunks. Rank r holds chunks r and 2 * ranks - 1 - r, so that causal attention costs every rank the same.
 #pragma once
 
-#include "kernels/cross_entropy.h"
-#include "kernels/sequences.h"
+#include "contracts/cross_entropy.h"
+#include "contracts/sequences.h"
 
 namespace octavo {
 

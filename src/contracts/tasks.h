@@ -20,41 +20,41 @@ struct Team {
 #endif
   int lane = 0;
 
-  // Folds the members' values, and gives each the result.
-  template <class T, class Fold>
-  [[nodiscard]] OCTAVO_PORTABLE T fold(T value, [[maybe_unused]] const Fold& with) const {
+  // Combines the members' values, and gives each the result.
+  template <class T, class Combine>
+  [[nodiscard]] OCTAVO_PORTABLE T reduce(T value, [[maybe_unused]] const Combine& combine) const {
 #ifdef __CUDA_ARCH__
-    for (int distance = 16; distance > 0; distance /= 2) value = with(value, __shfl_xor_sync(~0U, value, distance));
+    for (int distance = 16; distance > 0; distance /= 2) value = combine(value, __shfl_xor_sync(~0U, value, distance));
 #endif
     return value;
   }
 
   template <class T>
   [[nodiscard]] OCTAVO_PORTABLE T sum(T value) const {
-    return fold(value, [](T a, T b) { return a + b; });
+    return reduce(value, [](T a, T b) { return a + b; });
   }
 
   template <class T>
   [[nodiscard]] OCTAVO_PORTABLE T largest(T value) const {
-    return fold(value, [](T a, T b) { return greater(a, b); });
+    return reduce(value, [](T a, T b) { return greater(a, b); });
   }
 
-  // Adds the members' values to `total` in turn, and gives each what that was before its own.
-  OCTAVO_PORTABLE int64_t take_turn(int64_t& total, int64_t value) const {
-    int64_t through = value;
+  // Gives each member `total` plus the values of the members before it, and then adds all the values to `total`.
+  OCTAVO_PORTABLE int64_t exclusive_scan(int64_t& total, int64_t value) const {
+    int64_t inclusive = value;
 #ifdef __CUDA_ARCH__
     for (int distance = 1; distance < kSize; distance *= 2) {
-      const int64_t earlier = __shfl_up_sync(~0U, through, distance);
-      if (lane >= distance) through += earlier;
+      const int64_t earlier = __shfl_up_sync(~0U, inclusive, distance);
+      if (lane >= distance) inclusive += earlier;
     }
 #endif
-    const int64_t before = total + through - value;
+    const int64_t before = total + inclusive - value;
     total += sum(value);
     return before;
   }
 
   // Lets the members read what the others wrote.
-  OCTAVO_PORTABLE void meet() const {
+  OCTAVO_PORTABLE void sync() const {
 #ifdef __CUDA_ARCH__
     __syncwarp();
 #endif

@@ -6,7 +6,7 @@
 // Backward, with delta = sum(d_o * o) over a query's channels:
 //   p = exp(s - lse),  ds = p * (dropout(v * d_o^T) - delta) * scale,
 //   dv += dropout(p) * d_o,  dk += ds * q,  dq += ds^T * k.
-#include "kernels/attention.h"
+#include "contracts/attention.h"
 
 #include <algorithm>
 #include <array>
@@ -112,21 +112,21 @@ void exponentiate(const float* offsets, Tile& scores) {
 }
 
 // Turns scores into unnormalized probabilities, and brings the sums so far to the new maximum.
-void advance_softmax(Tile& scores, PerQuery& maxima, PerQuery& sums, Tile& o) {
+void online_softmax(Tile& scores, PerQuery& maxima, PerQuery& row_sums, Tile& o) {
   const int64_t count = scores.columns();
-  PerQuery decay = maxima;
+  PerQuery rescale = maxima;
   float* const m = maxima.data();
   for (int64_t j = 0; j < scores.rows(); ++j) {
     for_each(count, [=, s = scores.row(j)](int64_t i) { m[i] = greater(m[i], s[i]); });
   }
-  for_each(count, [=, d = decay.data()](int64_t i) { d[i] = exponential(d[i] - greater(m[i], -kLargestFloat)); });
+  for_each(count, [=, d = rescale.data()](int64_t i) { d[i] = exponential(d[i] - greater(m[i], -kLargestFloat)); });
   for (int64_t i = 0; i < count; ++i) {
-    sums[i] *= decay[i];
-    for_each(o.columns(), [row = o.row(i), factor = decay[i]](int64_t c) { row[c] *= factor; });
+    row_sums[i] *= rescale[i];
+    for_each(o.columns(), [row = o.row(i), factor = rescale[i]](int64_t c) { row[c] *= factor; });
   }
   exponentiate(m, scores);
   for (int64_t j = 0; j < scores.rows(); ++j) {
-    for_each(count, [l = sums.data(), p = scores.row(j)](int64_t i) { l[i] += p[i]; });
+    for_each(count, [l = row_sums.data(), p = scores.row(j)](int64_t i) { l[i] += p[i]; });
   }
 }
 
@@ -136,13 +136,13 @@ void attend(const AttentionArgs& args, const Sequence& sequence, Positions queri
   load_head(q, problem.dtype, args.q, problem.q, queries, problem.qk_size);
   q_transposed.transpose_of(q);
   o.zeros(queries.count, problem.v_size);
-  PerQuery maxima{}, sums{};
+  PerQuery maxima{}, row_sums{};
   maxima.fill(-kInfinity);
   for_each_visible_tile(problem, sequence, queries, [&](Positions keys) {
     load_head(k, problem.dtype, args.k, problem.k, keys, problem.qk_size);
     load_head(v, problem.dtype, args.v, problem.v, keys, problem.v_size);
     score(args, sequence, k, q_transposed, keys, queries, scores);
-    advance_softmax(scores, maxima, sums, o);
+    online_softmax(scores, maxima, row_sums, o);
     if (args.dropout.seed != nullptr) {
       draw_factors(problem, args.dropout, keys, queries, factors);
       apply_factors(factors, scores);
@@ -150,16 +150,16 @@ void attend(const AttentionArgs& args, const Sequence& sequence, Positions queri
     o.add_transposed_product(scores, v);
   });
   for (int64_t i = 0; i < queries.count; ++i) {
-    for_each(o.columns(), [row = o.row(i), sum = sums[i]](int64_t c) { row[c] = sum == 0 ? 0 : row[c] / sum; });
+    for_each(o.columns(), [row = o.row(i), sum = row_sums[i]](int64_t c) { row[c] = sum == 0 ? 0 : row[c] / sum; });
     const int64_t row = args.row(sequence, queries.head, queries.first + i);
-    args.lse[row] = maxima[i] + logf(sums[i]);
-    if (args.maxima != nullptr) args.maxima[row] = std::isnan(sums[i]) ? sums[i] : maxima[i];
+    args.lse[row] = maxima[i] + logf(row_sums[i]);
+    if (args.maxima != nullptr) args.maxima[row] = std::isnan(row_sums[i]) ? row_sums[i] : maxima[i];
   }
   store_head(o, problem.dtype, args.o, problem.o, queries);
 }
 
 // What the backward pass knows of a tile of queries and a tile of keys.
-struct Meeting {
+struct TilePair {
   Tile q, d_o, k, p, ds;
 };
 
@@ -168,19 +168,19 @@ template <class Use>
 void differentiate(const GradientInputs& args, const Sequence& sequence, Positions queries, float factor,
                    const Use& use) {
   const AttentionProblem& problem = args.problem;
-  thread_local Meeting meeting;
+  thread_local TilePair pair;
   thread_local Tile q_transposed, d_o_transposed, v, factors;
-  Tile &p = meeting.p, &ds = meeting.ds;
-  load_head(meeting.q, problem.dtype, args.q, problem.q, queries, problem.qk_size);
-  load_head(meeting.d_o, problem.dtype, args.d_o, problem.o, queries, problem.v_size);
-  q_transposed.transpose_of(meeting.q);
-  d_o_transposed.transpose_of(meeting.d_o);
+  Tile &p = pair.p, &ds = pair.ds;
+  load_head(pair.q, problem.dtype, args.q, problem.q, queries, problem.qk_size);
+  load_head(pair.d_o, problem.dtype, args.d_o, problem.o, queries, problem.v_size);
+  q_transposed.transpose_of(pair.q);
+  d_o_transposed.transpose_of(pair.d_o);
   const PerQuery lse = load_rows(problem, args.lse, queries), deltas = load_rows(problem, args.deltas, queries);
   const bool drops = args.dropout.seed != nullptr;
   for_each_visible_tile(problem, sequence, queries, [&](Positions keys) {
-    load_head(meeting.k, problem.dtype, args.k, problem.k, keys, problem.qk_size);
+    load_head(pair.k, problem.dtype, args.k, problem.k, keys, problem.qk_size);
     load_head(v, problem.dtype, args.v, problem.v, keys, problem.v_size);
-    score(args, sequence, meeting.k, q_transposed, keys, queries, p);
+    score(args, sequence, pair.k, q_transposed, keys, queries, p);
     exponentiate(lse.data(), p);
     ds.zeros(keys.count, queries.count);
     ds.add_product(v, d_o_transposed);
@@ -194,7 +194,7 @@ void differentiate(const GradientInputs& args, const Sequence& sequence, Positio
       });
     }
     if (drops) apply_factors(factors, p);
-    use(keys, meeting);
+    use(keys, pair);
   });
 }
 
@@ -214,10 +214,10 @@ void group_backward(const AttentionBackwardArgs& args, const Sequence& sequence,
     for (int64_t query = 0; query < sequence.queries.length; query += kTile) {
       const Positions queries(sequence.index, sequence.queries, head, query);
       dq.zeros(queries.count, problem.qk_size);
-      differentiate(args, sequence, queries, problem.scale, [&](Positions keys, const Meeting& meeting) {
-        dv[keys.first / kTile].add_product(meeting.p, meeting.d_o);
-        dk[keys.first / kTile].add_product(meeting.ds, meeting.q);
-        dq.add_transposed_product(meeting.ds, meeting.k);
+      differentiate(args, sequence, queries, problem.scale, [&](Positions keys, const TilePair& pair) {
+        dv[keys.first / kTile].add_product(pair.p, pair.d_o);
+        dk[keys.first / kTile].add_product(pair.ds, pair.q);
+        dq.add_transposed_product(pair.ds, pair.k);
       });
       store_head(dq, problem.dtype, args.dq, problem.dq, queries);
     }
@@ -239,9 +239,9 @@ void bias_backward(const BiasGradientArgs& args, int64_t own_b, int64_t own_head
   args.for_each_sharer(own_b, own_head, [&](const Sequence& sequence, int64_t head) {
     const Positions queries(sequence.index, sequence.queries, head, first);
     if (queries.count <= 0) return;
-    differentiate(args, sequence, queries, args.problem.bias_scale, [&](Positions keys, const Meeting& meeting) {
+    differentiate(args, sequence, queries, args.problem.bias_scale, [&](Positions keys, const TilePair& pair) {
       for (int64_t i = 0; i < queries.count; ++i) {
-        for (int64_t j = 0; j < keys.count; ++j) at(i, keys.first + j) += meeting.ds.row(j)[i];
+        for (int64_t j = 0; j < keys.count; ++j) at(i, keys.first + j) += pair.ds.row(j)[i];
       }
     });
   });

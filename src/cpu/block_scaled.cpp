@@ -1,5 +1,5 @@
 // A task loads one tile in FP32, quantizes its rows, transposes it and does the same again.
-#include "kernels/block_scaled.h"
+#include "contracts/block_scaled.h"
 
 #include <array>
 #include <memory>

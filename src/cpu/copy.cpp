@@ -1,5 +1,5 @@
 // Kernels that move data. A copy walks its last axis in runs, and gathers or scatters a run that is not dense.
-#include "kernels/copy.h"
+#include "contracts/copy.h"
 
 #include <array>
 

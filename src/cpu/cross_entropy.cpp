@@ -1,5 +1,5 @@
 // Cross entropy, one whole row at a time.
-#include "kernels/cross_entropy.h"
+#include "contracts/cross_entropy.h"
 
 #include <vector>
 

@@ -1,4 +1,4 @@
-#include "kernels/dequantize.h"
+#include "contracts/dequantize.h"
 
 #include <array>
 

@@ -1,6 +1,6 @@
 // d = a * b^T * scales + bias + residual. A task owns one square block of d. It decodes its operands to FP32, kDepth
 // steps of k at a time, and rounds once at the end.
-#include "kernels/gemm.h"
+#include "contracts/gemm.h"
 
 #include "cpu/rows.h"
 #include "cpu/simd.h"

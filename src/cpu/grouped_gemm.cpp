@@ -1,5 +1,5 @@
 // A task owns 128 columns of a strip. It decodes its factors to FP32, a block of the summed axis at a time.
-#include "kernels/grouped_gemm.h"
+#include "contracts/grouped_gemm.h"
 
 #include "cpu/rows.h"
 #include "cpu/simd.h"

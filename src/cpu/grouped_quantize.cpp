@@ -1,5 +1,5 @@
 // A task loads one tile in FP32, quantizes its rows, transposes it and does the same again.
-#include "kernels/grouped_quantize.h"
+#include "contracts/grouped_quantize.h"
 
 #include <algorithm>
 #include <array>

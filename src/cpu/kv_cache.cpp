@@ -1,5 +1,5 @@
 // The KV cache. A task of attention takes one group of one token, so that its heads share the decoded keys and values.
-#include "kernels/kv_cache.h"
+#include "contracts/kv_cache.h"
 
 #include <algorithm>
 #include <vector>
@@ -52,34 +52,45 @@ void attend(const CachedAttentionArgs& args, int64_t token, int64_t group) {
   const int64_t first = args.first_key(place.position), count = place.position + 1 - first;
   const std::vector<float> keys = gather(args, place, first, group, false);
   const std::vector<float> values = gather(args, place, first, group, true);
-  std::vector<float> q(args.k_size), scores(count), result(args.v_size);
+  std::vector<float> q(args.k_size), scores(count), accumulator(args.v_size);
   for (int64_t member = 0; member < args.per_group; ++member) {
     const int64_t head = group * args.per_group + member;
     cpu::load(args.dtype, args.q, (token * args.heads() + head) * args.k_width(), args.k_size, q.data());
-    float largest = args.sink_of(head);
+    float row_max = greater(args.sink_of(head), -kLargestFloat);
     for (int64_t key = 0; key < count; ++key) {
       float sum = 0;
 #pragma omp simd reduction(+ : sum)
       for (int64_t channel = 0; channel < args.k_size; ++channel) sum += q[channel] * keys[key * args.k_size + channel];
-      scores[key] = sum * args.scale;
-      largest = greater(largest, scores[key]);
+      scores[key] = args.hides(place.sequence, head, place.position, first + key) ? -kInfinity : sum * args.scale;
+      row_max = greater(row_max, scores[key]);
     }
-    float total = exponential(args.sink_of(head) - largest);
-    std::ranges::fill(result, 0.0F);
+    float row_sum = exponential(args.sink_of(head) - row_max);
+    std::ranges::fill(accumulator, 0.0F);
     for (int64_t key = 0; key < count; ++key) {
-      const float weight = std::exp(scores[key] - largest);
-      total += weight;
+      if (scores[key] == -kInfinity) continue;
+      const float weight = std::exp(scores[key] - row_max);
+      row_sum += weight;
 #pragma omp simd
       for (int64_t channel = 0; channel < args.v_size; ++channel) {
-        result[channel] += weight * values[key * args.v_size + channel];
+        accumulator[channel] += weight * values[key * args.v_size + channel];
       }
     }
-    for (float& value : result) value /= total;
-    cpu::store(args.dtype, args.output, args.at(args.output_strides, token, group, member), args.v_size, result.data());
+    for (float& value : accumulator) value = row_sum == 0 ? 0 : value / row_sum;
+    cpu::store(args.dtype, args.output, args.at(args.output_strides, token, group, member), args.v_size,
+               accumulator.data());
   }
 }
 
 }  // namespace
+
+void run(Cpu /*cpu*/, const CheckStepArgs& args) {
+  for (int64_t b = 0; b < args.batch; ++b) {
+    const StepSpan span = args.spans[b];
+    require(args.agrees(b), "beside a cache, cu_seqlens_q and cu_seqlens_kv must describe its step, in which sequence ",
+            b, " has ", span.count, " new tokens after ", span.cached, " cached ones, and no gap before it");
+    args.apply(b, 0, 1);
+  }
+}
 
 void run(Cpu /*cpu*/, const AppendArgs& args) {
   check(args.map);

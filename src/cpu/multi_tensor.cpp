@@ -1,4 +1,4 @@
-#include "kernels/multi_tensor.h"
+#include "contracts/multi_tensor.h"
 
 #include <array>
 
@@ -43,6 +43,7 @@ class Block {
     float* param = values_[has_master && !has_remainder ? kMaster : kParam];
     auto* remainders = has_remainder ? static_cast<uint16_t*>(entry_.data[kMaster]) + start_ : nullptr;
     if (has_remainder) for_each(count_, [=](int64_t i) { param[i] = join_remainder(param[i], remainders[i]); });
+    if (args_.follow_param && has_master && !has_remainder && entry_.data[kParam] != nullptr) follow_param();
     if (args_.overflow != nullptr && !is_finite(from_bits(largest_magnitude(values_[kGradient], count_, 0)))) {
       __atomic_store_n(args_.overflow, 1, __ATOMIC_RELAXED);
     }
@@ -72,6 +73,31 @@ class Block {
     if (entry_.data[part] == nullptr) return;
     load(args_.dtypes[part], entry_.data[part], start_, count_, values_[part]);
     if (const float* by = scale_inv(part)) for_each(count_, [x = values_[part], by = *by](int64_t i) { x[i] *= by; });
+  }
+
+  void round_like_param(const float* values, float* rounded) const {
+    std::array<float, UpdateArgs::kBlock> codes;
+    store(args_.dtypes[kParam], codes.data(), 0, count_, values);
+    load(args_.dtypes[kParam], codes.data(), 0, count_, rounded);
+  }
+
+  void follow_param() {
+    read(kParam);
+    float* master = values_[kMaster];
+    std::array<float, UpdateArgs::kBlock> lower, upper;
+    float *least = lower.data(), *most = least;
+    if (const float* by = scale_inv(kMaster)) {
+      most = upper.data();
+      for_each(count_, [=, by = *by](int64_t i) {
+        const float slack = master_slack(master[i], by);
+        least[i] = master[i] - slack, most[i] = master[i] + slack;
+      });
+      round_like_param(least, least), round_like_param(most, most);
+    } else {
+      round_like_param(master, least);
+    }
+    for_each(count_,
+             [=, param = values_[kParam]](int64_t i) { master[i] = followed(master[i], param[i], least[i], most[i]); });
   }
 
   void write(Part part) {
@@ -118,9 +144,9 @@ void run(Cpu /*cpu*/, const RowNormsArgs& args) {
 void run(Cpu /*cpu*/, const UpdateArgs& args) {
   if (args.skips()) return;
   with_rule(args.rule, [&]<Rule kRule>() {
-    const Update<kRule> update(args);
     parallel_for(args.chunks, [&](int64_t chunk) {
       const auto& entry = find_entry(args.entries, args.count, &UpdateArgs::Entry::first_chunk, chunk);
+      const Update<kRule> update(args, entry);
       const int64_t begin = (chunk - entry.first_chunk) * UpdateArgs::kChunk;
       const int64_t end = lesser(begin + UpdateArgs::kChunk, entry.elements);
       for (int64_t start = begin; start < end; start += UpdateArgs::kBlock) {

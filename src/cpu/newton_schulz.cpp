@@ -1,4 +1,4 @@
-#include "kernels/newton_schulz.h"
+#include "contracts/newton_schulz.h"
 
 #include <array>
 

@@ -1,5 +1,5 @@
 // LayerNorm and RMSNorm, one whole row at a time. The variance is taken about the mean, in a second pass.
-#include "kernels/norm.h"
+#include "contracts/norm.h"
 
 #include <vector>
 

@@ -1,6 +1,8 @@
 // A task takes some tokens, and works on a row at a time in FP32.
-#include "kernels/permute.h"
+#include "contracts/permute.h"
 
+#include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <vector>
 
@@ -31,8 +33,13 @@ void run(Cpu /*cpu*/, const MergeArgs& args) {
     std::fill_n(sums, columns, 0.0F);
     if (args.residual != nullptr) cpu::load(args.dtype, args.residual, token * columns, columns, sums);
     for (int64_t entry = token * args.slots; entry < (token + 1) * args.slots; ++entry) {
-      if (args.position(entry) < 0) continue;
-      cpu::load(args.dtype, args.from, args.position(entry) * columns, columns, row);
+      const int32_t position = args.positions[entry];
+      if (position < 0) continue;
+      if (args.is_lost(position)) {
+        std::fill_n(row, columns, NAN);
+      } else {
+        cpu::load(args.dtype, args.from, position * columns, columns, row);
+      }
       cpu::for_each(columns, [=, prob = args.prob(entry)](int64_t i) { sums[i] += prob * row[i]; });
     }
     cpu::store(args.dtype, args.to, token * columns, columns, sums);
@@ -40,19 +47,23 @@ void run(Cpu /*cpu*/, const MergeArgs& args) {
 }
 
 void run(Cpu /*cpu*/, const SpreadArgs& args) {
+  auto is_lost = [&](int32_t position) { return args.is_lost(position); };
+  if (args.lost != nullptr && std::any_of(args.positions, args.positions + args.tokens * args.slots, is_lost))
+    *args.lost = 1;
   const int64_t columns = args.columns;
   for_each_token(args, [&](int64_t token, float* own, float* row) {
     cpu::load(args.dtype, args.from, token * columns, columns, own);
     for (int64_t entry = token * args.slots; entry < (token + 1) * args.slots; ++entry) {
-      if (args.dots != nullptr) args.dots[entry] = 0;
-      if (args.position(entry) < 0) continue;
+      const int32_t position = args.positions[entry];
+      if (args.dots != nullptr) args.dots[entry] = args.is_lost(position) ? NAN : 0;
+      if (position < 0 || args.is_lost(position)) continue;
       if (args.dots != nullptr) {
-        cpu::load(args.dtype, args.other, args.position(entry) * columns, columns, row);
+        cpu::load(args.dtype, args.other, position * columns, columns, row);
         args.dots[entry] = static_cast<float>(std::transform_reduce(own, own + columns, row, 0.0));
       }
       if (args.to == nullptr) continue;
       cpu::for_each(columns, [=, prob = args.prob(entry)](int64_t i) { row[i] = prob * own[i]; });
-      cpu::store(args.dtype, args.to, args.position(entry) * columns, columns, row);
+      cpu::store(args.dtype, args.to, position * columns, columns, row);
     }
   });
 }

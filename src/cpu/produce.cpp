@@ -1,6 +1,6 @@
 // The elementwise kernel. A task takes kTileRows rows by kWidth columns: it produces one row at a time in FP32,
 // rounds it to the compute dtype, and hands it to a writer for each sink.
-#include "kernels/produce.h"
+#include "contracts/produce.h"
 
 #include <array>
 #include <bit>

@@ -1,5 +1,5 @@
 // Rotary position embedding. A task takes one position, so that its sines and cosines serve every head and batch.
-#include "kernels/rope.h"
+#include "contracts/rope.h"
 
 #include <vector>
 

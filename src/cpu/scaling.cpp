@@ -1,5 +1,5 @@
 // The update of delayed scaling. It touches a few kilobytes per GEMM, which is too little to share among threads.
-#include "kernels/scaling.h"
+#include "contracts/scaling.h"
 
 namespace octavo {
 namespace {

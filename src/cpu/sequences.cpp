@@ -1,18 +1,20 @@
 // The light kernels on sequences and on attention's rows. Bad lengths and positions are errors here.
+#include "contracts/attention_rows.h"
 #include "cpu/items.h"
-#include "kernels/attention_rows.h"
 #include "runtime/error.h"
 
 namespace octavo {
 namespace {
 
+constexpr const char* kInvert = "If True keeps a token in it, as in Hugging Face's, pass ~attention_mask.";
+
 Span from_padding(const MeasureArgs& args, int64_t sequence) {
   int32_t length = 0;
   for (int64_t position = 0; position < args.length; ++position) {
     if (args.follows_padding(sequence, position)) {
-      fail(OCTAVO_INVALID_ARGUMENT, "the padding mask padding", args.side,
-           " must hide only the end of a sequence, got a", " token after padding at position ", position,
-           " of sequence ", sequence, "; use an arbitrary mask for that");
+      fail(OCTAVO_INVALID_ARGUMENT, "the padding mask (attention_mask, or padding", args.side,
+           ") must be True only past the end of a sequence, got a token after padding at position ", position,
+           " of sequence ", sequence, ". ", kInvert, " For other holes use the mask type arbitrary");
     }
     length += args.is_token(sequence, position) ? 1 : 0;
   }
@@ -37,9 +39,13 @@ Span from_sums(const MeasureArgs& args, int64_t sequence) {
 }  // namespace
 
 void run(Cpu /*cpu*/, const MeasureArgs& args) {
+  bool has_token = false;
   for (int64_t b = 0; b < args.batch; ++b) {
     args.spans[b] = args.sums != nullptr ? from_sums(args, b) : from_padding(args, b);
+    has_token |= args.spans[b].length > 0;
   }
+  require(has_token || !args.needs_a_token, "the padding mask (attention_mask, or padding", args.side,
+          ") must be True only for padding, got one that is True throughout. ", kInvert);
 }
 
 void run(Cpu /*cpu*/, const TokenAnglesArgs& args) {
@@ -51,6 +57,7 @@ void run(Cpu /*cpu*/, const TokenAnglesArgs& args) {
 }
 
 void run(Cpu /*cpu*/, const DropPathArgs& args) { apply_to_items(args); }
+void run(Cpu /*cpu*/, const CopyHeadsArgs& args) { apply_to_items(args); }
 void run(Cpu /*cpu*/, const FillPaddingArgs& args) { apply_to_items(args); }
 void run(Cpu /*cpu*/, const SinkArgs& args) { apply_to_items(args); }
 

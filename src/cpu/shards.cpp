@@ -1,5 +1,5 @@
 // The light kernels between collectives. Sequences that cannot be cut are errors here.
-#include "kernels/shards.h"
+#include "contracts/shards.h"
 
 #include "cpu/items.h"
 #include "runtime/error.h"

@@ -1,6 +1,6 @@
-// Runs the jobs of kernels/tasks.h, a batch of tasks at a time.
-#include "kernels/grouped_quantize.h"
-#include "kernels/routing.h"
+// Runs the jobs of contracts/tasks.h, a batch of tasks at a time.
+#include "contracts/grouped_quantize.h"
+#include "contracts/routing.h"
 #include "runtime/threads.h"
 
 namespace octavo {
@@ -20,7 +20,7 @@ void run(Cpu /*cpu*/, const Args& args) {
 }
 
 template void run(Cpu, const LayOutGroupsArgs&);
-template void run(Cpu, const ClearSpareArgs&);
+template void run(Cpu, const FillRowsArgs&);
 template void run(Cpu, const SumGroupsArgs&);
 template void run(Cpu, const ListAddressesArgs&);
 template void run(Cpu, const GroupedDecodeArgs&);

@@ -1,24 +1,21 @@
-// Octavo's own attention, for whatever cuDNN refuses: any dtype, head size and strides, in linear memory.
+// The tiled attention, for whatever faster ones refuse: any dtype, head size and strides, in linear memory.
 //
 // With s = q k^T * scale + terms, p = exp(s - lse), m the dropout factors and ds = p * (m * do v^T - rowsum(do * o)):
 //   o = (m * p) v      dq = ds k * scale      dk = ds^T q * scale      dv = (m * p)^T do
 // Each is a sum of weighted rows, so one kernel serves all four. A block owns 64 rows and one tile's width of the
 // result, and walks over the other side's rows. No two blocks write the same element, so every run gives the same bits.
-#include "cuda/cudnn_attention.h"
-#include "cuda/warp_product.cuh"
+#include "contracts/attention.h"
+#include "cuda/common/warp_product.cuh"
 
 namespace octavo {
 namespace {
 
 constexpr int kThreads = 128, kRows = 64;
 
-// For cuDNN's FP8 kernel. Probabilities are at most 1, and unscaled ones below 2^-10 would vanish.
-__device__ __align__(16) float probability_scales[8] = {256, 0, 0, 0, 1.0F / 256};
-
 enum class Result : uint8_t { kO, kDq, kDk, kDv };
 
 // The arguments of either pass.
-struct Tensors : GradientInputs {
+struct Params : GradientInputs {
   float *new_lse, *maxima;
   void* result;
   HeadStrides result_strides;
@@ -36,18 +33,19 @@ template <class T>
 __device__ __noinline__ void load_tile(Tile<T>& tile, const Rows<T> rows, int64_t column, int width) {
   const T* origin = rows.head + rows.first * rows.stride + column;
   const bool aligned = reinterpret_cast<uintptr_t>(origin) % 16 == 0 && rows.stride % kPack == 0 && width % kPack == 0;
-  constexpr int kAcross = Tile<T>::kColumns / kPack, kDown = kThreads / kAcross;
-  const int at = threadIdx.x % kAcross * kPack, inside = pack_count(at, width);
+  constexpr int kThreadsPerRow = Tile<T>::kColumns / kPack, kRowsPerPass = kThreads / kThreadsPerRow;
+  const int at = threadIdx.x % kThreadsPerRow * kPack, inside = pack_count(at, width);
   if (at >= round_up(width, 16)) return;
-  Pack<T> packs[kRows / kDown];
+  Pack<T> packs[kRows / kRowsPerPass];
 #pragma unroll
-  for (int n = 0; n < kRows / kDown; ++n) {
-    const int row = n * kDown + threadIdx.x / kAcross;
+  for (int n = 0; n < kRows / kRowsPerPass; ++n) {
+    const int row = n * kRowsPerPass + threadIdx.x / kThreadsPerRow;
     const bool present = inside > 0 && rows.first + row < rows.end;
     packs[n] = present ? Pack<T>::load(origin + row * rows.stride + at, inside, aligned) : Pack<T>{};
   }
 #pragma unroll
-  for (int n = 0; n < kRows / kDown; ++n) packs[n].store(&tile.values[n * kDown + threadIdx.x / kAcross][at]);
+  for (int n = 0; n < kRows / kRowsPerPass; ++n)
+    packs[n].store(&tile.values[n * kRowsPerPass + threadIdx.x / kThreadsPerRow][at]);
 }
 
 // products = own * other^T. An own tile that holds whole rows is loaded only the `first` time.
@@ -66,13 +64,12 @@ __device__ __forceinline__ void dot_rows(Fragment (&products)[8], Tile<T>& own_t
 
 __device__ __noinline__ float dropout_factor(const Dropout& dropout, int64_t row, int64_t key) {
   const RandomBits bits = dropout.draw(row, key / 4);
-  return dropout.factor(key % 4 < 2 ? (key % 2 == 0 ? bits.word[0] : bits.word[1])
-                                    : (key % 2 == 0 ? bits.word[2] : bits.word[3]));
+  return dropout.factor(bits.word[key % 4]);
 }
 
 // Over the four lanes that hold one row.
 template <class Combine>
-__device__ __forceinline__ float across_row(float value, const Combine& combine) {
+__device__ __forceinline__ float quad_reduce(float value, const Combine& combine) {
   value = combine(value, __shfl_xor_sync(kFullWarp, value, 1));
   return combine(value, __shfl_xor_sync(kFullWarp, value, 2));
 }
@@ -108,6 +105,25 @@ __device__ __noinline__ void load_terms(Terms& terms, const AttentionInputs& arg
   }
 }
 
+// What the summaries of the mask's rows tell of 64 queries by 64 keys. All threads of a block get the same answer.
+enum class TileMask : uint8_t { kAllVisible, kMixed, kAllHidden };
+
+__device__ __noinline__ TileMask classify_tile(const AttentionInputs& args, int64_t b, int64_t head,
+                                               int64_t first_query, int64_t first_key) {
+  const Sequence sequence = args.sequence(b);
+  const int64_t query = first_query + threadIdx.x;
+  bool shows = false, hides = false;
+  if (threadIdx.x < kRows && query < sequence.queries.length) {
+    const MaskRow& row = args.mask.summary(b, head, args.mask_row(sequence, query));
+    const int64_t low = args.mask_column(sequence, first_key);
+    const int64_t high = args.mask_column(sequence, lesser<int64_t>(first_key + kRows, sequence.keys.length) - 1);
+    shows = row.may_show(low, high, args.mask.columns);
+    hides = row.may_hide(low, high, args.mask.columns);
+  }
+  if (__syncthreads_or(shows) == 0) return TileMask::kAllHidden;
+  return __syncthreads_or(hides) != 0 ? TileMask::kMixed : TileMask::kAllVisible;
+}
+
 // The rows of the other side that own row `row` meets.
 template <bool kOwnsKeys>
 __device__ __forceinline__ int64_t begin_of(const Sequence& sequence, int64_t row) {
@@ -124,7 +140,7 @@ __device__ __forceinline__ int64_t end_of(const Sequence& sequence, int64_t row)
 // `spare` is a tile that may be overwritten.
 template <bool kOwnsKeys>
 __device__ __forceinline__ void to_scores(Fragment (&scores)[8], const AttentionInputs& args, const Sequence& sequence,
-                                          int64_t head, int64_t first, int64_t start, void* spare) {
+                                          int64_t head, int64_t first, int64_t start, bool has_terms, void* spare) {
   auto offset_of = [&](int64_t other) {
     return static_cast<int>(lesser<int64_t>(greater<int64_t>(other - start, 0), kRows));
   };
@@ -140,7 +156,7 @@ __device__ __forceinline__ void to_scores(Fragment (&scores)[8], const Attention
       s = lane_column(n, e) >= low && lane_column(n, e) < high ? __fmul_rn(s, args.problem.scale) : -kInfinity;
     });
   }
-  if (!args.has_terms()) return;
+  if (!has_terms) return;
   Terms& terms = *static_cast<Terms*>(spare);
   __syncthreads();
   load_terms(terms, args, sequence.index, head, kOwnsKeys ? start : first, kOwnsKeys ? first : start);
@@ -161,15 +177,16 @@ __device__ __forceinline__ Rows<T> rows_of(const void* data, const HeadStrides& 
   return {static_cast<const T*>(data) + strides.at(b, span.start, head), strides.position, first, end};
 }
 
+// How the result is cut among thread blocks.
 template <class T, Result kResult>
-struct Shape {
+struct Tiling {
   static constexpr bool kOwnsKeys = kResult == Result::kDk || kResult == Result::kDv;
   static constexpr bool kNeedsDs = kResult == Result::kDq || kResult == Result::kDk;
   TokenMap map;
   int64_t heads, size, tiles, chunks;
 
   // Packed sequence b takes the tiles from start / 64 + b on, which leaves it enough with no count of the others'.
-  __host__ __device__ explicit Shape(const AttentionInputs& args)
+  __host__ __device__ explicit Tiling(const AttentionInputs& args)
       : map(kOwnsKeys ? args.key_map() : args.query_map()),
         heads(kOwnsKeys ? args.problem.groups : args.problem.heads),
         size(kNeedsDs ? args.problem.qk_size : args.problem.v_size),
@@ -182,8 +199,8 @@ struct Shape {
 };
 
 template <class T, Result kResult>
-__global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_constant__ Tensors args) {
-  using Own = Shape<T, kResult>;
+__global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_constant__ Params args) {
+  using Own = Tiling<T, kResult>;
   extern __shared__ __align__(16) char shared[];
   auto* const tiles = reinterpret_cast<Tile<T>*>(shared);  // the other side's, then this block's one or two
   const AttentionProblem& p = args.problem;
@@ -202,11 +219,17 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
   const int64_t begin = begin_of<Own::kOwnsKeys>(sequence, first);
   const int64_t end = end_of<Own::kOwnsKeys>(sequence, lesser<int64_t>(first + kRows, span.length) - 1);
 
-  Fragment sums[Tile<T>::kColumns / 8] = {};
-  float largest[2] = {-kInfinity, -kInfinity}, total[2] = {};  // the forward pass's running softmax
+  Fragment accumulator[Tile<T>::kColumns / 8] = {};
+  float row_max[2] = {-kInfinity, -kInfinity}, row_sum[2] = {};  // the forward pass's online softmax
   bool first_visit = true;
   for (int64_t head = own_head * head_count; head < (own_head + 1) * head_count; ++head) {
-    for (int64_t start = begin; start < end; start += kRows, first_visit = false) {
+    for (int64_t start = begin; start < end; start += kRows) {
+      const TileMask tile_mask =
+          args.mask.hidden == nullptr
+              ? TileMask::kAllVisible
+              : classify_tile(args, b, head, Own::kOwnsKeys ? start : first, Own::kOwnsKeys ? first : start);
+      if (tile_mask == TileMask::kAllHidden) continue;
+      const bool has_terms = tile_mask == TileMask::kMixed || p.biased || p.alibi;
       auto rows = [&](const void* data, const HeadStrides& strides, bool of_keys) {
         const bool owned = of_keys == Own::kOwnsKeys;
         return rows_of<T>(data, strides, b, of_keys ? sequence.keys : sequence.queries, of_keys ? group : head,
@@ -216,7 +239,7 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
       const Rows<T> d_o = rows(args.d_o, p.o, false), v = rows(args.v, p.v, true);
       Fragment weights[8] = {}, d_p[8] = {};
       dot_rows(weights, tiles[1], Own::kOwnsKeys ? k : q, tiles[0], Own::kOwnsKeys ? q : k, p.qk_size, first_visit);
-      to_scores<Own::kOwnsKeys>(weights, args, sequence, head, first, start, tiles);
+      to_scores<Own::kOwnsKeys>(weights, args, sequence, head, first, start, has_terms, tiles);
       if constexpr (Own::kNeedsDs) {
         dot_rows(d_p, tiles[2], Own::kOwnsKeys ? v : d_o, tiles[0], Own::kOwnsKeys ? d_o : v, p.v_size, first_visit);
       }
@@ -226,15 +249,18 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
         const int64_t row = first + lane_row(half);
         float shift = 0;
         if constexpr (kResult == Result::kO) {
-          float next = largest[half];
-          for_each_column([&](int n, int e) { next = fmaxf(next, weights[n][2 * half + e]); });
-          next = across_row(next, [](float x, float y) { return fmaxf(x, y); });
-          shift = next == -kInfinity ? 0.0F : next;
-          const float decay = exponential(largest[half] - shift);
-          largest[half] = next;
-          total[half] *= decay;
+          float new_max = row_max[half];
+          for_each_column([&](int n, int e) { new_max = fmaxf(new_max, weights[n][2 * half + e]); });
+          new_max = quad_reduce(new_max, [](float x, float y) { return fmaxf(x, y); });
+          shift = new_max == -kInfinity ? 0.0F : new_max;
+          const float rescale = exponential(row_max[half] - shift);
+          row_max[half] = new_max;
+          row_sum[half] *= rescale;
 #pragma unroll
-          for (Fragment& sum : sums) sum[2 * half] *= decay, sum[2 * half + 1] *= decay;
+          for (Fragment& fragment : accumulator) {
+            fragment[2 * half] *= rescale;
+            fragment[2 * half + 1] *= rescale;
+          }
         }
         for_each_column([&](int n, int e) {
           float& weight = weights[n][2 * half + e];
@@ -245,15 +271,19 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
           const float probability = exponential(score - (kResult == Result::kO ? shift : args.lse[at]));
           const float kept =
               args.dropout.seed != nullptr ? dropout_factor(args.dropout, at, Own::kOwnsKeys ? row : other) : 1.0F;
-          total[half] += probability;
+          row_sum[half] += probability;
           weight = probability * (Own::kNeedsDs ? kept * d_p[n][2 * half + e] - args.deltas[at] : kept);
         });
       }
 
       __syncthreads();
-      load_tile(tiles[0], Own::kNeedsDs ? (Own::kOwnsKeys ? q : k) : (Own::kOwnsKeys ? d_o : v), column, width);
+      if constexpr (kResult == Result::kO) load_tile(tiles[0], v, column, width);
+      if constexpr (kResult == Result::kDq) load_tile(tiles[0], k, column, width);
+      if constexpr (kResult == Result::kDk) load_tile(tiles[0], q, column, width);
+      if constexpr (kResult == Result::kDv) load_tile(tiles[0], d_o, column, width);
       __syncthreads();
-      add_weighted_rows(sums, weights, tiles[0], width);
+      add_weighted_rows(accumulator, weights, tiles[0], width);
+      first_visit = false;
     }
   }
 
@@ -262,12 +292,12 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
     const int64_t row = first + lane_row(half);
     float factor = Own::kNeedsDs ? p.scale : 1.0F;
     if constexpr (kResult == Result::kO) {
-      const float sum = across_row(total[half], [](float x, float y) { return x + y; });
+      const float sum = quad_reduce(row_sum[half], [](float x, float y) { return x + y; });
       factor = sum == 0 ? 0.0F : 1.0F / sum;
       if (row < span.length && column == 0 && lane_column(0, 0) == 0) {
         const int64_t at = args.row(sequence, own_head, row);
-        args.new_lse[at] = largest[half] + logf(sum);
-        if (args.maxima != nullptr) args.maxima[at] = isnan(sum) ? sum : largest[half];
+        args.new_lse[at] = row_max[half] + logf(sum);
+        if (args.maxima != nullptr) args.maxima[at] = isnan(sum) ? sum : row_max[half];
       }
     }
     if (row >= span.length) continue;
@@ -276,7 +306,7 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
     for (int n = 0; n < Tile<T>::kColumns / 8; ++n) {
 #pragma unroll
       for (int e = 0; e < 2; ++e) {
-        if (lane_column(n, e) < width) to[lane_column(n, e)] = static_cast<T>(sums[n][2 * half + e] * factor);
+        if (lane_column(n, e) < width) to[lane_column(n, e)] = static_cast<T>(accumulator[n][2 * half + e] * factor);
       }
     }
   }
@@ -287,11 +317,11 @@ template <class T>
 __global__ void __launch_bounds__(kThreads) bias_gradient_kernel(const __grid_constant__ BiasGradientArgs args) {
   __shared__ Tile<T> tiles[2];
   const AttentionProblem& p = args.problem;
-  const int64_t across = ceil_div(p.keys, kRows), down = ceil_div(p.queries, kRows),
-                part = blockIdx.x / (across * down);
-  const int64_t start = blockIdx.x % across * kRows, first = blockIdx.x / across % down * kRows;
+  const int64_t key_tiles = ceil_div(p.keys, kRows), query_tiles = ceil_div(p.queries, kRows);
+  const int64_t part = blockIdx.x / (key_tiles * query_tiles);
+  const int64_t start = blockIdx.x % key_tiles * kRows, first = blockIdx.x / key_tiles % query_tiles * kRows;
   const int64_t own_b = part / args.bias_heads, own_head = part % args.bias_heads;
-  Fragment sums[8] = {};
+  Fragment accumulator[8] = {};
   args.for_each_sharer(own_b, own_head, [&](const Sequence& sequence, int64_t head) {
     const int64_t last = lesser<int64_t>(first + kRows, sequence.queries.length) - 1;
     if (last < first || start >= end_of<false>(sequence, last) || start + kRows <= begin_of<false>(sequence, first))
@@ -303,7 +333,7 @@ __global__ void __launch_bounds__(kThreads) bias_gradient_kernel(const __grid_co
     };
     Fragment scores[8] = {}, d_p[8] = {};
     dot_rows(scores, tiles[1], rows(args.q, p.q, false), tiles[0], rows(args.k, p.k, true), p.qk_size, true);
-    to_scores<false>(scores, args, sequence, head, first, start, tiles);
+    to_scores<false>(scores, args, sequence, head, first, start, true, tiles);
     dot_rows(d_p, tiles[1], rows(args.d_o, p.o, false), tiles[0], rows(args.v, p.v, true), p.v_size, true);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -315,7 +345,7 @@ __global__ void __launch_bounds__(kThreads) bias_gradient_kernel(const __grid_co
         if (score == -kInfinity) return;
         const float kept =
             args.dropout.seed != nullptr ? dropout_factor(args.dropout, at, start + lane_column(n, e)) : 1.0F;
-        sums[n][2 * half + e] += exponential(score - lse) * (kept * d_p[n][2 * half + e] - delta);
+        accumulator[n][2 * half + e] += exponential(score - lse) * (kept * d_p[n][2 * half + e] - delta);
       });
     }
   });
@@ -324,38 +354,29 @@ __global__ void __launch_bounds__(kThreads) bias_gradient_kernel(const __grid_co
     for_each_column([&](int n, int e) {
       const int64_t query = first + lane_row(half), key = start + lane_column(n, e);
       if (query >= p.queries || key >= p.keys) return;
-      args.d_bias[args.strides.at(own_b, own_head, query, key)] = sums[n][2 * half + e] * p.bias_scale;
+      args.d_bias[args.strides.at(own_b, own_head, query, key)] = accumulator[n][2 * half + e] * p.bias_scale;
     });
   }
 }
 
 template <class T, Result kResult>
-void launch_attention(Cuda cuda, const Tensors& tensors) {
-  using Own = Shape<T, kResult>;
-  const Own own(tensors);
+void launch_attention(Cuda cuda, const Params& params) {
+  using Own = Tiling<T, kResult>;
+  const Own own(params);
   const Launch shape{blocks_for(own.map.lines() * own.heads * own.chunks * own.tiles), kThreads,
                      (Own::kNeedsDs ? 3 : 2) * sizeof(Tile<T>)};
-  launch(cuda, "attention", attention_kernel<T, kResult>, shape, tensors);
+  launch(cuda, "attention", attention_kernel<T, kResult>, shape, params);
 }
 
 }  // namespace
 
 void run(Cuda cuda, const AttentionArgs& args) {
-  if (is_fp8(args.problem.dtype)) {
-    void* scales = nullptr;
-    check_cuda(cudaGetSymbolAddress(&scales, probability_scales), "attention");
-    AttentionArgs scaled = args;
-    scaled.fp8.probabilities = static_cast<const float*>(scales);
-    return run_cudnn(cuda, scaled);
-  }
-  if (args.cudnn.attention) return run_cudnn(cuda, args);
   const AttentionInputs& inputs = args;
-  const Tensors tensors{{inputs, nullptr, nullptr, nullptr}, args.lse, args.maxima, args.o, args.problem.o};
-  with_float_type(args.problem.dtype, [&]<class T>() { launch_attention<T, Result::kO>(cuda, tensors); });
+  const Params params{{inputs, nullptr, nullptr, nullptr}, args.lse, args.maxima, args.o, args.problem.o};
+  with_float_type(args.problem.dtype, [&]<class T>() { launch_attention<T, Result::kO>(cuda, params); });
 }
 
 void run(Cuda cuda, const AttentionBackwardArgs& args) {
-  if (args.cudnn.attention) return run_cudnn(cuda, args);
   const AttentionProblem& p = args.problem;
   const GradientInputs& inputs = args;
   with_float_type(p.dtype, [&]<class T>() {

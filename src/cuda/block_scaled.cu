@@ -3,10 +3,10 @@
 // The producer's patches, rounded to the compute dtype, are staged in shared memory. For each copy a thread then
 // gathers four runs: the same 16 places in four neighbouring rows of that copy. Eight lanes span a row and a warp 16
 // rows, so a block's amax takes a few shuffles, and a row's codes leave as one 128-byte line.
-#include "cuda/cast.cuh"
-#include "cuda/overlap.cuh"
-#include "cuda/producers.cuh"
-#include "kernels/block_scaled.h"
+#include "contracts/block_scaled.h"
+#include "cuda/common/cast.cuh"
+#include "cuda/common/overlap.cuh"
+#include "cuda/common/producers.cuh"
 
 namespace octavo {
 namespace {
@@ -117,9 +117,10 @@ __device__ __forceinline__ uint32_t largest(const Amaxes& amaxes) {
   return max(max(amaxes[0], amaxes[1]), max(amaxes[2], amaxes[3]));
 }
 
+using WarpAmaxes = uint32_t[kThreads / 32][kLanes];
+
 // The amax of the thread's square. The whole thread block calls this.
-__device__ __forceinline__ uint32_t square_amax(int block, const Amaxes& amaxes) {
-  __shared__ uint32_t by_warp[kThreads / 32][kLanes];
+__device__ __forceinline__ uint32_t square_amax(int block, const Amaxes& amaxes, WarpAmaxes& by_warp) {
   const unsigned warp = threadIdx.x / 32, span = block / kRun;
   uint32_t bits = lanes_max(lanes_max(largest(amaxes), 1, span), kLanes, 32);
   __syncthreads();
@@ -128,6 +129,25 @@ __device__ __forceinline__ uint32_t square_amax(int block, const Amaxes& amaxes)
 #pragma unroll 1
   for (unsigned other = 1; other < span; ++other) bits = max(bits, by_warp[warp ^ other][threadIdx.x % kLanes]);
   return bits;
+}
+
+// An FP32 stage takes all the 64 KiB that a thread block has before compute capability 8.0. So the warps exchange their
+// amaxes through its first words, and then put those back.
+template <class T>
+__device__ __forceinline__ uint32_t square_amax(int block, const Amaxes& amaxes, Stage<T>& stage) {
+  if constexpr (sizeof(T) == 2) {
+    __shared__ WarpAmaxes by_warp;
+    return square_amax(block, amaxes, by_warp);
+  } else {
+    auto& by_warp = reinterpret_cast<WarpAmaxes&>(stage);
+    uint32_t& word = by_warp[threadIdx.x / 32][threadIdx.x % kLanes];
+    const uint32_t staged = word;
+    const uint32_t bits = square_amax(block, amaxes, by_warp);
+    __syncthreads();
+    if (threadIdx.x % 32 < kLanes) word = staged;
+    __syncthreads();
+    return bits;
+  }
 }
 
 // In what follows, (row, column) is where the thread's first run starts in the copy.
@@ -245,7 +265,7 @@ __device__ __forceinline__ void quantize_copy(const BlockArgs& args, const Block
   }
   if (args.measure) return fold_amaxes(copy, row, amaxes);
   if (sink.quantizer.square) {
-    const uint32_t shared = square_amax(sink.quantizer.block(), amaxes);
+    const uint32_t shared = square_amax(sink.quantizer.block(), amaxes, stage);
 #pragma unroll
     for (uint32_t& amax : amaxes) amax = shared;
   }

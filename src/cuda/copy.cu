@@ -1,6 +1,6 @@
-#include "cuda/common.cuh"
+#include "contracts/copy.h"
+#include "cuda/common/common.cuh"
 #include "formats/minifloat.h"
-#include "kernels/copy.h"
 
 namespace octavo {
 namespace {

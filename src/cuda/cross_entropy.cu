@@ -1,7 +1,7 @@
 // Cross entropy. A block takes one row and reads it once per pass. A row starts anywhere, so it is cut at the packs of
 // the whole matrix: up to 7 single elements, then aligned packs, then up to 7 single elements.
-#include "cuda/common.cuh"
-#include "kernels/cross_entropy.h"
+#include "contracts/cross_entropy.h"
+#include "cuda/common/common.cuh"
 
 namespace octavo {
 namespace {

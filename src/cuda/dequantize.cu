@@ -1,6 +1,6 @@
 // Both kernels give a thread eight consecutive values of one row.
-#include "cuda/cast.cuh"
-#include "kernels/dequantize.h"
+#include "contracts/dequantize.h"
+#include "cuda/common/cast.cuh"
 
 namespace octavo {
 namespace {

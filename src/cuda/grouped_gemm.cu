@@ -2,8 +2,8 @@
 //
 // It decodes both factors into shared memory, in the narrowest type that holds them exactly, multiplies one tile of the
 // summed axis, and adds that to its FP32 sums with the block scales.
-#include "cuda/warp_product.cuh"
-#include "kernels/grouped_gemm.h"
+#include "contracts/grouped_gemm.h"
+#include "cuda/common/warp_product.cuh"
 
 namespace octavo {
 namespace {

@@ -3,9 +3,9 @@
 // Each of 16 x 16 threads keeps a square of 8 x 8 values in registers. The threads leave the amaxes of their rows and
 // columns in shared memory, and then each works out the scale of one of the tile's 256 lines. Row-wise codes go
 // straight to memory; column-wise ones are gathered first, so that each column leaves as one 128-byte line.
-#include "cuda/cast.cuh"
-#include "cuda/producers.cuh"
-#include "kernels/grouped_quantize.h"
+#include "contracts/grouped_quantize.h"
+#include "cuda/common/cast.cuh"
+#include "cuda/common/producers.cuh"
 
 namespace octavo {
 namespace {

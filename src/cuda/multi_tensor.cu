@@ -1,8 +1,8 @@
 // Updates and norms of many tensors. A block looks up its tensor in the table among the kernel's parameters.
 #include <algorithm>
 
-#include "cuda/common.cuh"
-#include "kernels/multi_tensor.h"
+#include "contracts/multi_tensor.h"
+#include "cuda/common/common.cuh"
 
 namespace octavo {
 namespace {
@@ -230,13 +230,32 @@ struct Share {
     store(kPart, Codes::encode < kNarrows && kPart >= kFirst > (dtype, values));
   }
 
+  __device__ __forceinline__ float rounded_like_param(float value) const {
+    if (dtype_of(kParam) == DType::kFloat32) return value;
+    return dtype_of(kParam) == DType::kBFloat16 ? __bfloat162float(__float2bfloat16_rn(value))
+                                                : __half2float(__float2half_rn(value));
+  }
+
+  __device__ __forceinline__ void follow_param(const Codes& codes, Values& master) const {
+    Values param;
+    decode<kParam>(codes, param);
+    const float* by = scale_inv(kMaster);
+#pragma unroll
+    for (int i = 0; i < 2 * kQuad; ++i) {
+      const float slack = by != nullptr ? master_slack(master[i], *by) : 0.0F;
+      const float least = rounded_like_param(master[i] - slack), most = rounded_like_param(master[i] + slack);
+      master[i] = followed(master[i], param[i], least, most);
+    }
+  }
+
   __device__ __forceinline__ void step() const {
     const bool has_remainder = kNarrows && has(kMaster) && args.has_remainder();
     const bool reads_param = Update<kRule>::kReadsParam && (!has(kMaster) || has_remainder);
+    const bool follows = has(kMaster) && !has_remainder && args.follow_param && has(kParam);
     // All the loads start before the first is decoded.
     Codes codes[kParts];
     codes[kGradient] = load(kGradient);
-    if (reads_param) codes[kParam] = load(kParam);
+    if (reads_param || follows) codes[kParam] = load(kParam);
     if (has(kMaster)) codes[kMaster] = load(kMaster);
     if (has(kFirst)) codes[kFirst] = load(kFirst);
     if (has(kSecond)) codes[kSecond] = load(kSecond);
@@ -249,6 +268,7 @@ struct Share {
       for (int i = 0; i < 2 * kQuad; ++i) param[i] = join_remainder(param[i], codes[kMaster].template code<2>(i));
     } else if (has(kMaster)) {
       decode<kMaster>(codes[kMaster], param);
+      if (follows) follow_param(codes[kParam], param);
     }
     if (has(kFirst)) decode<kFirst>(codes[kFirst], moment);
     if (has(kSecond)) decode<kSecond>(codes[kSecond], second);
@@ -283,7 +303,7 @@ __global__ void __launch_bounds__(kThreads, kRule == Rule::kAdam && !kPlain ? 3 
     update_kernel(const __grid_constant__ UpdateArgs args) {
   if (args.skips()) return;
   const auto& entry = find_entry(args.entries, args.count, &UpdateArgs::Entry::first_chunk, blockIdx.x);
-  const Update<kRule> update(args);
+  const Update<kRule> update(args, entry);
   uintptr_t addresses = 0;
 #pragma unroll
   for (const void* data : entry.data) addresses |= reinterpret_cast<uintptr_t>(data);

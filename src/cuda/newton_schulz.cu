@@ -1,5 +1,5 @@
-#include "cuda/common.cuh"
-#include "kernels/newton_schulz.h"
+#include "contracts/newton_schulz.h"
+#include "cuda/common/common.cuh"
 
 namespace octavo {
 namespace {

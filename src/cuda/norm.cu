@@ -1,9 +1,9 @@
 // LayerNorm and RMSNorm. threadIdx.x runs along a row in packs of eight, which stay in registers between sweeps.
 #include <bit>
 
-#include "cuda/cast.cuh"
-#include "cuda/overlap.cuh"
-#include "kernels/norm.h"
+#include "contracts/norm.h"
+#include "cuda/common/cast.cuh"
+#include "cuda/common/overlap.cuh"
 
 namespace octavo {
 namespace {

@@ -1,6 +1,6 @@
 // Moves tokens to the rows of their experts and back. A warp takes a token, 1024 columns at a time.
-#include "cuda/common.cuh"
-#include "kernels/permute.h"
+#include "contracts/permute.h"
+#include "cuda/common/common.cuh"
 
 namespace octavo {
 namespace {
@@ -57,7 +57,7 @@ __device__ __forceinline__ void for_each_copy(const Placement& args, int64_t tok
   const int64_t end = (token + 1) * args.slots;
   for (int64_t first = token * args.slots; first < end; first += 32) {
     const int64_t entry = first + threadIdx.x % 32;
-    const int32_t position = entry < end ? args.position(entry) : -1;
+    const int32_t position = entry < end ? args.positions[entry] : -1;
     const float prob = entry < end ? args.prob(entry) : 0.0F;
     for (unsigned lanes = __ballot_sync(kFullWarp, position >= 0); lanes != 0; lanes &= lanes - 1) {
       const int lane = __ffs(lanes) - 1;
@@ -79,8 +79,12 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
       for (int i = 0; i < kPacks * kPack; ++i) sums[i / kPack][i % kPack] += factor * share.packs[i / kPack][i % kPack];
     };
     if (args.residual != nullptr) add(args.residual, token, 1);
-    for_each_copy(args, token, [&](int64_t, int32_t position, float prob) { add(args.from, position, prob); });
-    Share<T>::store(args.to, token, start, args.columns, [&](int p, int j) { return sums[p][j]; });
+    bool lost = false;
+    for_each_copy(args, token, [&](int64_t, int32_t position, float prob) {
+      lost |= args.is_lost(position);
+      if (!args.is_lost(position)) add(args.from, position, prob);
+    });
+    Share<T>::store(args.to, token, start, args.columns, [&](int p, int j) { return lost ? NAN : sums[p][j]; });
   }
 }
 
@@ -93,6 +97,11 @@ __global__ void __launch_bounds__(kThreads) spread_kernel(const __grid_constant_
   }
   __syncwarp();
   for_each_copy(args, token, [&](int64_t entry, int32_t position, float prob) {
+    if (args.is_lost(position)) {
+      if (args.lost != nullptr && threadIdx.x % 32 == 0) *args.lost = 1;
+      if (args.dots != nullptr && threadIdx.x % 32 == 0) args.dots[entry] = NAN;
+      return;
+    }
     float dot = 0;
     for (int64_t start = 0; start < args.columns; start += kSpan) {
       const auto own = Share<T>::load(args.from, token, start, args.columns);

@@ -1,7 +1,7 @@
 // Rotary position embedding. A block takes one token: it computes the position's sines and cosines once, and then
 // each thread moves two runs of kRun channels of a head, chosen so that every channel's partner is among them.
-#include "cuda/common.cuh"
-#include "kernels/rope.h"
+#include "contracts/rope.h"
+#include "cuda/common/common.cuh"
 
 namespace octavo {
 namespace {

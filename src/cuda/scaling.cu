@@ -1,6 +1,6 @@
 // The update of delayed scaling. Block (slot, state) shifts that slot's history, a chunk at a time, and sets its scale.
-#include "cuda/common.cuh"
-#include "kernels/scaling.h"
+#include "contracts/scaling.h"
+#include "cuda/common/common.cuh"
 
 namespace octavo {
 namespace {

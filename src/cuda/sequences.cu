@@ -1,6 +1,7 @@
 // The light kernels on sequences and on attention's rows. Most give a warp to each item.
-#include "cuda/items.cuh"
-#include "kernels/attention_rows.h"
+#include "contracts/attention_rows.h"
+#include "contracts/cudnn_attention.h"
+#include "cuda/common/items.cuh"
 
 namespace octavo {
 namespace {
@@ -23,6 +24,11 @@ __global__ void __launch_bounds__(kThreads) padding_kernel(const __grid_constant
     const int64_t position = first + threadIdx.x;
     bad |= position < args.length && args.follows_padding(blockIdx.x, position);
     length += __syncthreads_count(position < args.length && args.is_token(blockIdx.x, position));
+  }
+  if (length == 0 && args.needs_a_token) {
+    bool has_token = false;
+    for (int64_t b = threadIdx.x; b < args.batch; b += kThreads) has_token |= args.is_token(b, 0);
+    bad |= __syncthreads_or(has_token) == 0;
   }
   bad = __syncthreads_or(bad) != 0;
   if (threadIdx.x == 0) args.spans[blockIdx.x] = bad ? Span::bad() : Span{0, length};
@@ -67,8 +73,10 @@ void run(Cuda cuda, const MeasureArgs& args) {
 
 void run(Cuda cuda, const TokenAnglesArgs& args) { apply_to_items(cuda, "token_angles", args); }
 void run(Cuda cuda, const DropPathArgs& args) { apply_to_items(cuda, "drop_path", args); }
+void run(Cuda cuda, const CopyHeadsArgs& args) { apply_to_items(cuda, "copy_heads", args); }
 void run(Cuda cuda, const FillPaddingArgs& args) { apply_to_items(cuda, "fill_padding", args); }
 void run(Cuda cuda, const SinkArgs& args) { apply_to_items(cuda, "sink", args); }
+void run(Cuda cuda, const CudnnSeedArgs& args) { apply_to_items(cuda, "cudnn_seed", args); }
 void run(Cuda cuda, const CudnnSequencesArgs& args) { apply_to_items(cuda, "cudnn_sequences", args); }
 
 void run(Cuda cuda, const DeltasArgs& args) {

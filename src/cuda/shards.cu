@@ -1,6 +1,6 @@
 // The light kernels between collectives.
-#include "cuda/items.cuh"
-#include "kernels/shards.h"
+#include "contracts/shards.h"
+#include "cuda/common/items.cuh"
 
 namespace octavo {
 namespace {

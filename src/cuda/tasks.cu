@@ -1,7 +1,7 @@
-// Runs the jobs of kernels/tasks.h, with a thread or a warp for each task.
-#include "cuda/common.cuh"
-#include "kernels/grouped_quantize.h"
-#include "kernels/routing.h"
+// Runs the jobs of contracts/tasks.h, with a thread or a warp for each task.
+#include "contracts/grouped_quantize.h"
+#include "contracts/routing.h"
+#include "cuda/common/common.cuh"
 
 namespace octavo {
 namespace {
@@ -30,7 +30,7 @@ void run(Cuda cuda, const Args& args) {
 }
 
 template void run(Cuda, const LayOutGroupsArgs&);
-template void run(Cuda, const ClearSpareArgs&);
+template void run(Cuda, const FillRowsArgs&);
 template void run(Cuda, const SumGroupsArgs&);
 template void run(Cuda, const ListAddressesArgs&);
 template void run(Cuda, const GroupedDecodeArgs&);

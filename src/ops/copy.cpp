@@ -1,6 +1,6 @@
 #include "ops/copy.h"
 
-#include "kernels/copy.h"
+#include "contracts/copy.h"
 
 namespace octavo {
 

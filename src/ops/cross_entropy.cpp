@@ -1,6 +1,6 @@
 #include "ops/cross_entropy.h"
 
-#include "kernels/shards.h"
+#include "contracts/shards.h"
 
 namespace octavo {
 

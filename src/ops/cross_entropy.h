@@ -1,8 +1,8 @@
 // Cross entropy of logits that may come a part at a time. Each part is a dense matrix that starts at 16 bytes.
 #pragma once
 
-#include "kernels/cross_entropy.h"
-#include "ops/collectives.h"
+#include "contracts/cross_entropy.h"
+#include "ops/comm/collectives.h"
 
 namespace octavo {
 

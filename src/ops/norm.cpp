@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/norm.h"
+#include "contracts/norm.h"
 
 namespace octavo {
 namespace {

@@ -1,7 +1,7 @@
 // LayerNorm and RMSNorm, with plain or quantized output.
 #pragma once
 
-#include "ops/produce.h"
+#include "ops/quantize/produce.h"
 
 namespace octavo {
 

@@ -1,8 +1,9 @@
 #include "ops/routing.h"
 
-#include "kernels/permute.h"
+#include "contracts/permute.h"
 #include "ops/copy.h"
-#include "ops/produce.h"
+#include "ops/gemm/groups.h"
+#include "ops/quantize/produce.h"
 
 namespace octavo {
 namespace {
@@ -118,7 +119,10 @@ Tensor spread(Builder& builder, const Tensor& tokens, const Tensor& positions, c
   clear(builder, result);
   auto kernel = placed<SpreadArgs>(tokens, positions, probs, rows);
   kernel.write(kernel->to, result);
+  const Tensor lost = builder.zeros(DType::kInt32, {1});
+  kernel.write(kernel->lost, lost);
   kernel.record(builder, "spread");
+  mark_invalid(builder, lost, result);
   return result;
 }
 

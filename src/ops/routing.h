@@ -1,7 +1,7 @@
 // Routing tokens to experts: the choice, its order, the moves there and back, and the loss that balances it.
 #pragma once
 
-#include "kernels/routing.h"
+#include "contracts/routing.h"
 #include "plan/builder.h"
 
 namespace octavo {
@@ -32,7 +32,7 @@ Tensor balance_loss(Builder& builder, const Tensor& scores, const Tensor& counts
 Tensor balance_loss_backward(Builder& builder, const Tensor& d_loss, const Tensor& counts, double factor);
 
 // In these the positions and the FP32 probs, which may be absent, are [tokens, slots].
-// A matrix of `rows` with the tokens' copies, and zeros where there is none.
+// A matrix of `rows` with the tokens' copies, and zeros where there is none. A position past them makes it all NaN.
 Tensor spread(Builder& builder, const Tensor& tokens, const Tensor& positions, const Tensor& probs, int64_t rows);
 // The sum of each token's copies, plus the residual if there is one.
 Tensor merge(Builder& builder, const Tensor& rows, const Tensor& positions, const Tensor& probs,

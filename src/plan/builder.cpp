@@ -4,7 +4,7 @@
 #include <limits>
 #include <numeric>
 
-#include "kernels/copy.h"
+#include "contracts/copy.h"
 #include "runtime/error.h"
 
 namespace octavo {

@@ -19,6 +19,7 @@ class Options {
   explicit Options(std::string_view list);
 
   [[nodiscard]] bool has(const std::string& key) const { return entries_.contains(key); }
+  std::string word(const std::string& key) { return *take(key, false); }
   bool flag(const std::string& key, bool fallback = false);
   int64_t integer(const std::string& key, int64_t least, int64_t most, std::optional<int64_t> fallback = {});
   double real(const std::string& key, double least, double most, std::optional<double> fallback = {});

@@ -15,6 +15,18 @@ run(${CMAKE_COMMAND} -S ${SOURCE}/examples/cpp -B ${work}/cpp -G ${GENERATOR} -D
 run(${CMAKE_COMMAND} --build ${work}/cpp)
 run(${work}/cpp/linear)
 
+# The CUDA example is built wherever the library has CUDA, and run where there is a GPU.
+if(NVCC)
+  run(${CMAKE_COMMAND} -S ${SOURCE}/examples/cuda -B ${work}/cuda -G ${GENERATOR} -DCMAKE_MAKE_PROGRAM=${MAKE}
+      -DCMAKE_PREFIX_PATH=${prefix} -DCMAKE_CXX_COMPILER=${CXX} -DCMAKE_CUDA_COMPILER=${NVCC}
+      -DCMAKE_CUDA_HOST_COMPILER=${CXX})
+  run(${CMAKE_COMMAND} --build ${work}/cuda)
+  execute_process(COMMAND nvidia-smi --list-gpus RESULT_VARIABLE no_gpu OUTPUT_QUIET ERROR_QUIET)
+  if(no_gpu EQUAL 0)
+    run(${work}/cuda/layer)
+  endif()
+endif()
+
 find_program(pkg_config NAMES pkg-config pkgconf REQUIRED)
 set(ENV{PKG_CONFIG_PATH} ${prefix}/${LIBDIR}/pkgconfig)
 execute_process(COMMAND ${pkg_config} --cflags --libs octavo OUTPUT_VARIABLE flags COMMAND_ERROR_IS_FATAL ANY)

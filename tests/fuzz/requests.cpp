@@ -1,6 +1,7 @@
 #include "requests.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace octavo::fuzz {
 namespace {
@@ -59,6 +60,7 @@ class Generator {
             {"unpermute", &Generator::permute},
             {"router", &Generator::grouped},
             {"moe", &Generator::grouped},
+            {"sequential", &Generator::sequential},
             {"linear", &Generator::linear},
             {"mlp", &Generator::mlp},
             {"multihead_attention", &Generator::layer},
@@ -146,15 +148,16 @@ class Generator {
   void norm(const std::string& prefix, int64_t width) {
     operand(prefix + "gamma", {width});
     if (maybe()) operand(prefix + "beta", {width});
-    option(prefix + "normalization", {"LayerNorm", "RMSNorm"});
+    option(prefix + "normalization", {"LayerNorm", "RMSNorm", "LayerNorm", "RMSNorm", "L2Normalization"});
     if (rarely()) option(prefix + "eps", {"0", "3e38"});
     flags(prefix, {"zero_centered_gamma"});
   }
 
   // How many features go in for each that comes out.
-  int64_t activation() {
+  int64_t activation(const std::string& prefix = "") {
     const bool gated = maybe();
-    option("activation", gated ? Words{"swiglu", "geglu", "clamped_swiglu", "glu"} : Words{"gelu", "relu", "srelu"});
+    option(prefix + "activation",
+           gated ? Words{"swiglu", "geglu", "clamped_swiglu", "glu"} : Words{"gelu", "relu", "srelu"});
     return gated ? 2 : 1;
   }
 
@@ -254,6 +257,7 @@ class Generator {
     const std::string rule = request_.options["rule"] = pick({"adam", "sgd", "momentum", "scale"});
     const bool adam = rule == "adam", descends = adam || rule == "sgd";
     if (descends) option("lr", {"0.1", "0"});
+    if (descends) flags("", {"follow_param"});
     if (adam) add("step", kInt32, {1});
     if (!adam && rule != "scale") option("momentum", {"0.9"});
     for (size_t number = pick({1, 2, 5}); number-- > 0;) {
@@ -266,6 +270,7 @@ class Generator {
       part("gradient", dtype_), part("param", dtype_);
       if (descends && maybe()) part("master", pick({kFloat32, kBFloat16}));
       if (rule != "scale") part("first", pick({kFloat32, kBFloat16}));
+      if (adam && rarely()) add("missed." + std::to_string(number), kInt32, {1});
       if (adam) part("second", pick({kFloat16, kUInt8}), true);
     }
   }
@@ -483,6 +488,82 @@ class Generator {
     if (rarely()) norm("output.", width);
     rate("hidden_dropout");
     rate("drop_path");
+  }
+
+  void sequential() {
+    const int64_t length = size();
+    int64_t width = size(), count = 0;
+    layout();
+    const Sizes lines = sequences(length);
+    operand("x", joined(lines, {width}));
+    recipe();
+    const std::string description = blocks(lines, width, count, 0);
+    request_.options["blocks"] = rarely() ? any_name() : description;
+  }
+
+  // Blocks for an input of `width` features, which becomes that of their result. `count` numbers their names.
+  std::string blocks(const Sizes& lines, int64_t& width, int64_t& count, int depth) {
+    std::string description;
+    for (size_t left = below(5); left-- > 0;) {
+      description += (description.empty() ? "" : ",") + block(lines, width, count, depth);
+    }
+    return description;
+  }
+
+  // Blocks that end as wide as they began.
+  std::string branch(const Sizes& lines, int64_t width, int64_t& count, int depth) {
+    int64_t inner = width;
+    std::string description = blocks(lines, inner, count, depth + 1);
+    if (inner == width) return description;
+    const std::string name = "b" + std::to_string(count++);
+    weights(name + ".", width, inner);
+    return description + ",linear:" + name;
+  }
+
+  std::string block(const Sizes& lines, int64_t& width, int64_t& count, int depth) {
+    const std::string name = "b" + std::to_string(count++), prefix = name + ".";
+    switch (below(depth < 3 ? 11 : 9)) {
+      case 0:
+        norm(prefix, width);
+        return "norm:" + name;
+      case 1: {
+        const int64_t in = std::exchange(width, size());
+        weights(prefix, width, in);
+        return "linear:" + name;
+      }
+      case 2:
+        width /= activation(prefix);
+        flags(prefix, {"save_hidden_in_fp8"});
+        return "activation:" + name;
+      case 3: {
+        const int64_t heads = few(), head_size = size(), in = std::exchange(width, times(heads, head_size));
+        weights(prefix + "qkv.", times(3, width), in);
+        option(prefix + "heads", heads);
+        option(prefix + "head_size", head_size);
+        lengths(prefix, "_q", lines[0]);
+        return "linear:" + prefix + "qkv,attention:" + name;
+      }
+      case 4:
+        option(name, {"0.25", "1", "0"});
+        return "dropout:" + name;
+      case 5:
+        rate(prefix + "drop_path");
+        return "drop_path:" + name;
+      case 6:
+        operand(prefix + "bias", {width});
+        return "bias:" + name;
+      case 7:
+        operand(prefix + "residual", joined(lines, {width}));
+        return "add:" + name;
+      case 8:
+        return "output:" + name;
+      case 9:
+        return pick<std::string>({"residual(", "clear_padding("}) + branch(lines, width, count, depth) + ")";
+      default: {
+        const std::string first = branch(lines, width, count, depth);
+        return "sum(" + first + "|" + branch(lines, width, count, depth) + ")";
+      }
+    }
   }
 
   void damage() {

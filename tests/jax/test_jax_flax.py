@@ -170,6 +170,53 @@ def test_decoding_matches_the_whole_pass(device, fields):
         assert np.isnan(decode(cache, X[:, :2])[1]).all()
 
 
+@pytest.mark.parametrize("by_ids", [False, True], ids=["seqlens", "segment_ids"])
+def test_decoding_applies_the_lengths_of_the_whole_sequences(device, by_ids):
+    module, lengths = layer(), np.array([6, 3])
+    padded = np.arange(6) >= lengths[:, None]
+    given = SequenceDescriptor.from_seqlens(lengths)
+    if by_ids:
+        given = SequenceDescriptor.from_segment_ids_and_pos(np.int32(~padded))
+    params = parameters(module, X)
+    cache = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), described(module, X, decode=True)["cache"])
+
+    @jax.jit
+    def decode(cache, x, given):
+        y, changed = module.apply({"params": params, "cache": cache}, x, None, given, decode=True, mutable="cache")
+        return changed["cache"], y
+
+    parts = []
+    for x in np.split(np.where(padded[..., None], np.nan, X), 3, 1):
+        cache, y = decode(cache, x, given)
+        parts.append(y)
+    hidden = plain.future(6) | padded[:, None, None] | padded[:, None, :, None]
+    assert_close(np.concatenate(parts, 1), plain.layer(params, np.where(padded[..., None], 0, X), 8, hidden=hidden))
+    with pytest.raises(ValueError, match="one array with decode"):
+        decode(cache, X[:, :2], SequenceDescriptor.from_seqlens((np.array([2, 2]), lengths)))
+
+
+@pytest.mark.parametrize("fields", [{"num_gqa_groups": 2}, {"fuse_qkv_params": False}], ids=["grouped", "unfused"])
+def test_an_array_that_is_traced_twice_still_attends_to_itself(device, fields):
+    module = layers.MultiHeadAttention(8, 4, **fields)
+    params, other = parameters(module, X, X), normal(*X.shape, seed=1)
+
+    @jax.jit
+    def attend(params, x, memory):
+        return module.apply({"params": params}, x, memory)[0]
+
+    def reference(params, x, memory=None):
+        return plain.multihead(params, x, 8, memory, hidden=plain.future(6))
+
+    assert_matches(lambda params, x: attend(params, x, x), reference, params, X)
+    assert_matches(attend, reference, params, X, other)
+
+
+def test_fused_parameters_need_the_array_itself():
+    module = layers.MultiHeadAttention(8, 4)
+    with pytest.raises(ValueError, match="pass it in once"):
+        jax.jit(module.apply)({"params": parameters(module, X, X)}, X, X)
+
+
 @pytest.mark.parametrize("dims", [(), (1,)], ids=["fused", "shared"])
 def test_dropout_masks_are_the_same_in_both_passes(device, dims):
     """With zero kernels the layer adds dropout(bias) twice, so the biases' gradients count what was kept."""

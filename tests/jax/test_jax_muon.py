@@ -1,6 +1,7 @@
 """Orthogonalization and Muon, against the singular value decomposition."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -9,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import octavo.jax as te
-from octavo.jax.optax import muon
+from octavo.jax.optax import kernel_axes, muon, scale_by_muon
 from plain import assert_close, normal
 
 SIMPLE = 3.4445, -4.7750, 2.0315
@@ -61,3 +62,98 @@ def test_muon_over_two_steps(device):
     }
     steps = {name: -0.1 * (step + 0.5 * weights[name]) for name, step in steps.items()}
     assert_close(updates, steps | {"wi_bias": -second["wi_bias"]}, BOUND)
+
+
+def first_step(rule, tree):
+    return jax.jit(rule.update)(tree, rule.init(tree), tree)[0]
+
+
+@pytest.mark.parametrize(
+    ("module", "kernel", "bias", "matrices"),
+    [
+        ("query", (12, 2, 4), None, (12, 8)),
+        ("query", (3, 12, 2, 4), None, (3, 12, 8)),
+        ("out", (2, 6, 12), None, (12, 12)),
+        ("DenseGeneral_0", (12, 2, 4), (2, 4), (12, 8)),
+        ("DenseGeneral_0", (2, 4, 12), (12,), (8, 12)),
+        ("Conv_0", (3, 4, 8), None, (12, 8)),
+        ("stem", (3, 3, 2, 8), None, (18, 8)),
+        ("patches", (4, 4, 3, 8), (8,), (48, 8)),
+        ("Conv_0", (2, 3, 4, 8), (2, 8), (2, 12, 8)),
+        ("layers", (3, 8, 12), (3, 12), (3, 8, 12)),
+        ("Dense_0", (3, 8, 12), None, (3, 8, 12)),
+        ("experts", (3, 8, 12), None, (3, 8, 12)),
+        ("experts", (2, 4, 8, 12), None, (2, 4, 8, 12)),
+    ],
+)
+def test_a_kernel_steps_as_its_true_matrices(cpu, module, kernel, bias, matrices):
+    tree = {module: {"kernel": normal(*kernel)} | ({"bias": normal(*bias)} if bias else {})}
+    step = first_step(muon(1.0, 0.0, accurate=True), tree)[module]["kernel"]
+    gain = max(1, matrices[-1] / matrices[-2]) ** 0.5
+    assert_close(step, -gain * expected(tree[module]["kernel"].reshape(matrices)).reshape(kernel), BOUND)
+
+
+@pytest.mark.parametrize(
+    ("module", "shape"),
+    [("mix", (12, 2, 4)), ("stem", (3, 4, 8)), ("out", (4, 8, 8)), ("patches", (4, 4, 8, 8)), ("qkv", (12, 3, 4, 8))],
+)
+def test_a_kernel_in_doubt_is_refused_until_its_axes_are_named(cpu, module, shape):
+    tree = {module: {"kernel": normal(*shape)}}
+    with pytest.raises(ValueError, match=f"{module}/kernel of shape .* pass matrix_axes"):
+        muon().init(tree)
+    step = first_step(scale_by_muon(matrix_axes=lambda path, x: (range(1, x.ndim), 0), accurate=True), tree)
+    matrix = tree[module]["kernel"].reshape(shape[0], -1)
+    gain = max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5
+    assert_close(step[module]["kernel"], gain * expected(matrix).reshape(shape), BOUND)
+
+
+def test_the_parameters_beside_a_kernel_tell_a_stack_from_a_window(cpu):
+    kernel = normal(3, 8, 8)
+    tree = {"body": {"mixer": {"kernel": kernel}, "norm": {"scale": normal(3, 8)}}, "final": {"scale": normal(8)}}
+    step = first_step(muon(1.0, 0.0, accurate=True), tree)["body"]["mixer"]["kernel"]
+    assert_close(step, -expected(kernel), BOUND)
+    for beside in {"scale": normal(8)}, {"kernel": kernel}:
+        with pytest.raises(ValueError, match="a convolution's kernel"):
+            muon().init({"body": {"mixer": {"kernel": kernel}, "next": beside}})
+
+
+def test_a_scanned_layers_kernels_are_stacks_by_their_names():
+    for path in ("attention", "out", "kernel"), ("attention", "query", "kernel"), ("mlp", "wo_kernel"):
+        assert kernel_axes(path, np.zeros((3, 8, 8))) == (-2, -1)
+
+
+def test_a_shard_inside_shard_map_is_refused(cpu):
+    mesh, tree = Mesh(np.array(jax.devices("cpu")), ("a",)), {"kernel": normal(8, 16)}
+    step = jax.shard_map(lambda tree: first_step(muon(), tree), mesh=mesh, in_specs=P("a"), out_specs=P("a"))
+    with pytest.raises(ValueError, match="only a part of its matrix"):
+        jax.eval_shape(step, tree)
+
+
+WRAPPERS = {
+    "apply_if_finite": lambda make: optax.apply_if_finite(make(), 3),
+    "inject_hyperparams": lambda make: optax.apply_if_finite(optax.inject_hyperparams(make)(), 3),
+    "MultiSteps": lambda make: optax.MultiSteps(make(), 1, should_skip_update_fn=optax.skip_not_finite),
+    "chain": lambda make: optax.chain(optax.clip_by_global_norm(1.0), make()),
+    "masked": lambda make: optax.masked(make(), {"kernel": True, "bias": False}),
+    "multi_transform": lambda make: optax.multi_transform({0: make(), 1: optax.sgd(1.0)}, {"kernel": 0, "bias": 1}),
+}
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_wrappers_of_optax_take_muon(cpu, wrapper, dtype):
+    tree = {"kernel": jnp.asarray(normal(12, 8), dtype), "bias": jnp.ones(8, dtype)}
+    step = first_step(WRAPPERS[wrapper](muon), tree)
+    kernel = np.float32(tree["kernel"])
+    assert {each.dtype for each in step.values()} == {jnp.dtype(dtype)}
+    assert_close(np.float32(step["kernel"]), -1e-3 * (expected(kernel) + 0.1 * kernel), 0.02)
+
+
+def test_injected_settings_take_effect_or_are_refused(cpu):
+    tree, later = {"kernel": normal(12, 8)}, {"kernel": normal(12, 8, seed=1)}
+    rule = optax.inject_hyperparams(scale_by_muon)(momentum=0.9, accurate=True)
+    state = rule.update(tree, rule.init(tree))[1]
+    state.hyperparams["momentum"] = jnp.zeros(())
+    assert_close(jax.jit(rule.update)(later, state)[0]["kernel"], expected(later["kernel"]), BOUND)
+    with pytest.raises(TypeError, match=r"ns_steps .* static_args"):
+        first_step(optax.inject_hyperparams(muon)(ns_steps=3), tree)

@@ -1,20 +1,17 @@
 """Runs every case on each back end present, from a fixed seed and on poisoned memory."""
 
-import os
-
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from octavo import _core, limit_capability
-from octavo.pytorch import _native
+from octavo.pytorch._bridge import native
 
-pytest.register_assert_rewrite("checks")
+pytest.register_assert_rewrite("support")
 
-# A pass is launched step by step at first in any case, so this covers both ways.
-os.environ.setdefault("OCTAVO_REPLAY", "1")
+from support import schema  # noqa: E402
 
-if torch.__version__ < (2, 10):  # later ones take this from fullgraph=True
+if torch.__version__ < (2, 10):  # as docs/install.md tells their users; later ones take it from fullgraph=True
     torch._dynamo.config.capture_dynamic_output_shape_ops = True
 
 settings.register_profile(
@@ -55,12 +52,26 @@ def poisoned(monkeypatch):
         tensor.untyped_storage().fill_(0xFF)
         return tensor
 
-    monkeypatch.setattr(_native, "allocate", allocate)
+    monkeypatch.setattr(native, "allocate", allocate)
+
+
+@pytest.fixture(autouse=True)
+def plans_fit_the_schema(monkeypatch):
+    """Whatever the core accepts and gives anywhere in the suite, the C API must also list."""
+    plan = _core.plan
+
+    def checked_plan(op, options, names, *arguments):
+        made = plan(op, options, names, *arguments)
+        outputs = [port[0] for port in _core.ports(made, native.FORWARD) if port[1] == native.OUTPUT]
+        assert schema.unlisted_names(op, options, names, outputs) == [], f"src/catalog/schema.cpp lacks these for {op}"
+        return made
+
+    monkeypatch.setattr(_core, "plan", checked_plan)
 
 
 @pytest.fixture(autouse=True)
 def own_kernels_only(request, monkeypatch):
-    """compute-sanitizer's racecheck crashes in cuBLASLt's FP8 kernels. Planning tries the block-scaled one out."""
+    """compute-sanitizer's racecheck crashes in cuBLASLt's FP8 kernels. Planning tries some of them out."""
     if not request.config.getoption("racecheck"):
         return
     if hasattr(request.module, "ranks"):
@@ -68,9 +79,9 @@ def own_kernels_only(request, monkeypatch):
     plan = _core.plan
 
     def plan_or_skip(op, options, *arguments):
-        multiplies = op in ("gemm", "linear", "mlp", "multihead_attention", "transformer_layer")
-        if multiplies and "scheme=block" in options and "prefer=octavo" not in options:
-            pytest.skip("plans a block-scaled GEMM")
+        multiplies = op == "gemm" or "linear" in f"{op} {options}"
+        if multiplies and ("scheme=block" in options or "scheme=row" in options) and "prefer=octavo" not in options:
+            pytest.skip("plans a GEMM with block or row scales")
         made = plan(op, options, *arguments)
         if any(step[1].startswith(("cublaslt", "cudnn")) for pass_ in (0, 1) for step in _core.steps(made, pass_)):
             pytest.skip("runs a library's kernel")

@@ -8,7 +8,6 @@ from typing import Any
 
 import octavo.pytorch as _octavo
 from octavo.pytorch import (
-    _autocast,
     check_fp8_block_scaling_support,
     check_fp8_support,
     check_mxfp8_support,
@@ -16,6 +15,7 @@ from octavo.pytorch import (
     fp8_model_init,
     quantized_model_init,
 )
+from octavo.pytorch._shim import autocast_state
 from transformer_engine.common.recipe import Float8CurrentScaling, Recipe
 
 __all__ = [
@@ -84,12 +84,12 @@ class FP8GlobalStateManager:
 
     @staticmethod
     def is_fp8_enabled() -> bool:
-        scope = _autocast.local.scope
-        return scope is not None and scope.settings is not None and "calibrate=1" not in scope.settings.options
+        scope = autocast_state.scope
+        return scope is not None and scope.settings is not None and not scope.settings.recipe.calibrate
 
     @staticmethod
     def is_fp8_calibration() -> bool:
-        scope = _autocast.local.scope
+        scope = autocast_state.scope
         return scope is not None and scope.calibrating
 
     @staticmethod

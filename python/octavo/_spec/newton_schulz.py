@@ -1,10 +1,11 @@
-"""The coefficients of Newton-Schulz, and the options of the op `orthogonalize`, for every front end."""
+"""The coefficients of Newton-Schulz, and the spec of an iteration from a user's arguments."""
 
 import math
 import numbers
 from collections.abc import Sequence
 
 from octavo import _checks
+from octavo._spec.optimizers import Orthogonalize
 
 Coefficients = str | Sequence[Sequence[float]] | None
 
@@ -53,18 +54,18 @@ def _is_triple(values: object) -> bool:
     return sized and all(isinstance(value, numbers.Real) and math.isfinite(value) for value in values)  # type: ignore[attr-defined]
 
 
-def options(
+def iteration(
     owner: object, steps: int, coefficients: Coefficients, safety: float = 1, accurate: bool = False, eps: float = 0
-) -> str:
+) -> Orthogonalize:
     _checks.require(_checks.size(owner, "the number of steps", steps) < 100, owner, "the steps", "under 100", steps)
     _checks.require(1 <= safety <= 2, owner, "safety", "a number from 1 to 2", safety)
     _checks.require(0 <= eps < math.inf, owner, "eps", "a number of at least 0", eps)
-    common = f"steps={steps} safety={float(safety)} accurate={bool(accurate):d} eps={float(eps)}"
+    common = Orthogonalize(int(steps), float(safety), bool(accurate), float(eps))
     if coefficients is None:
         return common
     if isinstance(coefficients, str):
-        return f"{common} coefficients={_checks.one_of(owner, 'coefficients', coefficients, _SETS)}"
+        return common._replace(coefficients=_checks.one_of(owner, "coefficients", coefficients, _SETS))
     fits = isinstance(coefficients, Sequence) and len(coefficients) == steps and all(map(_is_triple, coefficients))
     _checks.require(fits, owner, "coefficients", f"a name, or {steps} triples of numbers", coefficients)
-    given = (f"a.{i}={float(a)} b.{i}={float(b)} c.{i}={float(c)}" for i, (a, b, c) in enumerate(coefficients))
-    return " ".join([common, *given])
+    a, b, c = (tuple(map(float, column)) for column in zip(*coefficients, strict=True))
+    return common._replace(a=a, b=b, c=c)

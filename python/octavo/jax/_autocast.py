@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from octavo import _checks
+from octavo._spec.settings import Settings
 from octavo.jax import _jaxlib
-from octavo.recipe import Float8CurrentScaling, Recipe, _Settings
+from octavo.recipe import Float8CurrentScaling, Recipe
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class MeshResource:
 
 
 class Scope(NamedTuple):
-    settings: _Settings | None = None
+    settings: Settings | None = None
     resource: MeshResource | None = None
 
 
@@ -42,30 +43,31 @@ _OUTSIDE = Scope()
 scope = ContextVar("octavo.jax.autocast", default=_OUTSIDE)
 
 
-def settings_of(owner: str, recipe: Recipe) -> _Settings:
+def settings_of(owner: str, recipe: Recipe) -> Settings:
     if not isinstance(recipe, Recipe):
         raise TypeError(f"{owner}: recipe must be one of the recipes in octavo.recipe, got {recipe!r}")
     _checks.not_yet(owner, reduce_amax=not getattr(recipe, "reduce_amax", True))
     return recipe._settings()
 
 
-def _identity(settings: _Settings | None) -> Hashable:
+def _identity(settings: Settings | None) -> Hashable:
     """Equal for equal recipes, which settings with functions of their own are not."""
     if settings is None or settings.history is None or settings.history.custom is None:
         return settings
     recipe = settings.history.custom.recipe
-    return settings.options, settings.history.length, recipe.amax_compute_algo, recipe.scaling_factor_compute_algo
+    return settings.recipe, settings.history.length, recipe.amax_compute_algo, recipe.scaling_factor_compute_algo
 
 
 @contextlib.contextmanager
 def autocast(
-    enabled: bool = False, recipe: Recipe | None = None, mesh_resource: MeshResource | None = None
+    enabled: bool | None = None, recipe: Recipe | None = None, mesh_resource: MeshResource | None = None
 ) -> Iterator[None]:
     """Quantizes the GEMMs that are traced inside, by default with current scaling.
 
-    It may stand inside or outside `jit`, which traces again for another recipe. Without `mesh_resource`, that of the
-    enclosing `autocast` holds.
+    By default it is enabled if there is a `recipe`. It may stand inside or outside `jit`, which traces again for
+    another recipe. Without `mesh_resource`, that of the enclosing `autocast` holds.
     """
+    enabled = recipe is not None if enabled is None else enabled
     _checks.require(isinstance(enabled, bool), "autocast", "enabled", "True or False", enabled)
     valid = mesh_resource is None or isinstance(mesh_resource, MeshResource)
     _checks.require(valid, "autocast", "mesh_resource", "a MeshResource", mesh_resource)
@@ -80,7 +82,7 @@ def autocast(
 
 
 def fp8_autocast(
-    enabled: bool = False, fp8_recipe: Recipe | None = None, mesh_resource: MeshResource | None = None
+    enabled: bool | None = None, fp8_recipe: Recipe | None = None, mesh_resource: MeshResource | None = None
 ) -> contextlib.AbstractContextManager[None]:
     """The older name of `autocast`."""
     return autocast(enabled, fp8_recipe, mesh_resource)

@@ -12,12 +12,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from octavo import _checks
+from octavo._spec import blocks
+from octavo._spec.blocks import NORMALIZATIONS, within
+from octavo._spec.layers import Branch
+from octavo._spec.ops import Sequential
 from octavo.jax import _scaling
 from octavo.jax._placement import BATCH, SEQUENCE_TP, W_FSDP, W_TP, Axes, Names, Placement, without
 from octavo.jax._quantizers import QuantizerSet
 from octavo.jax._request import Local, Output, Request
 
-_NORMALIZATIONS = {"layernorm": "LayerNorm", "rmsnorm": "RMSNorm"}
+_NORMALIZATIONS = {name.lower(): name for name in NORMALIZATIONS}
 _CURVES = {"gelu": "geglu", "silu": "swiglu", "relu": "reglu", "qgelu": "qgeglu", "srelu": "sreglu"}
 _SPELLINGS = {"quick_gelu": "qgelu", "squared_relu": "srelu", "swish": "silu"}
 _ACTIVATIONS: dict[tuple[str, ...], str] = {
@@ -35,24 +39,25 @@ class Norm(NamedTuple):
     zero_centered_gamma: bool
     epsilon: float
 
-    def add_to(self, request: Request, prefix: str = "") -> None:
-        kind = _checks.one_of(request.op.name, "the norm's type", self.kind.lower().replace("_", ""), _NORMALIZATIONS)
+    def describe(self, name: str = "") -> blocks.Norm:
+        kind = _checks.one_of("norm", "the norm's type", self.kind.lower().replace("_", ""), _NORMALIZATIONS)
         _checks.require(kind == "layernorm" or self.beta is None, "rmsnorm", "beta", "None", self.beta)
-        request.add(prefix + "gamma", self.gamma)
-        request.add(prefix + "beta", self.beta)
-        request.add_options(prefix, normalization=_NORMALIZATIONS[kind], eps=float(self.epsilon))
-        request.add_options(prefix, zero_centered_gamma=bool(self.zero_centered_gamma))
+        return blocks.Norm(name, _NORMALIZATIONS[kind], float(self.epsilon), bool(self.zero_centered_gamma))
+
+    def add_to(self, request: Request, name: str = "") -> None:
+        request.add(within(name, "gamma"), self.gamma)
+        request.add(within(name, "beta"), self.beta)
 
 
 class Activation(NamedTuple):
     names: Sequence[str]
     parameters: Mapping[str, float] | None = None
 
-    def add_to(self, request: Request) -> None:
+    def describe(self) -> blocks.Activation:
         names = tuple(_SPELLINGS.get(name, name) for name in self.names)
         _checks.require(names in _ACTIVATIONS, "activation", "the type", f"one of {list(_ACTIVATIONS)}", self.names)
-        request.add_options(activation=_ACTIVATIONS[names])
-        request.add_options(**{name: float(value) for name, value in (self.parameters or {}).items()})
+        blocks.check_activation("activation", _ACTIVATIONS[names], self.parameters)
+        return blocks.activation_block(_ACTIVATIONS[names], self.parameters)
 
 
 class Tokens(NamedTuple):
@@ -60,6 +65,10 @@ class Tokens(NamedTuple):
 
     sequence_first: bool = False
     axes: Axes = None
+
+    @property
+    def layout(self) -> str:
+        return "sbhd" if self.sequence_first else "bshd"
 
     def split(self, placement: Placement, x: Array, features: int = 1) -> list[Names]:
         return placement.tokens(x, x.ndim - features, self.sequence_first, self.axes)
@@ -81,34 +90,37 @@ class Linear(NamedTuple):
         working = [without(names, data) for names in stored]
         return working, [without(names, own) for names, own in zip(stored, working, strict=True)]
 
-    def add_to(self, request: Request, prefix: str, split: Sequence[Names], gathered: Sequence[Names]) -> None:
+    def add_to(self, request: Request, name: str, split: Sequence[Names], gathered: Sequence[Names]) -> None:
         features = self.kernel.shape[self.contracted :]
-        request.add(prefix + "weight", self.kernel, split, gathered=gathered, merged=(self.contracted, len(features)))
+        request.add(
+            within(name, "weight"), self.kernel, split, gathered=gathered, merged=(self.contracted, len(features))
+        )
         if self.bias is not None:
             _checks.require(
-                self.bias.shape == features, request.op.name, "the bias's shape", f"{features}", self.bias.shape
+                self.bias.shape == features, request.label, "the bias's shape", f"{features}", self.bias.shape
             )
-            request.add(prefix + "bias", self.bias, split[self.contracted :], merged=[len(features)])
-        request.add_options(transposed_weights=True)
-        self.quantizers._add_to(request, prefix)
+            request.add(within(name, "bias"), self.bias, split[self.contracted :], merged=[len(features)])
+        request.transposed_weights = True
+        self.quantizers._add_to(request, name)
 
 
 def can_fuse(linears: Sequence[Linear], is_split: bool) -> bool:
     """Whether one call can hold these layers and what lies between them."""
     sets = [linear.quantizers for linear in linears]
-    shared = [quantizers._split_options()[1] for quantizers in sets if quantizers._settings]
-    alike = all(options == shared[0] for options in shared)
+    shared = {each._settings.recipe._replace(operands=()) for each in sets if each._settings}
     needs_amaxes = is_split and any(quantizers._measures_tensors() for quantizers in sets)
-    return alike and not needs_amaxes and all(linear.adapter is None for linear in linears)
+    return len(shared) <= 1 and not needs_amaxes and all(linear.adapter is None for linear in linears)
 
 
-def start(op: str, placement: Placement, x: Array) -> Request:
+def start(label: str, placement: Placement, x: Array) -> Request:
     """A request that computes in the dtype of `x`, whatever those of the parameters."""
     if x.dtype not in (jnp.float32, jnp.float16, jnp.bfloat16):
-        raise TypeError(f"{op}: the input must have dtype float32, float16 or bfloat16, got {x.dtype}")
-    request = Request(op, placement)
-    request.add_options(dtype=x.dtype)
-    return request
+        raise TypeError(f"{label}: the input must have dtype float32, float16 or bfloat16, got {x.dtype}")
+    return Request(label, placement, x.dtype.name)
+
+
+def run(request: Request, description: blocks.Blocks, *outputs: Output, layout: str = "") -> dict[str, Array]:
+    return request.run(Sequential(description, layout, request.label), *outputs)
 
 
 def normalize(x: Array, norm: Norm, tokens: Tokens) -> Array:
@@ -117,7 +129,7 @@ def normalize(x: Array, norm: Norm, tokens: Tokens) -> Array:
     request = start("norm", placement, x)
     request.add("x", x, split)
     norm.add_to(request)
-    return request.run(Output("y", x.shape, tuple(split)))["y"]
+    return run(request, (norm.describe(),), Output("y", x.shape, tuple(split)))["y"]
 
 
 def activate(x: Array, activation: Activation, sequence_first: bool = False) -> Array:
@@ -129,8 +141,7 @@ def activate(x: Array, activation: Activation, sequence_first: bool = False) -> 
     split = [without(names, features) for names in placement.tokens(x, x.ndim - 2, sequence_first)]
     request = start("activation", placement, x)
     request.add("x", x, [*split, (), features], merged=[1] * len(split) + [2])
-    activation.add_to(request)
-    return request.run(Output("y", (*x.shape[:-2], x.shape[-1]), (*split, features)))["y"]
+    return run(request, (activation.describe(),), Output("y", (*x.shape[:-2], x.shape[-1]), (*split, features)))["y"]
 
 
 @functools.cache
@@ -179,9 +190,9 @@ def project(
     outputs = [Output("y", shape, (*split, *kernel_split[count:]), _scattered(placement, x, tokens, split, summed))]
     if norm:
         norm.add_to(request)
-        request.add_options(return_normed=return_normed)
         outputs += [Output("normed", x.shape, tuple(split))] * return_normed
-    results = request.run(*outputs)
+    branch = Branch(norm.describe() if norm else None, (blocks.Linear(),))
+    results = run(request, branch.blocks(return_normed and norm is not None), *outputs)
     y = add_bias(results["y"], linear.bias if summed else None)
     return add(y, linear.adapter(x)) if linear.adapter else y, results.get("normed")
 
@@ -208,12 +219,15 @@ class Mlp(NamedTuple):
         usual = placement.dividing(placement.resolve(W_TP), self.fc1.kernel.shape[-1])
         return self.fc1.split(placement, tokens)[0][-1] or usual
 
+    def describe(self) -> Branch:
+        body = blocks.Linear("fc1"), self.activation.describe(), blocks.Linear("fc2")
+        return Branch(self.norm.describe("fc1") if self.norm else None, body)
+
     def add_to(self, request: Request, tokens: Sequence[Names], features: Names = ()) -> None:
-        self.fc1.add_to(request, "fc1.", [(), (), features], self.fc1.split(request.placement, tokens)[1])
-        self.fc2.add_to(request, "fc2.", [features, ()], self.fc2.split(request.placement, tokens)[1])
-        self.activation.add_to(request)
+        self.fc1.add_to(request, "fc1", [(), (), features], self.fc1.split(request.placement, tokens)[1])
+        self.fc2.add_to(request, "fc2", [features, ()], self.fc2.split(request.placement, tokens)[1])
         if self.norm:
-            self.norm.add_to(request, "fc1.")
+            self.norm.add_to(request, "fc1")
 
     def __call__(self, x: Array, tokens: Tokens, return_normed: bool = False) -> tuple[Array, Array | None]:
         first, second = self.fc1.kernel.shape, self.fc2.kernel.shape
@@ -230,13 +244,13 @@ class Mlp(NamedTuple):
             return self._in_segments(x, tokens, return_normed, placement)
 
         request = start("mlp", placement, x)
-        request.op = request.op._replace(checkpoint_names=self.checkpoint_names)
+        request.checkpoint_names = self.checkpoint_names
         request.add("x", x, split, gathered=gathered)
         late_bias = self.fc2.bias if features else None
         self._replace(fc2=self.fc2._replace(bias=None) if features else self.fc2).add_to(request, stored, features)
-        request.add_options(return_normed=return_normed)
         outputs = [Output("y", x.shape, tuple(split), _scattered(placement, x, tokens, split, features))]
-        results = request.run(*outputs, *[Output("normed", x.shape, tuple(split))] * return_normed)
+        outputs += [Output("normed", x.shape, tuple(split))] * return_normed
+        results = run(request, self.describe().blocks(return_normed), *outputs)
         return add_bias(results["y"], late_bias), results.get("normed")
 
     def _in_segments(

@@ -21,6 +21,8 @@ except ModuleNotFoundError as error:
 TARGET = "octavo_v1"  # exported programs hold this name; another form of description needs another
 OLDEST = (0, 6, 2)
 FFI_MAJOR = 0
+# A GPU's plans are made before the program starts, since making one beside a collective can hang.
+_STAGES = {"cpu": ("execute",), "CUDA": ("initialize", "execute")}
 
 
 def check() -> None:
@@ -42,7 +44,7 @@ def check() -> None:
 
 check()
 for _platform, _handler in _core.xla_handlers().items():
-    jax.ffi.register_ffi_target(TARGET, _handler, platform=_platform)
+    jax.ffi.register_ffi_target(TARGET, dict.fromkeys(_STAGES[_platform], _handler), platform=_platform)
 
 _jax: Any = jax
 

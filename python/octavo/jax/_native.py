@@ -12,6 +12,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from octavo import _core
+from octavo._spec.ops import CallSpec
+from octavo._spec.text import option_text
 from octavo.jax import _jaxlib
 
 FORWARD, BACKWARD = range(2)
@@ -38,11 +40,10 @@ def is_state(name: str) -> bool:
 
 
 class Op(NamedTuple):
-    name: str
-    options: str
+    call: CallSpec
     checkpoint_names: tuple[str, ...] = ()  # for `jax.checkpoint` policies: of what is saved, and of the outputs
-    refusal: str = ""  # why it cannot be differentiated
-    before_backward: Callable[["Op", Arrays, Arrays], Arrays] | None = None  # new inputs, from these and the gradients
+    refusal: str = ""  # the error if it is differentiated
+    before_backward: Callable[[Arrays, Arrays], Arrays] | None = None  # new inputs, from these and the gradients
 
 
 class _Input(NamedTuple):
@@ -133,7 +134,7 @@ def plan(op: Op, inputs: Arrays, wanted: Sequence[str] = ()) -> Plan:
         _Input(name, *((_INT64, (2,)) if name == "seed" else (_dlpack(x.dtype), x.shape)), name in wanted)
         for name, x in inputs.items()
     )
-    return _cached_plan(op.name, op.options, described, _devices())
+    return _cached_plan(op.call.op, option_text(op.call), described, _devices())
 
 
 def update(op: Op, inputs: Arrays) -> Arrays:
@@ -148,7 +149,7 @@ def _call(op: Op, inputs: Arrays) -> Arrays:
 
 def _forward(op: Op, primals: dict[str, Any]) -> tuple[Arrays, Any]:
     if op.refusal:
-        raise ValueError(f"{op.name}: {op.refusal}")
+        raise ValueError(op.refusal)
     inputs = {name: primal.value for name, primal in primals.items()}
     moved = [name for name, x in primals.items() if x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating)]
     planned = plan(op, inputs, [name for name in moved if not is_state(name)])
@@ -189,7 +190,7 @@ def _backward(op: Op, residuals: Any, cotangents: dict[str, Any]) -> tuple[dict[
         name: jnp.zeros(given.shape, given.dtype) if isinstance(given, SymbolicZero) else given
         for name, given in cotangents.items()
     }
-    inputs = kept[INPUT] | (op.before_backward(op, kept[INPUT], gradients) if op.before_backward else {})
+    inputs = kept[INPUT] | (op.before_backward(kept[INPUT], gradients) if op.before_backward else {})
     results: dict[str, Array | None] = dict.fromkeys(given.name for given in planned.inputs)
     if planned.of(BACKWARD, INPUT_GRADIENT):
         made = planned.run(BACKWARD, kept | {INPUT: inputs, OUTPUT_GRADIENT: gradients})

@@ -6,7 +6,9 @@ import itertools
 import jax.numpy as jnp
 from jax import Array, lax
 
-from octavo import _checks, _newton_schulz
+from octavo import _checks
+from octavo._spec.newton_schulz import Coefficients, iteration
+from octavo._spec.optimizers import Orthogonalize
 from octavo.jax import _blocks, _jaxlib, _native
 from octavo.jax._native import Arrays, Op
 from octavo.jax._placement import Axes, Names, Placement
@@ -15,11 +17,12 @@ from octavo.jax._request import Local, Output
 
 def _by_gram_matrices(names: Names, op: Op, inputs: Arrays) -> Arrays:
     """Devices that split a matrix's long axis exchange only their norms and their shares of its Gram matrix."""
-    varying = _jaxlib.varying(inputs["x"])
+    varying, spec = _jaxlib.varying(inputs["x"]), op.call.spec
+    assert isinstance(spec, Orthogonalize)
 
     def stage(number: int, **given: Array) -> Arrays:
         more = {name: _jaxlib.vary(array, varying) for name, array in given.items()}
-        return _native.call(op._replace(options=f"{op.options} stage={number}"), inputs | more)
+        return _native.call(op._replace(call=op.call._replace(spec=spec._replace(stage=number))), inputs | more)
 
     norms = stage(0)["norms"]
     unit = jnp.maximum(lax.pmax(lax.stop_gradient(norms), names), jnp.finfo(jnp.float32).tiny)  # squares could overflow
@@ -38,7 +41,7 @@ def _sharded(names: Names) -> Local:
 def orthogonalize(
     x: Array,
     num_iterations: int = 5,
-    coefficients: _newton_schulz.Coefficients = None,
+    coefficients: Coefficients = None,
     *,
     axes: Axes = None,
     accurate: bool = False,
@@ -52,18 +55,16 @@ def orthogonalize(
     """
     x = jnp.asarray(x)
     _checks.require(x.ndim >= 2, "orthogonalize", "x", "of shape [..., rows, columns]", x.shape)
-    options = _newton_schulz.options("orthogonalize", num_iterations, coefficients, safety, accurate, eps)
+    spec = iteration("orthogonalize", num_iterations, coefficients, safety, accurate, eps)
     placement = Placement(x)
     *stack, rows, columns = placement.each(x, axes, "axes")
     tall = x.shape[-2] > x.shape[-1] or (x.shape[-2] == x.shape[-1] and bool(rows))
     names = placement.dividing(rows + columns, max(x.shape[-2:]))
     split = (*stack, names, ()) if tall else (*stack, (), names)
-    request = _blocks.start("orthogonalize_shard" if names else "orthogonalize", placement, x)
-    request.op = request.op._replace(refusal="there is no gradient for x; use lax.stop_gradient")
+    request = _blocks.start("orthogonalize", placement, x)
+    request.refusal = "there is no gradient for x; use lax.stop_gradient"
     request.add("x", x, split)
-    request.add_options(**dict(option.split("=") for option in options.split()))
     if names:
-        request.add_options(split="rows" if tall else "columns")
-        request.local = _sharded(names)
-    y = request.run(Output("y", x.shape, split))["y"]
+        spec, request.local = spec.of_shard(tall), _sharded(names)
+    y = request.run(spec, Output("y", x.shape, split))["y"]
     return placement.like(y, x)

@@ -1,6 +1,7 @@
 """How one array, or the three operands of a GEMM, are quantized."""
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,19 +11,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from octavo import _checks
+from octavo._spec.blocks import within
+from octavo._spec.ops import Dequantize, Quantize
+from octavo._spec.quantizers import LARGEST, QuantizerBase, QuantizerSpec
+from octavo._spec.settings import Operands, RecipeSpec, Settings, role_name
 from octavo.jax import _autocast, _scaling
 from octavo.jax._native import Arrays
 from octavo.jax._placement import BATCH, Names, Placement
 from octavo.jax._request import Output, Request
-from octavo.recipe import _OPERANDS, Recipe, _options, _Quantizer, _Settings
+from octavo.recipe import Recipe
 
-_DECODING = ("scheme", "square", "row_scaled", "power_of_two")
 _TILE = 128
 _ACROSS = "columnwise.block_scales"
 
 
 @dataclass(frozen=True)
-class Quantizer(_Quantizer):
+class Quantizer(QuantizerBase):
     """A format, and what shares a scale. The fields are the C API's options. A `CustomRecipe` may return one."""
 
     format: str = "e4m3"
@@ -42,8 +46,13 @@ class Quantizer(_Quantizer):
         _checks.one_of(self, "scheme", self.scheme, ("tensor", "row", "block", "mx", "nv"))
         _checks.one_of(self, "format", self.format, ("e2m1",) if self.scheme == "nv" else ("e4m3", "e5m2"))
 
-    def _translate(self) -> dict[str, str | float]:
-        return {name: value for name, value in vars(self).items() if value}
+    def _spec(self) -> QuantizerSpec:
+        return QuantizerSpec(**vars(self))._replace(largest_scale=self.largest_scale or LARGEST["e4m3"])
+
+    @classmethod
+    def _of(cls, spec: QuantizerSpec) -> "Quantizer":
+        lowered = 0.0 if spec.largest_scale == LARGEST["e4m3"] else spec.largest_scale
+        return cls(**spec._replace(largest_scale=lowered)._asdict())
 
     def _row_split(self, placement: Placement, x: Array, rows: int) -> Names:
         """The mesh axes of the batch, as far as they cut no block and no piece of interleaved scales."""
@@ -88,11 +97,8 @@ class QuantizedArray:
             if part.startswith(copy) or part == "scale_inv":
                 name = "x.scale_inv" if part == "scale_inv" else part.replace(copy, "x")
                 request.add(name, array, self.quantizer._split(part, names))
-        decoding = {name: getattr(self.quantizer, name) for name in _DECODING}
-        decoding["row_scaled"] &= copy == "rowwise"
-        request.add_options("x.", rows=sizes[0] // placement.size(names), columns=sizes[1], **decoding)
-        request.add_options(dtype=self.dtype)
-        y = request.run(Output("y", sizes, (names,)))["y"]
+        decoding = self.quantizer._spec().decoding(copy == "columnwise", sizes[0] // placement.size(names), sizes[1])
+        y = request.run(Dequantize(decoding, jnp.dtype(self.dtype).name), Output("y", sizes, (names,)))["y"]
         return (y if copy == "rowwise" else y.T).reshape(self.shape)
 
 
@@ -112,19 +118,18 @@ def quantize(
     request = Request("quantize", placement)
     request.add("x", x)
     request.add_seed(key if quantizer.stochastic else None)
-    request.add_options(rowwise=int(rowwise), columnwise=int(columnwise), **quantizer._translate())
-    if not names:
-        return QuantizedArray(request.run(), quantizer, x.shape, x.dtype)
-    return QuantizedArray(_quantize_in_parts(request, x, quantizer, names), quantizer, x.shape, x.dtype)
+    spec = Quantize(quantizer._spec(), bool(rowwise), bool(columnwise))
+    parts = _quantize_in_parts(request, spec, x, quantizer, names) if names else request.run(spec)
+    return QuantizedArray(parts, quantizer, x.shape, x.dtype)
 
 
-def _quantize_in_parts(request: Request, x: Array, quantizer: Quantizer, names: Names) -> Arrays:
+def _quantize_in_parts(request: Request, spec: Quantize, x: Array, quantizer: Quantizer, names: Names) -> Arrays:
     """The parts of the whole of `x`, from devices that each quantize some rows."""
     placement, devices = request.placement, request.placement.size(names)
-    whole = {part: kind.shape for part, kind in jax.eval_shape(request.run).items()}
+    whole = {part: kind.shape for part, kind in jax.eval_shape(functools.partial(request.run, spec)).items()}
     request.add("x", x, [names])
     if quantizer.scheme == "tensor":
-        rule = " ".join(option for name in _OPERANDS for option in _options(f"{name}.", **quantizer._translate()))
+        rule = RecipeSpec((Operands(spec.quantizer, spec.quantizer, spec.quantizer),))
         request.add("scale", _scaling.measured(rule, (), [x, None, None])[0, :1])
     elif shared := [part for part in whole if quantizer._is_shared(part)]:
         amaxes = tuple((part.replace("scale_inv", "amax"), whole[part]) for part in shared)
@@ -138,7 +143,7 @@ def _quantize_in_parts(request: Request, x: Array, quantizer: Quantizer, names: 
         padded = (height, devices * (blocks + -blocks % 4))
         shapes[_ACROSS] = padded if quantizer.scheme == "block" else (height // _TILE, width * _TILE)
     outputs = [Output(part, shape, quantizer._split(part, names), alike=True) for part, shape in shapes.items()]
-    parts = request.run(*outputs)
+    parts = request.run(spec, *outputs)
     if rearranged:
         scales = placement.replicated(parts[_ACROSS])
         if quantizer.scheme == "block":
@@ -158,7 +163,7 @@ class QuantizerSet:
 
     state: Arrays = field(default_factory=dict)
     key: Array | None = None
-    _settings: _Settings | None = field(default=None, metadata={"static": True})
+    _settings: Settings | None = field(default=None, metadata={"static": True})
 
     @classmethod
     def create(
@@ -169,18 +174,13 @@ class QuantizerSet:
         The state for `grouped_dense` needs the number of `groups`.
         """
         settings = _autocast.scope.get().settings if recipe is None else _autocast.settings_of("QuantizerSet", recipe)
-        if settings is not None and settings.by_layer is not None:
-            settings = settings.by_layer.settle(name, [""])
+        if settings is not None:
+            settings = settings.settled({"": role_name(name, "")})
         state = _scaling.new_state(settings.history, groups) if settings and settings.history else {}
-        return cls(state, key if settings and settings.stochastic else None, settings)
-
-    def _options(self) -> dict[str, str]:
-        return dict(option.split("=") for option in self._settings.options.split()) if self._settings else {}
+        return cls(state, key if settings and settings.recipe.needs_seed() else None, settings)
 
     def _quantizer(self, operand: str) -> Quantizer | None:
-        kinds: dict[str, Any] = {entry.name: type(entry.default) for entry in dataclasses.fields(Quantizer)}
-        own = {key.partition(".")[2]: value for key, value in self._options().items() if key.startswith(operand + ".")}
-        return Quantizer(**{key: kinds[key](value) for key, value in own.items()}) if own else None
+        return Quantizer._of(getattr(self._settings.recipe.of_layer(""), operand)) if self._settings else None
 
     @property
     def x(self) -> Quantizer | None:
@@ -199,25 +199,18 @@ class QuantizerSet:
         schemes = {quantizer and quantizer.scheme for quantizer in (self.x, self.kernel, self.dgrad)}
         return schemes == {"tensor"} and not self.state
 
-    def _split_options(self) -> tuple[dict[str, str], dict[str, str]]:
-        """The options that a layer may have for itself, and those that all layers of a call share."""
-        options = self._options()
-        own = {key: value for key, value in options.items() if key.startswith(("input.", "weight.", "gradient."))}
-        return own, {key: value for key, value in options.items() if key not in own}
-
-    def _add_to(self, request: Request, prefix: str, groups: int | None = None) -> None:
+    def _add_to(self, request: Request, layer: str, groups: int | None = None) -> None:
         if self._settings is None:
             return
-        own, shared = self._split_options()
-        request.add_options(prefix, **own)
-        request.add_options(**shared)
+        request.add_recipe(layer, self._settings.recipe)
         if self.state:
-            request.add(prefix + "scaling", _scaling.head(self._settings, self.state, groups))
-        if self._settings.stochastic and "seed" not in request.arrays:
+            request.add(within(layer, "scaling"), _scaling.head(self._settings, self.state, groups))
+        if self._settings.recipe.needs_seed() and "seed" not in request.arrays:
             request.add_seed(jax.random.key(0) if self.key is None else self.key)
             if self.key is None:  # only gradients need it
-                refusal = "stochastic rounding needs a key: pass one to QuantizerSet.create, or in Flax the RNG sr_rng"
-                request.op = request.op._replace(refusal=refusal)
+                request.refusal = (
+                    "stochastic rounding needs a key: pass one to QuantizerSet.create, or in Flax the RNG sr_rng"
+                )
 
 
 noop_quantizer_set = QuantizerSet()

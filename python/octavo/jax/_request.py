@@ -1,4 +1,4 @@
-"""One native call: layers add their arrays and options, and it runs on each device's share of them.
+"""One native call: layers add their arrays and recipes, and it runs on each device's share of them.
 
 The core holds no collective, so they are here. An output is summed over the mesh axes that split the work but not the
 output, and JAX sums the gradient of an input over those that do not split the input.
@@ -15,6 +15,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from octavo._spec.ops import CallSpec, OpSpec
+from octavo._spec.settings import RecipeSpec
 from octavo.jax import _jaxlib, _native, _scaling
 from octavo.jax._native import Arrays, Op
 from octavo.jax._placement import Names, Placement, without
@@ -113,13 +115,17 @@ def _run(call: _Call, *arrays: Array) -> Arrays:
 
 
 class Request:
-    """The inputs and options of one op."""
+    """The inputs of one op, and what holds for all of its blocks. `label` names it in errors and profiles."""
 
-    def __init__(self, op: str, placement: Placement) -> None:
-        self.op = Op(op, "")
+    def __init__(self, label: str, placement: Placement, dtype: str = "") -> None:
+        self.label = label
         self.placement = placement
+        self.dtype = dtype
+        self.recipe: RecipeSpec | None = None
+        self.transposed_weights = False
+        self.checkpoint_names: tuple[str, ...] = ()
+        self.refusal = ""  # why it cannot be differentiated
         self.local: Local = _native.call
-        self.options: dict[str, object] = {}
         self.arrays: Arrays = {}
         self._inputs: dict[str, _Input] = {}
 
@@ -141,18 +147,17 @@ class Request:
             self.arrays[name] = jnp.asarray(array)
             self._inputs[name] = _Input(name, tuple(split), tuple(gathered), tuple(merged))
 
-    def add_options(self, prefix: str = "", /, **options: object) -> None:
-        """Leaves out those that are None or False."""
-        for key, value in options.items():
-            if value is not None and value is not False:
-                self.options[prefix + key] = 1 if value is True else value
+    def add_recipe(self, layer: str, recipe: RecipeSpec) -> None:
+        """That of one linear layer. Those of one call may differ only in their quantizers."""
+        earlier = self.recipe.operands if self.recipe else ()
+        self.recipe = recipe._replace(operands=(*earlier, recipe.of_layer("")._replace(name=layer)))
 
     def add_seed(self, key: Array | None) -> None:
         if key is not None:
             # Two int64 that are positive multiples of 4, as cuDNN's generator wants them.
             self.add("seed", jax.random.bits(key, (4,), jnp.uint32) >> 4 << 2)
 
-    def run(self, *outputs: Output) -> Arrays:
+    def run(self, spec: OpSpec, *outputs: Output) -> Arrays:
         """The results by name. Without `outputs` nothing may be split, and they come as the core shapes them."""
         placement = self.placement
         working = {name for given in self._inputs.values() for names in given.split for name in names}
@@ -167,7 +172,8 @@ class Request:
             return given._replace(gathered=tuple(kept))
 
         inputs = tuple(map(fitted, self._inputs.values()))
-        op = self.op._replace(options=" ".join(f"{key}={value}" for key, value in self.options.items()))
+        whole = CallSpec(spec, self.dtype, self.recipe, transposed_weights=self.transposed_weights)
+        op = Op(whole, self.checkpoint_names, self.refusal and f"{self.label}: {self.refusal}")
         call = _Call(op, self.local, inputs, outputs, placement.mesh, placement.free, placement.explicit)
         results: Arrays = _run(call, *self.arrays.values())
         return results

@@ -14,26 +14,27 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from octavo import _checks
+from octavo._spec.ops import CallSpec, UpdateScales
+from octavo._spec.settings import History, RecipeSpec, Settings
 from octavo.jax import _jaxlib, _native
 from octavo.jax._native import Arrays, Op
-from octavo.recipe import _History, _Settings
 
 OPERANDS = ("x", "kernel", "grad")
 
 
-def new_state(history: _History, groups: int | None = None) -> Arrays:
+def new_state(history: History, groups: int | None = None) -> Arrays:
     """That of a grouped product has the groups as a first axis."""
     first = () if groups is None else (groups,)
     shapes = {"scale": (*first, 1), "amax_history": (*first, history.length)}
     return {f"{name}_{part}": jnp.zeros(shape, jnp.float32) for name in OPERANDS for part, shape in shapes.items()}
 
 
-def _updated(options: str, table: Array, most_recent: bool = False) -> Array:
-    options += f" history={len(table) - 1} groups={table.shape[1] // len(OPERANDS)} most_recent={most_recent:d}"
-    return _native.update(Op("update_scales", options), {"state.0": table})["state.0"]
+def _updated(recipe: RecipeSpec, table: Array, most_recent: bool = False) -> Array:
+    spec = UpdateScales(recipe, len(table) - 1, most_recent, groups=table.shape[1] // len(OPERANDS))
+    return _native.update(Op(CallSpec(spec)), {"state.0": table})["state.0"]
 
 
-def _own_scales(history: _History, table: Array) -> Array:
+def _own_scales(history: History, table: Array) -> Array:
     """The next scales by the recipe's functions. They see the forward operands, and then the gradient."""
     assert history.custom is not None
     recipe, scales = history.custom.recipe, []
@@ -60,14 +61,14 @@ def _table(state: Arrays) -> Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _head(settings: _Settings, negates: bool, state: Arrays) -> Array:
+def _head(settings: Settings, negates: bool, state: Arrays) -> Array:
     return _table(state)[:2]
 
 
-def _next_state(settings: _Settings, negates: bool, state: Arrays, recorded: Array) -> tuple[Arrays]:
+def _next_state(settings: Settings, negates: bool, state: Arrays, recorded: Array) -> tuple[Arrays]:
     assert settings.history is not None
     before = _table(state).at[1].set(recorded[1])
-    after = _updated(settings.options, before, settings.history.most_recent).at[1].set(1)
+    after = _updated(settings.recipe, before, settings.history.most_recent).at[1].set(1)
     scales = after[0]
     if settings.history.custom is not None:
         own = functools.partial(_own_scales, settings.history)
@@ -98,7 +99,7 @@ def _plain_backward(dtype: Any, _: None, found: Array) -> tuple[Array]:
 _plain.defvjp(lambda leaf, dtype: (_plain(leaf, dtype), None), _plain_backward)
 
 
-def head(settings: _Settings, state: Arrays, groups: int | None = None) -> Array:
+def head(settings: Settings, state: Arrays, groups: int | None = None) -> Array:
     """The input `scaling` of a linear layer."""
     assert settings.history is not None
     combined = any(jnp.issubdtype(leaf.dtype, jax.dtypes.extended) for leaf in state.values())
@@ -145,29 +146,28 @@ def _largest(amaxes: Array, names: tuple[str, ...]) -> Array:
 spread.defvjp(lambda scaling, names: (spread(scaling, names), None), lambda names, _, found: (_largest(found, names),))
 
 
-def measured(options: str, names: tuple[str, ...], operands: list[Array | None]) -> Array:
+def measured(recipe: RecipeSpec, names: tuple[str, ...], operands: list[Array | None]) -> Array:
     """A `scaling` with the scales that one device would take from these operands."""
     sizes = [_native.without_nan(jnp.abs(lax.stop_gradient(x))) for x in operands if x is not None]
     amaxes = [size.max(initial=0).astype(jnp.float32) for size in sizes]
     largest = iter(_largest(jnp.stack(amaxes), names))
     row = jnp.stack([jnp.float32(0) if x is None else next(largest) for x in operands])
-    recipe = " ".join(option for option in options.split() if option.startswith(("input.", "weight.", "gradient.")))
     # An amax that is not finite leaves the old scale. That is 1, as on one device: with 0 each would measure alone.
-    return _updated(recipe, jnp.stack([jnp.isinf(row), row], dtype=jnp.float32))
+    return _updated(RecipeSpec(recipe.operands), jnp.stack([jnp.isinf(row), row], dtype=jnp.float32))
 
 
 def call_with_shared_scales(names: tuple[str, ...], op: Op, inputs: Arrays) -> Arrays:
     """Runs `linear` under current scaling with the amaxes of all devices along these mesh axes."""
-    varying = _jaxlib.varying(*inputs.values())
+    varying, recipe = _jaxlib.varying(*inputs.values()), op.call.recipe
+    assert recipe is not None
 
-    def add_gradient_scale(op: Op, kept: Arrays, gradients: Arrays) -> Arrays:
-        return {
-            "scaling": kept["scaling"]
-            + _jaxlib.vary(measured(op.options, names, [None, None, gradients["y"]]), varying)
-        }
+    def add_gradient_scale(kept: Arrays, gradients: Arrays) -> Arrays:
+        of_gradient = measured(recipe, names, [None, None, gradients["y"]])
+        return {"scaling": kept["scaling"] + _jaxlib.vary(of_gradient, varying)}
 
-    scaling = _jaxlib.vary(measured(op.options, names, [inputs["x"], inputs["weight"], None]), varying)
-    op = op._replace(options=op.options + " record_amax=0", before_backward=add_gradient_scale)
+    scaling = _jaxlib.vary(measured(recipe, names, [inputs["x"], inputs["weight"], None]), varying)
+    call = op.call._replace(recipe=recipe._replace(record_amax=False))
+    op = op._replace(call=call, before_backward=add_gradient_scale)
     return _native.call(op, inputs | {"scaling": scaling})
 
 

@@ -7,11 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from octavo import _checks
-from octavo.jax import _autocast, _blocks
+from octavo._spec import attention
+from octavo._spec.blocks import within
+from octavo._spec.masks import window_bounds
+from octavo._spec.ops import DotProductAttention, Rope
+from octavo.jax import _autocast, _blocks, _masks
 from octavo.jax._placement import BATCH, HEAD, Names, Placement, without
 from octavo.jax._request import Output, Request
 from octavo.jax._sequences import SequenceDescriptor, call_with_lengths
-from octavo.recipe import _of_attention
 
 
 class AttnBiasType(Enum):
@@ -49,7 +52,7 @@ class Scores(NamedTuple):
     mask_type: str
     window: tuple[int, int] | None = None
     lengths: SequenceDescriptor | None = None
-    mask: Array | None = None  # True hides
+    mask: _masks.Mask | None = None
     bias: Array | None = None
     bias_type: str = "no_bias"
     softmax_type: str = "vanilla"
@@ -58,8 +61,18 @@ class Scores(NamedTuple):
     key: Array | None = None
     segments: int | None = None  # the most that a row holds, if rows are packed
 
-    def add_to(self, request: Request, prefix: str, shapes: list[tuple[int, int]], batch: Names, heads: Names) -> None:
-        """`shapes` are [batch, length] of the queries and of the keys."""
+    def hiding(self, owner: object, argument: str, given: Array | SequenceDescriptor | None) -> "Scores":
+        """With lengths or a mask, which hide keys beside those that the mask type hides."""
+        if given is None:
+            return self
+        is_lengths = isinstance(given, SequenceDescriptor)
+        is_first = (self.lengths if is_lengths else self.mask) is None
+        _checks.require(is_first, owner, argument, "None beside another of its kind", type(given).__name__)
+        if isinstance(given, SequenceDescriptor):
+            return self._replace(lengths=given)
+        return self._replace(mask=_masks.read(owner, argument, given))
+
+    def describe(self) -> attention.Scores:
         for name, value, wanted in (
             ("bias", self.bias, self.bias_type != "no_bias"),
             ("softmax_offset", self.softmax_offset, self.softmax_type == "learnable"),
@@ -67,32 +80,34 @@ class Scores(NamedTuple):
             kind = self.bias_type if name == "bias" else self.softmax_type
             if (value is not None) != wanted:
                 raise ValueError(f"attention: {name} must be {'given' if wanted else 'None'} for the type {kind}")
-        left, right = self.window or (-1, -1)
-        causal = "causal" in self.mask_type
-        _checks.require(not causal or right <= 0, "attention", "window_size", "(left, 0) if causal", self.window)
-        request.add_options(
-            prefix,
-            softmax_scale=float(self.scale),
-            window_left=left,
-            window_right=0 if causal else right,
+        left, right = window_bounds("attention", self.mask_type, self.window)
+        fits = self.window is None or self.window[1] <= 0 or "causal" not in self.mask_type
+        _checks.require(fits, "attention", "window_size", "(left, 0) if causal", self.window)
+        return attention.Scores(
+            left,
+            right,
             bottom_right="bottom_right" in self.mask_type,
+            softmax_scale=float(self.scale),
+            attention_dropout=_checks.rate("attention", "the dropout rate", self.dropout),
             pre_scale_bias=self.bias_type == "pre_scale_bias",
             off_by_one=self.softmax_type == "off_by_one",
-            attention_dropout=_checks.rate("attention", "the dropout rate", self.dropout) or None,
         )
+
+    def add_to(self, request: Request, block: str, shapes: list[tuple[int, int]], batch: Names, heads: Names) -> None:
+        """`shapes` are [batch, length] of the queries and of the keys."""
         if self.dropout:
             _checks.require(self.key is not None, "attention", "seed", "a key, since there is dropout", None)
             request.add_seed(self.key)
-        for name, term in ("attention_mask", self.mask), ("attention_bias", self.bias):
+        for name, term in ("attention_mask", self.mask.hidden if self.mask else None), ("attention_bias", self.bias):
             if term is not None:
-                term = jnp.expand_dims(term if name == "attention_bias" else term != 0, range(4 - term.ndim))
-                request.add(prefix + name, term, [batch * (term.shape[0] > 1), heads * (term.shape[1] > 1)])
+                term = jnp.expand_dims(term, range(4 - term.ndim))
+                request.add(within(block, name), term, [batch * (term.shape[0] > 1), heads * (term.shape[1] > 1)])
         if self.softmax_offset is not None:
-            request.add(prefix + "softmax_offset", self.softmax_offset.ravel(), [heads])
+            request.add(within(block, "softmax_offset"), self.softmax_offset.ravel(), [heads])
         if self.lengths is not None:
             request.local = call_with_lengths
             for name, array in self.lengths._inputs(shapes, self.segments).items():
-                request.add(prefix + name, array, [batch])
+                request.add(within(block, name), array, [batch])
 
 
 def line_shape(x: Array, sequence_first: bool) -> tuple[int, int]:
@@ -115,13 +130,15 @@ def attend(q: Array, k: Array, v: Array, scores: Scores, sequence_first: bool = 
     placement = Placement(q, k)
     batch, heads, split = _split_heads(placement, q, k.shape[2], sequence_first)
     request = _blocks.start("attention", placement, q)
-    request.op = request.op._replace(checkpoint_names=(name, name))
+    request.checkpoint_names = name, name
     for port, x in zip("qkv", (q, k, v), strict=True):
         request.add(port, x, split)
-    request.add_options(layout="thd" if scores.segments else "sbhd" if sequence_first else "bshd")
-    request.add_options(fp8_dpa=_of_attention(_autocast.scope.get().settings) is not None)
+    if (settings := _autocast.scope.get().settings) and (settings := settings.of_attention()):
+        request.recipe = settings.recipe
+    spec = DotProductAttention("thd" if scores.segments else _blocks.Tokens(sequence_first).layout, scores.describe())
     scores.add_to(request, "", [line_shape(x, sequence_first) for x in (q, k)], batch, heads)
-    return request.run(Output("y", (*q.shape[:3], v.shape[3]), tuple(split)))["y"]
+    y = request.run(spec, Output("y", (*q.shape[:3], v.shape[3]), tuple(split)))["y"]
+    return _masks.spoil_if_inverted(y, scores.mask)
 
 
 def rotate(x: Array, angles: Array, interleaved: bool, groups: int, sequence_first: bool) -> Array:
@@ -130,5 +147,5 @@ def rotate(x: Array, angles: Array, interleaved: bool, groups: int, sequence_fir
     request = _blocks.start("rope", placement, x)
     request.add("x", x, split)
     request.add("angles", angles)
-    request.add_options(layout="sbhd" if sequence_first else "bshd", rope_interleaved=interleaved)
-    return request.run(Output("y", x.shape, tuple(split)))["y"]
+    spec = Rope(_blocks.Tokens(sequence_first).layout, interleaved)
+    return request.run(spec, Output("y", x.shape, tuple(split)))["y"]

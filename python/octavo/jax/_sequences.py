@@ -82,6 +82,14 @@ class SequenceDescriptor:
             inputs[f"lengths_{name}"] = lengths.astype(jnp.int32)
         return inputs
 
+    def _appended(self, shape: tuple[int, int], start: Array, count: int) -> "SequenceDescriptor":
+        """That of `count` new tokens and the keys so far. This one describes the whole cache, [batch, capacity]."""
+        expected = "one array with decode, which describes the whole sequences"
+        _checks.require(self._side_count() == 1, self, "each argument", expected, "a pair")
+        lengths, end = self._inputs([shape, shape], None)["lengths_q"][:, 0], start + count
+        keys = jnp.where(end > shape[1], end, jnp.minimum(lengths, end))  # the core refuses what is past the end
+        return SequenceDescriptor.from_seqlens((jnp.clip(lengths - start, 0, count), keys))
+
 
 def call_with_lengths(op: Op, inputs: Arrays) -> Arrays:
     """Runs an op on one device's rows, turning [<block>.]lengths_* and starts_* into running sums over them."""

@@ -49,7 +49,7 @@ def _unstacked(qkv: Sequence[Array], layout: str) -> list[Array]:
 def fused_attn(
     qkv: Sequence[Array],
     bias: Array | None,
-    sequence_descriptor: SequenceDescriptor | None,
+    sequence_descriptor: SequenceDescriptor | Array | None,
     seed: Array | None,
     attn_bias_type: AttnBiasType | str,
     attn_mask_type: AttnMaskType | str,
@@ -67,7 +67,10 @@ def fused_attn(
     softmax_offset: Array | None = None,
     stripe_size: int | None = None,
 ) -> Array:
-    """softmax(q k^T * scaling_factor) v, as [batch, sequence, heads, size]. `seed` is a key, for dropout."""
+    """softmax(q k^T * scaling_factor) v, as [batch, sequence, heads, size]. `seed` is a key, for dropout.
+
+    `sequence_descriptor` may also be a mask, in which True hides. Either applies under every mask type.
+    """
     _checks.not_yet(
         "fused_attn",
         context_parallel_strategy=word("context_parallel_strategy", context_parallel_strategy, CPStrategy) != "default",
@@ -77,14 +80,16 @@ def fused_attn(
     )
     layout, mask_type = word("qkv_layout", qkv_layout, QKVLayout), word("attn_mask_type", attn_mask_type, AttnMaskType)
     packed, padded = layout.startswith("t"), "padding" in mask_type
-    _checks.require(padded or not packed, "fused_attn", "attn_mask_type", "a padding type in a THD layout", mask_type)
     described = isinstance(sequence_descriptor, SequenceDescriptor)
-    _checks.require(described or not padded, "fused_attn", "sequence_descriptor", "given", sequence_descriptor)
+    expected = "given as a SequenceDescriptor in a THD layout"
+    _checks.require(described or not packed, "fused_attn", "sequence_descriptor", expected, type(sequence_descriptor))
+    _checks.require(
+        sequence_descriptor is not None or not padded, "fused_attn", "sequence_descriptor", "given", sequence_descriptor
+    )
     scores = Scores(
         scaling_factor,
         mask_type,
         window_size,
-        lengths=sequence_descriptor if padded else None,
         bias=bias,
         bias_type=word("attn_bias_type", attn_bias_type, AttnBiasType),
         softmax_type=word("softmax_type", softmax_type, AttnSoftmaxType),
@@ -92,6 +97,6 @@ def fused_attn(
         dropout=dropout_probability if is_training else 0.0,
         key=seed,
         segments=_checks.size("fused_attn", "max_segments_per_seq", max_segments_per_seq) if packed else None,
-    )
+    ).hiding("fused_attn", "the mask in sequence_descriptor", sequence_descriptor)
     q, k, v = _unstacked(qkv, layout)
     return attend(q, k, v, scores, name=context_checkpoint_name)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from octavo import _checks
+from octavo._spec.ops import Grouped
 from octavo.jax import _blocks, _jaxlib
 from octavo.jax._placement import BATCH, W_TP, Axes, Placement, without
 from octavo.jax._quantizers import QuantizerSet, chosen
@@ -136,4 +137,4 @@ def grouped_dense(
         terms = jnp.pad(jnp.asarray(bias)[None], [(0, placement.size(inner) - 1)] + [(0, 0)] * bias.ndim)
         request.add("bias", terms, [inner, (), outer], merged=[2])
     linear.quantizers._add_to(request, "", len(kernel))
-    return request.run(Output("y", (len(x), linear.kernel.shape[1]), (rows, outer)))["y"]
+    return request.run(Grouped(), Output("y", (len(x), linear.kernel.shape[1]), (rows, outer)))["y"]

@@ -74,7 +74,7 @@ class _Layer(_Group):
         self.deterministic = False
         self._load(core.init(declare)({"params": rngs.params()})[1])
         settings = _autocast.scope.get().settings
-        if any(getattr(module, rate, 0) for rate in _RATES) or (settings and settings.stochastic):
+        if any(getattr(module, rate, 0) for rate in _RATES) or (settings and settings.recipe.needs_seed()):
             self.rngs = nnx.Rngs(rngs.dropout())
 
     def _load(self, variables: Mapping[str, Any]) -> None:

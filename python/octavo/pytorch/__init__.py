@@ -1,27 +1,26 @@
 """Octavo's layers for PyTorch, with Transformer Engine's arguments, parameter names and layouts."""
 
-from octavo.pytorch import attention, distributed, export, optimizers, permutation, router
-from octavo.pytorch._attention import DotProductAttention
-from octavo.pytorch._autocast import autocast, fp8_autocast
-from octavo.pytorch._checkpoint import checkpoint
-from octavo.pytorch._convert import convert
-from octavo.pytorch._cross_entropy import LinearCrossEntropy, parallel_cross_entropy
-from octavo.pytorch._decoder import Decoder
-from octavo.pytorch._explain import explain, strict
-from octavo.pytorch._fp8_files import load_fp8, save_fp8
-from octavo.pytorch._graph import make_graphed_callables
-from octavo.pytorch._grouped import GroupedLinear, GroupedMLP
-from octavo.pytorch._inference import InferenceParams
-from octavo.pytorch._inspect import inspect
-from octavo.pytorch._linear import LayerNormLinear, Linear
-from octavo.pytorch._mlp import LayerNormMLP
-from octavo.pytorch._module import allocate_scaling_state
-from octavo.pytorch._moe import MoE
-from octavo.pytorch._multihead import MultiheadAttention
-from octavo.pytorch._norm import LayerNorm, RMSNorm
-from octavo.pytorch._offload import get_cpu_offload_context, mark_not_offload
-from octavo.pytorch._quantized_tensor import QuantizedTensor
-from octavo.pytorch._quantizers import (
+import sys
+from types import FunctionType
+
+from octavo.pytorch import attention, distributed, export, ops, optimizers, permutation, router
+from octavo.pytorch._layers.attention import DotProductAttention
+from octavo.pytorch._layers.cache import InferenceParams
+from octavo.pytorch._layers.cross_entropy import LinearCrossEntropy, parallel_cross_entropy
+from octavo.pytorch._layers.experts.grouped import GroupedLinear, GroupedMLP
+from octavo.pytorch._layers.experts.moe import MoE
+from octavo.pytorch._layers.linear import LayerNormLinear, Linear
+from octavo.pytorch._layers.mlp import LayerNormMLP
+from octavo.pytorch._layers.module import allocate_scaling_state
+from octavo.pytorch._layers.multihead import MultiheadAttention
+from octavo.pytorch._layers.norm import LayerNorm, RMSNorm
+from octavo.pytorch._layers.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
+from octavo.pytorch._layers.transformer import TransformerLayer
+from octavo.pytorch._models.convert import convert
+from octavo.pytorch._models.files.fp8 import load_fp8, save_fp8
+from octavo.pytorch._models.serving.decoder import Decoder
+from octavo.pytorch._quantization.autocast import autocast, fp8_autocast
+from octavo.pytorch._quantization.quantizers import (
     DType,
     Float8BlockQuantizer,
     Float8CurrentScalingQuantizer,
@@ -31,9 +30,11 @@ from octavo.pytorch._quantizers import (
     NVFP4Quantizer,
     Quantizer,
 )
-from octavo.pytorch._rng import CudaRNGStatesTracker
-from octavo.pytorch._rope import RotaryPositionEmbedding, apply_rotary_pos_emb
-from octavo.pytorch._support import (
+from octavo.pytorch._quantization.tensor import QuantizedTensor
+from octavo.pytorch._quantization.weights import fp8_model_init, quantized_model_init
+from octavo.pytorch._tools.explain import explain, strict
+from octavo.pytorch._tools.inspect import inspect
+from octavo.pytorch._tools.support import (
     check_fp8_block_scaling_support,
     check_fp8_support,
     check_mxfp8_support,
@@ -44,8 +45,10 @@ from octavo.pytorch._support import (
     is_mxfp8_available,
     is_nvfp4_available,
 )
-from octavo.pytorch._transformer import TransformerLayer
-from octavo.pytorch._weights import fp8_model_init, quantized_model_init
+from octavo.pytorch._training.checkpoint import checkpoint
+from octavo.pytorch._training.graph import make_graphed_callables
+from octavo.pytorch._training.offload import get_cpu_offload_context, mark_not_offload
+from octavo.pytorch._training.rng import CudaRNGStatesTracker
 from octavo.pytorch.export import onnx_export
 from octavo.pytorch.newton_schulz import CusolverMpCtx, get_coefficients, newton_schulz, orthogonalize
 from octavo.pytorch.permutation import (
@@ -122,6 +125,7 @@ __all__ = [
     "moe_unpermute",
     "newton_schulz",
     "onnx_export",
+    "ops",
     "optimizers",
     "orthogonalize",
     "parallel_cross_entropy",
@@ -131,3 +135,15 @@ __all__ = [
     "save_fp8",
     "strict",
 ]
+
+
+def _publish() -> None:
+    """Gives each public name its documented path, which reprs and pickles then hold in place of a private one."""
+    for module in attention, distributed, export, ops, optimizers, permutation, router, sys.modules[__name__]:
+        for name in module.__all__:
+            value = getattr(module, name)
+            if isinstance(value, type | FunctionType) and value.__module__.startswith(f"{__name__}."):
+                value.__module__ = module.__name__
+
+
+_publish()

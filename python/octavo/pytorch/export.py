@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from octavo.pytorch import _native, _onnx
+from octavo.pytorch._bridge import native
+from octavo.pytorch._export import onnx
 
 __all__ = ["is_in_onnx_export_mode", "onnx_export", "te_translation_table"]
 
@@ -15,12 +16,12 @@ te_translation_table: dict[Callable[..., Any], Callable[..., Any]] = {}
 @contextlib.contextmanager
 def onnx_export(enabled: bool = False) -> Iterator[None]:
     """Goes around `torch.onnx.export(..., dynamo=True)`. Under `autocast`, each GEMM gets Q and DQ nodes for FP8."""
-    before, _native.watch.exporter = _native.watch.exporter, _onnx.export if enabled else None
+    before, native.watch.exporter = native.watch.exporter, onnx.export if enabled else None
     try:
         yield
     finally:
-        _native.watch.exporter = before
+        native.watch.exporter = before
 
 
 def is_in_onnx_export_mode() -> bool:
-    return _native.watch.exporter is not None
+    return native.watch.exporter is not None

@@ -1,7 +1,7 @@
 """Optimizers whose steps are multi-tensor kernels, and Transformer Engine's helpers of that kind."""
 
-from octavo.pytorch.optimizers._adam import FusedAdam
-from octavo.pytorch.optimizers._multi_tensor import (
+from octavo.pytorch._optimizers.adam import FusedAdam
+from octavo.pytorch._optimizers.multi_tensor import (
     MultiTensorApply,
     multi_tensor_applier,
     multi_tensor_l2norm,
@@ -9,8 +9,8 @@ from octavo.pytorch.optimizers._multi_tensor import (
     multi_tensor_scale_tensor,
     multi_tensor_unscale_l2norm,
 )
-from octavo.pytorch.optimizers._muon import Muon
-from octavo.pytorch.optimizers._sgd import FusedSGD
+from octavo.pytorch._optimizers.muon import Muon
+from octavo.pytorch._optimizers.sgd import FusedSGD
 
 __all__ = [
     "FusedAdam",

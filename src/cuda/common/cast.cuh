@@ -3,7 +3,7 @@
 
 #include <cuda_fp8.h>
 
-#include "cuda/common.cuh"
+#include "cuda/common/common.cuh"
 #include "formats/minifloat.h"
 
 namespace octavo {

@@ -1,7 +1,7 @@
 // Runs the light kernels that are written once, with items() and apply(). A warp takes each item.
 #pragma once
 
-#include "cuda/common.cuh"
+#include "cuda/common/common.cuh"
 
 namespace octavo {
 

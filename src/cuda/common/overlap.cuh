@@ -1,7 +1,7 @@
 // What lets short kernels hide their latency: an early start, and copies that run in the background.
 #pragma once
 
-#include "cuda/common.cuh"
+#include "cuda/common/common.cuh"
 
 namespace octavo {
 
@@ -50,7 +50,7 @@ void launch_early(Cuda cuda, const char* name, void (*kernel)(Parameters...), co
 
 // Starts to copy 4 or 16 bytes to shared memory. Unless `present`, it writes zeros and reads nothing.
 template <int kBytes>
-__device__ __forceinline__ void start_copy(void* to, const void* from, bool present) {
+__device__ __forceinline__ void cp_async(void* to, const void* from, bool present) {
 #if __CUDA_ARCH__ >= 800
   const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(to));
   const int size = present ? kBytes : 0;
@@ -67,7 +67,7 @@ __device__ __forceinline__ void start_copy(void* to, const void* from, bool pres
 }
 
 // Closes a group of the thread's copies.
-__device__ __forceinline__ void commit_copies() {
+__device__ __forceinline__ void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
@@ -75,7 +75,7 @@ __device__ __forceinline__ void commit_copies() {
 
 // Waits for all but the thread's latest kPending groups.
 template <int kPending>
-__device__ __forceinline__ void wait_for_copies() {
+__device__ __forceinline__ void cp_async_wait() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 #endif

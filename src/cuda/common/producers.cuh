@@ -1,8 +1,8 @@
-// The producers of kernels/produce.h. Each computes one thread's patch: four rows of eight columns.
+// The producers of contracts/produce.h. Each computes one thread's patch: four rows of eight columns.
 #pragma once
 
-#include "cuda/common.cuh"
-#include "kernels/produce.h"
+#include "contracts/produce.h"
+#include "cuda/common/common.cuh"
 
 namespace octavo {
 

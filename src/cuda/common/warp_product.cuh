@@ -4,7 +4,7 @@
 // [0] and [1] are the first row's, [2] and [3] the second's.
 #pragma once
 
-#include "cuda/common.cuh"
+#include "cuda/common/common.cuh"
 
 namespace octavo {
 
@@ -27,7 +27,7 @@ inline constexpr bool kOnTensorCores = std::is_same_v<T, __half>;
 
 // Four 8 x 8 matrices. Lanes 8m to 8m + 7 point at the rows of matrix m.
 template <bool kTransposed>
-__device__ __forceinline__ void load_matrices(const void* row, uint32_t (&to)[4]) {
+__device__ __forceinline__ void ldmatrix(const void* row, uint32_t (&to)[4]) {
   const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(row));
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
@@ -44,7 +44,7 @@ __device__ __forceinline__ void load_matrices(const void* row, uint32_t (&to)[4]
 
 // c += a[16 x 16] * b[16 x 8]
 template <class T>
-__device__ __forceinline__ void multiply_add(Fragment& c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+__device__ __forceinline__ void mma_sync(Fragment& c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
 #define OCTAVO_MMA(type)                                     \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
@@ -75,12 +75,12 @@ __device__ __forceinline__ void add_dot_products(Fragment (&c)[8], const Tile<T>
   if constexpr (kOnTensorCores<T>) {
     for (int k = 0; k < width; k += 16) {
       uint32_t left[4], right[4];
-      load_matrices<false>(&a.values[first_row + lane % 16][k + lane / 16 * 8], left);
+      ldmatrix<false>(&a.values[first_row + lane % 16][k + lane / 16 * 8], left);
 #pragma unroll
       for (int n = 0; n < 8; n += 2) {
-        load_matrices<false>(&b.values[n * 8 + lane / 16 * 8 + lane % 8][k + lane / 8 % 2 * 8], right);
-        multiply_add<T>(c[n], left, right[0], right[1]);
-        multiply_add<T>(c[n + 1], left, right[2], right[3]);
+        ldmatrix<false>(&b.values[n * 8 + lane / 16 * 8 + lane % 8][k + lane / 8 % 2 * 8], right);
+        mma_sync<T>(c[n], left, right[0], right[1]);
+        mma_sync<T>(c[n + 1], left, right[2], right[3]);
       }
     }
   } else {
@@ -112,9 +112,9 @@ __device__ __forceinline__ void add_weighted_rows(Fragment (&c)[Tile<T>::kColumn
       for (int n = 0; n < Tile<T>::kColumns / 8; n += 2) {
         if (n * 8 >= width) break;
         uint32_t right[4];
-        load_matrices<true>(&b.values[k * 8 + lane % 16][n * 8 + lane / 16 * 8], right);
-        multiply_add<T>(c[n], left, right[0], right[1]);
-        multiply_add<T>(c[n + 1], left, right[2], right[3]);
+        ldmatrix<true>(&b.values[k * 8 + lane % 16][n * 8 + lane / 16 * 8], right);
+        mma_sync<T>(c[n], left, right[0], right[1]);
+        mma_sync<T>(c[n + 1], left, right[2], right[3]);
       }
     }
   } else {

@@ -1,10 +1,10 @@
-#include "ops/attention_fp8.h"
+#include "ops/attention/fp8.h"
 
-#include "kernels/dequantize.h"
+#include "contracts/dequantize.h"
 #include "ops/copy.h"
-#include "ops/dequantize.h"
-#include "ops/gemm.h"
-#include "ops/produce.h"
+#include "ops/gemm/gemm.h"
+#include "ops/quantize/dequantize.h"
+#include "ops/quantize/produce.h"
 
 namespace octavo {
 namespace {

@@ -4,7 +4,7 @@
 // thus recomputes the very scores that the forward pass normalized.
 #pragma once
 
-#include "ops/quantization.h"
+#include "ops/quantize/quantization.h"
 #include "plan/builder.h"
 
 namespace octavo {

@@ -1,9 +1,9 @@
-#include "ops/kv_cache.h"
+#include "ops/attention/kv_cache.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/kv_cache.h"
+#include "contracts/kv_cache.h"
 #include "runtime/error.h"
 
 namespace octavo {
@@ -44,6 +44,10 @@ void bind_cache(Kernel<Args>& kernel, const KvCache& cache, const Heads& heads, 
   kernel.read(map.table, cache.table);
 }
 
+void cover_mask(CacheMap& map, const AttentionMask& mask) {
+  if (mask.hidden && mask.hidden.columns() > 1) map.longest = lesser(map.longest, mask.hidden.columns());
+}
+
 Tensor padded_like(Builder& builder, const Tensor& heads) {
   Shape shape = heads.shape;
   shape.back() = round_up(shape.back(), kCachePadding);
@@ -80,6 +84,24 @@ int64_t count_splits(const Target& target, const CachedAttentionArgs& args) {
 
 }  // namespace
 
+Tensor checked_step(Builder& builder, const Tensor& spans, const StepSums& sums) {
+  if (!sums.queries && !sums.keys && !sums.starts) return spans;
+  Tensor checked = builder.temporary(DType::kInt32, spans.shape);
+  Kernel<CheckStepArgs> kernel;
+  auto bind = [&](CheckStepArgs::Sums& to, const Tensor& given) {
+    to.sequences = given ? given.elements() - 1 : 0;
+    kernel.read(to.values, given);
+  };
+  bind(kernel->queries, sums.queries);
+  bind(kernel->keys, sums.keys);
+  bind(kernel->starts, sums.starts);
+  kernel->batch = spans.shape[0];
+  kernel.read(kernel->spans, spans);
+  kernel.write(kernel->checked, checked);
+  kernel.record(builder, "check_step");
+  return checked;
+}
+
 Heads turn_at_positions(Builder& builder, const KvCache& cache, const Heads& heads, const Rotary& rotary) {
   Kernel<AppendArgs> kernel;
   const Tensor q = bind_sources(builder, kernel, cache, heads, rotary), k = padded_like(builder, heads.k);
@@ -92,6 +114,7 @@ void cached_attention(Builder& builder, const KvCache& cache, const AttentionSpe
                       const Rotary& rotary, const Tensor& output) {
   Kernel<AppendArgs> append;
   const Tensor q = bind_sources(builder, append, cache, heads, rotary);
+  cover_mask(append->map, spec.mask);
   append->output_strides = strides_of(output);
   append.write(append->output, output);
   append.write(append->keys, cache.keys);
@@ -105,6 +128,8 @@ void cached_attention(Builder& builder, const KvCache& cache, const AttentionSpe
   args.output_strides = strides_of(output);
   args.scale = spec.scale.value_or(1 / std::sqrt(static_cast<float>(args.k_size))) * spec.product_scale;
   args.left = spec.left;
+  spec.mask.bind(kernel, args.mask);
+  cover_mask(args.map, spec.mask);
   args.sink = spec.sink;
   args.splits = count_splits(builder.target(), args);
   if (args.splits > 1) {
@@ -119,6 +144,10 @@ void cached_attention(Builder& builder, const KvCache& cache, const AttentionSpe
   kernel.read(args.sinks, spec.sinks);
   kernel.write(args.output, output);
   kernel.record(builder, "cached_attention");
+  Tensor output_heads = output;  // whose groups follow one another
+  output_heads.shape = {output.shape[0], output.shape[1], args.heads(), args.v_size};
+  output_heads.strides = {output.strides[0], output.strides[1], args.v_size, 1};
+  mark_refused_mask(builder, spec.mask, output_heads);
 }
 
 }  // namespace octavo

@@ -1,11 +1,11 @@
 // Causal attention of a step's new tokens, which join a cache of keys and values on the way.
 #pragma once
 
-#include "ops/attention.h"
+#include "ops/attention/spec.h"
 
 namespace octavo {
 
-// The tensors of kernels/kv_cache.h, all dense.
+// The tensors of contracts/kv_cache.h, all dense.
 struct KvCache {
   Tensor keys, values;  // [pages, page size, groups, padded size]
   Tensor scales;        // absent unless those hold FP8
@@ -18,6 +18,14 @@ struct Rotary {
   Tensor query_angles, key_angles;
   bool interleaved = false;
 };
+
+// Running sums that a caller gave beside the cache: dense int32, or absent.
+struct StepSums {
+  Tensor queries, keys, starts;
+};
+
+// The spans of the step, made unsound where the sums say otherwise.
+Tensor checked_step(Builder& builder, const Tensor& spans, const StepSums& sums);
 
 // Heads here are [lines, positions, groups, heads per group, size].
 Heads turn_at_positions(Builder& builder, const KvCache& cache, const Heads& heads, const Rotary& rotary);

@@ -1,6 +1,6 @@
-#include "ops/rope.h"
+#include "ops/attention/rope.h"
 
-#include "kernels/rope.h"
+#include "contracts/rope.h"
 #include "ops/copy.h"
 #include "runtime/error.h"
 

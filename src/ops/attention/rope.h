@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "ops/sequences.h"
+#include "ops/attention/sequences.h"
 
 namespace octavo {
 

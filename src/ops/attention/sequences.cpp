@@ -1,4 +1,4 @@
-#include "ops/sequences.h"
+#include "ops/attention/sequences.h"
 
 #include <limits>
 
@@ -17,7 +17,8 @@ Sequences measure_sequences(Builder& builder, Sequences lines, const GivenLength
   if (given.sums) {
     args.entries = given.sums.elements();
     if (lines.packed) lines.batch = std::max<int64_t>(args.entries - 1, 1);
-  } else {
+  } else if (given.padding) {
+    args.needs_a_token = given.of_queries && lines.length > 1;
     args.padding_batch_stride = given.padding.strides[0];
     args.padding_stride = given.padding.strides[1];
   }

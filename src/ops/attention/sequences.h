@@ -1,7 +1,7 @@
 // Sequences of different lengths, and the small ops that need to know where each lies.
 #pragma once
 
-#include "kernels/sequences.h"
+#include "contracts/sequences.h"
 #include "ops/dropout.h"
 
 namespace octavo {
@@ -24,10 +24,12 @@ struct Sequences {
 };
 
 // What a caller says of the lengths: running sums, perhaps with the starts of packed sequences, or a padding mask.
+// With none of them, every sequence fills its line.
 struct GivenLengths {
   const char* side;      // for errors: what follows "cu_seqlens" and "padding" in the inputs' names
   Tensor sums, offsets;  // dense int32 [batch + 1]
   Tensor padding;        // bool [batch, length]
+  bool of_queries = false;
 };
 
 // Checks the lengths on the device. `lines` has the batch and length of a padded tensor, or the length of a packed one.

@@ -1,17 +1,11 @@
-#include "ops/collectives.h"
+#include "ops/comm/collectives.h"
 
 #include <array>
-#include <atomic>
 
 namespace octavo {
 namespace {
 
 constexpr int64_t kMaxRanks = 1 << 16;
-
-std::atomic<ExchangeHandler>& exchange_handler() {
-  static std::atomic<ExchangeHandler> handler = nullptr;
-  return handler;
-}
 
 Tensor with_first_axis(Builder& builder, const Tensor& like, int64_t size) {
   Shape shape = like.shape;
@@ -21,41 +15,39 @@ Tensor with_first_axis(Builder& builder, const Tensor& like, int64_t size) {
 
 }  // namespace
 
-void set_exchange_handler(ExchangeHandler handler) { exchange_handler() = handler; }
-
 Group Group::read(Options& options, const std::string& name) {
   if (!options.has(name + ".group")) return {};
   const int64_t ranks = options.integer(name + ".ranks", 1, kMaxRanks);
   return {options.integer(name + ".group", 0, kMaxElements), ranks, options.integer(name + ".rank", 0, ranks - 1)};
 }
 
-Pending::Pending(Builder& builder, const Group& group, Collective collective, Tensor from, Tensor to, int64_t distance,
-                 const std::string& refusal)
+Pending::Pending(Builder& builder, const Group& group, octavo_collective collective, Tensor from, Tensor to,
+                 int64_t distance, const std::string& refusal)
     : builder_(&builder), group_(group.number), distance_(distance), from_(std::move(from)), to_(std::move(to)) {
-  if (exchange_handler() == nullptr) fail(OCTAVO_UNSUPPORTED, "a group of ranks needs the PyTorch front end");
+  require_exchange();
   if (!from_.is_dense()) fail(OCTAVO_FAILED, "a collective was recorded on a tensor with gaps");
   record(collective, refusal);
 }
 
 Tensor Pending::wait() const {
-  record(Collective::kWait, "");
+  record(OCTAVO_WAIT, "");
   return to_;
 }
 
 // The wait uses both tensors too, so the builder lends their memory to nothing else until then.
-void Pending::record(Collective collective, const std::string& refusal) const {
+void Pending::record(octavo_collective collective, const std::string& refusal) const {
   constexpr std::array kNames{"wait",           "all_gather", "reduce_scatter", "all_reduce",
                               "all_reduce_max", "all_to_all", "shift"};
   const int64_t size = size_of(from_.dtype);
-  const Exchange planned{collective,           group_, distance_, name_of(from_.dtype), from_.elements() * size,
-                         to_.elements() * size};
+  const octavo_exchange planned{sizeof(octavo_exchange), collective,           group_, distance_, name_of(from_.dtype),
+                                from_.elements() * size, to_.elements() * size};
   auto launch = [planned](const Frame& frame, const std::vector<Relocation>& relocations) {
-    Exchange exchange = planned;
+    octavo_exchange exchange = planned;
     exchange.from = frame.ports[relocations[0].port] + relocations[0].offset;
     exchange.to = frame.ports[relocations[1].port] + relocations[1].offset;
-    exchange.gpu = frame.target.is_cuda() ? frame.target.device.device_id : -1;
+    exchange.device = frame.target.device;
     exchange.stream = frame.stream;
-    if (!exchange_handler().load()(exchange)) fail(OCTAVO_FAILED, "a collective failed");
+    call_exchange(exchange);
   };
   const Use reads{0, from_.buffer, from_.offset * size, Access::kRead},
       writes{0, to_.buffer, to_.offset * size, Access::kWrite};
@@ -64,27 +56,27 @@ void Pending::record(Collective collective, const std::string& refusal) const {
 }
 
 Pending all_gather(Builder& builder, const Group& group, const Tensor& x, const std::string& refusal) {
-  return {builder, group, Collective::kAllGather, x, with_first_axis(builder, x, x.shape[0] * group.ranks), 0, refusal};
+  return {builder, group, OCTAVO_ALL_GATHER, x, with_first_axis(builder, x, x.shape[0] * group.ranks), 0, refusal};
 }
 
 Pending reduce_scatter(Builder& builder, const Group& group, const Tensor& x) {
-  return {builder, group, Collective::kReduceScatter, x, with_first_axis(builder, x, x.shape[0] / group.ranks)};
+  return {builder, group, OCTAVO_REDUCE_SCATTER, x, with_first_axis(builder, x, x.shape[0] / group.ranks)};
 }
 
 Pending all_sum(Builder& builder, const Group& group, const Tensor& x) {
-  return {builder, group, Collective::kSum, x, x};
+  return {builder, group, OCTAVO_ALL_REDUCE_SUM, x, x};
 }
 
 Pending all_max(Builder& builder, const Group& group, const Tensor& x) {
-  return {builder, group, Collective::kMax, x, x};
+  return {builder, group, OCTAVO_ALL_REDUCE_MAX, x, x};
 }
 
 Pending all_to_all(Builder& builder, const Group& group, const Tensor& x) {
-  return {builder, group, Collective::kAllToAll, x, builder.temporary(x.dtype, x.shape)};
+  return {builder, group, OCTAVO_ALL_TO_ALL, x, builder.temporary(x.dtype, x.shape)};
 }
 
 Pending shift(Builder& builder, const Group& group, const Tensor& x, int64_t distance) {
-  return {builder, group, Collective::kShift, x, builder.temporary(x.dtype, x.shape), distance};
+  return {builder, group, OCTAVO_SHIFT, x, builder.temporary(x.dtype, x.shape), distance};
 }
 
 }  // namespace octavo

@@ -2,7 +2,7 @@
 // recorded in between run beside it.
 #pragma once
 
-#include "ops/exchange.h"
+#include "ops/comm/exchange.h"
 #include "plan/builder.h"
 #include "plan/options.h"
 
@@ -19,14 +19,14 @@ struct Group {
 
 class Pending {
  public:
-  Pending(Builder& builder, const Group& group, Collective collective, Tensor from, Tensor to, int64_t distance = 0,
-          const std::string& refusal = "");
+  Pending(Builder& builder, const Group& group, octavo_collective collective, Tensor from, Tensor to,
+          int64_t distance = 0, const std::string& refusal = "");
 
   // The result. Call it once, in the same pass.
   [[nodiscard]] Tensor wait() const;
 
  private:
-  void record(Collective collective, const std::string& refusal) const;
+  void record(octavo_collective collective, const std::string& refusal) const;
 
   Builder* builder_;
   int64_t group_, distance_;

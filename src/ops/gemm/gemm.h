@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "ops/produce.h"
+#include "ops/quantize/produce.h"
 #include "plan/builder.h"
 
 namespace octavo {
@@ -16,9 +16,9 @@ Factor over_rows(const Operand& operand);
 enum class Preference : uint8_t { kFaster, kOctavo, kCublas };
 
 struct GemmSpec {
-  DType dtype;            // of the result, the bias and the residual
-  Tensor bias, residual;  // dense, or absent
-  bool fast_accumulation = false;
+  DType dtype;                     // of the result, the bias and the residual
+  Tensor bias, residual;           // dense, or absent
+  bool fast_accumulation = false;  // permits FP8 sums without promotion
   Preference preference = Preference::kFaster;
 };
 

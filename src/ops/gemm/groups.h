@@ -4,15 +4,16 @@
 #include <string>
 #include <vector>
 
-#include "kernels/grouped_quantize.h"
-#include "ops/produce.h"
+#include "contracts/grouped_quantize.h"
+#include "ops/quantize/produce.h"
 
 namespace octavo {
 
-// How the rows of a matrix fall into groups. kernels/groups.h describes the two tables.
+// How the rows of a matrix fall into groups. contracts/groups.h describes the two tables.
 struct Groups {
   int64_t count = 0, rows = 0;
   Tensor tiles, starts;
+  Tensor invalid;  // int32 [1]: whether the counts were bad, in which case all results are NaN
 
   // `counts` is a dense vector of int32 or int64.
   static Groups of(Builder& builder, const Tensor& counts, int64_t rows);
@@ -64,7 +65,10 @@ struct GroupedSpec {
 // Each group's tokens times its weights^T, as [rows, n]. The spare rows are left unwritten.
 Tensor multiply_rows(Builder& builder, const std::string& name, const Groups& groups, const GroupedFactor& tokens,
                      const GroupedFactor& weights, const GroupedSpec& spec);
+// Writes zeros there, or after bad counts NaN in every row.
 void clear_spare_rows(Builder& builder, const Groups& groups, const Tensor& matrix);
+// Fills a dense matrix with NaN if the int32 `invalid` is not 0.
+void mark_invalid(Builder& builder, const Tensor& invalid, const Tensor& matrix);
 // a * b^T over each group's tokens, plus `residual` if that is given, as [groups * m, n].
 Tensor multiply_over_rows(Builder& builder, const std::string& name, const Groups& groups, const GroupedFactor& a,
                           const GroupedFactor& b, int64_t m, const GroupedSpec& spec, const Tensor& residual);

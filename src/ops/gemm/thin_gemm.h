@@ -2,7 +2,7 @@
 #pragma once
 
 #include "formats/activation.h"
-#include "ops/gemm.h"
+#include "ops/gemm/gemm.h"
 
 namespace octavo {
 

@@ -1,4 +1,4 @@
-#include "ops/multi_tensor.h"
+#include "ops/optim/multi_tensor.h"
 
 #include <algorithm>
 #include <map>
@@ -19,6 +19,7 @@ void record_update(Builder& builder, const std::string& name, Kernel<UpdateArgs>
     entry.elements = one->parts[kGradient].elements();
     entry.first_chunk = std::exchange(args.chunks, args.chunks + ceil_div(entry.elements, UpdateArgs::kChunk));
     kernel.read(const_cast<const void*&>(entry.data[kGradient]), one->parts[kGradient]);
+    kernel.read(entry.missed, one->missed);
     for (size_t part = kParam; part < kParts; ++part) {
       kernel.write(entry.data[part], one->parts.at(part));
       if (part >= kMaster) kernel.write(entry.scale_invs[part - kMaster], one->scale_invs.at(part));

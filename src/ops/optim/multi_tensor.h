@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#include "kernels/multi_tensor.h"
+#include "contracts/multi_tensor.h"
 #include "plan/builder.h"
 
 namespace octavo {
@@ -15,6 +15,7 @@ Tensor row_norms(Builder& builder, const std::vector<Tensor>& matrices);
 // What one parameter's update touches, by Part. Each is dense or absent.
 struct UpdateTensors {
   std::array<Tensor, kParts> parts, scale_invs;
+  Tensor missed;
 };
 
 // `settings` has all of the kernel's arguments but its entries and their dtypes.

@@ -1,11 +1,12 @@
-#include "ops/newton_schulz.h"
+#include "ops/optim/newton_schulz.h"
 
 #include <algorithm>
+#include <optional>
 
-#include "kernels/gemm.h"
-#include "kernels/newton_schulz.h"
+#include "contracts/newton_schulz.h"
 #include "ops/copy.h"
-#include "ops/multi_tensor.h"
+#include "ops/gemm/batched_gemm.h"
+#include "ops/optim/multi_tensor.h"
 #include "runtime/error.h"
 
 namespace octavo {
@@ -153,68 +154,15 @@ Tensor NewtonSchulz::shift(const Tensor& squares, double by) {
 }
 
 Tensor NewtonSchulz::multiply(const Product& product) {
-  const Target& target = builder_.target();
-  const int64_t batch = shape_[0], m = product.a.shape[1], n = product.b.shape[1], k = product.a.shape[2];
   const double gain = product.result ? 1 : kGain;
-  const auto alpha = static_cast<float>(product.alpha * gain / kGain / kGain);
-  const auto beta = static_cast<float>(product.beta * gain / kGain);
-  auto record = [&](auto& kernel, auto& c, DType dtype, const char* implementation) {
-    Tensor d = builder_.temporary(dtype, {batch, m, n});
-    kernel.read(kernel->a, product.a);
-    kernel.read(kernel->b, product.b);
-    kernel.read(c, product.c);
-    kernel.write(kernel->d, d);
-    kernel.record(builder_, product.name, implementation);
-    return d;
-  };
-  if (batch == 0 || m == 0 || n == 0 || k == 0) {  // an empty shard adds nothing to a Gram matrix
-    Tensor d = builder_.temporary(dtype_, {batch, m, n});
-    clear(builder_, d);
-    return d;
-  }
-
-  if constexpr (kWithCuda) {
-    // With few or mostly empty tiles, cuBLASLt's smaller ones win.
-    constexpr int64_t kBlock = PolynomialArgs::kBlock;
-    const int64_t tiles = product.symmetric ? 2 * PolynomialArgs::triangle_tiles(n) : m * n / (2 * kBlock * kBlock);
-    if (target.capability == 90 && dtype_ == DType::kFloat16 && size() > 2 * kBlock &&
-        4 * batch * tiles >= int64_t{3} * target.multiprocessors && std::max({m, n, k}) < int64_t{1} << 30) {
-      Kernel<PolynomialArgs> kernel;
-      *kernel = {.dtype = product.result.value_or(dtype_),
-                 .batch = batch,
-                 .m = m,
-                 .n = n,
-                 .k = k,
-                 .alpha = alpha,
-                 .beta = beta,
-                 .symmetric = product.symmetric,
-                 .transposed = !product.b.is_dense()};
-      return record(kernel, kernel->c, kernel->dtype, product.symmetric ? "symmetric" : "octavo");
-    }
-  }
-
-  auto layout = [&](const Tensor& factor) {
-    return GemmLayout{dtype_, !factor.is_dense(), factor.shape[factor.is_dense() ? 2 : 1]};
-  };
-  Kernel<GemmArgs> kernel;
-  kernel->problem = {.m = m,
-                     .n = n,
-                     .k = k,
-                     .a = layout(product.a),
-                     .b = layout(product.b),
-                     .dtype = dtype_,
-                     .has_residual = static_cast<bool>(product.c),
-                     .batch = batch};
-  kernel->alpha = alpha, kernel->beta = beta;
-  if constexpr (kWithCuda) {
-    if (target.is_cuda()) {
-      const CublasChoice choice = choose_cublas_gemm(target, kernel->problem);
-      if (!choice.gemm) fail(OCTAVO_UNSUPPORTED, "cuBLASLt has no kernel for matrices of shape ", shape_);
-      kernel->cublas = choice.gemm;
-      kernel.update(kernel->workspace, builder_.temporary(DType::kUInt8, {choice.workspace_bytes}));
-    }
-  }
-  return record(kernel, kernel->residual, dtype_, target.is_cuda() ? "cublaslt" : "octavo");
+  return batched_gemm(builder_, {.name = product.name,
+                                 .a = product.a,
+                                 .b = product.b,
+                                 .c = product.c,
+                                 .alpha = static_cast<float>(product.alpha * gain / kGain / kGain),
+                                 .beta = static_cast<float>(product.beta * gain / kGain),
+                                 .symmetric = product.symmetric,
+                                 .wanted = product.result.value_or(dtype_)});
 }
 
 Tensor orthogonalize(Builder& builder, const Tensor& x, const Iteration& iteration, DType dtype) {

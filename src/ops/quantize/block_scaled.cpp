@@ -1,6 +1,6 @@
-#include "ops/block_scaled.h"
+#include "ops/quantize/block_scaled.h"
 
-#include "kernels/block_scaled.h"
+#include "contracts/block_scaled.h"
 #include "ops/copy.h"
 
 namespace octavo {
@@ -53,9 +53,11 @@ CopyShapes copy_shapes(const Quantizer& quantizer, int64_t rows, int64_t columns
 bool fuses_with_blocks(const Target& target, const Source& source, const Quantization& quantization) {
   if (!quantization.has_many_scales()) return false;
   if (source.producer == Producer::kCopy) return true;
-  const bool split = source.producer == Producer::kActivationGradient && source.activation.gated;
-  return target.is_cuda() && source.x.dtype != DType::kFloat32 && source.producer != Producer::kCombine &&
-         quantization.quantizer->scheme != Scheme::kNv && (!split || source.other.shape[1] % kTileRows == 0);
+  if (!target.is_cuda() || source.x.dtype == DType::kFloat32 || source.producer == Producer::kCombine) return false;
+  if (quantization.quantizer->scheme == Scheme::kNv) return false;
+  if (source.producer != Producer::kActivationGradient) return true;
+  // It stages two or three tiles of 32 KiB and a little more, and before 8.0 a thread block has 64 KiB.
+  return target.capability >= 80 && (!source.activation.gated || source.other.shape[1] % kTileRows == 0);
 }
 
 void quantize_blocks(Builder& builder, const Source& source, std::span<Operand> results,

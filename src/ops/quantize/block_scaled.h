@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "ops/produce.h"
+#include "ops/quantize/produce.h"
 
 namespace octavo {
 

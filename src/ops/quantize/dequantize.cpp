@@ -1,6 +1,6 @@
-#include "ops/dequantize.h"
+#include "ops/quantize/dequantize.h"
 
-#include "kernels/dequantize.h"
+#include "contracts/dequantize.h"
 #include "runtime/error.h"
 
 namespace octavo {

@@ -1,7 +1,7 @@
 // From quantized copies back to plain matrices.
 #pragma once
 
-#include "ops/quantization.h"
+#include "ops/quantize/quantization.h"
 #include "plan/builder.h"
 
 namespace octavo {

@@ -1,7 +1,7 @@
 #include "ops/copy.h"
-#include "ops/dequantize.h"
-#include "ops/gemm.h"
-#include "ops/groups.h"
+#include "ops/gemm/gemm.h"
+#include "ops/gemm/groups.h"
+#include "ops/quantize/dequantize.h"
 
 namespace octavo {
 namespace {

@@ -1,9 +1,9 @@
-#include "ops/produce.h"
+#include "ops/quantize/produce.h"
 
 #include <array>
 
-#include "ops/block_scaled.h"
 #include "ops/copy.h"
+#include "ops/quantize/block_scaled.h"
 
 namespace octavo {
 namespace {

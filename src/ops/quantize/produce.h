@@ -3,10 +3,10 @@
 
 #include <utility>
 
-#include "kernels/produce.h"
-#include "kernels/row_cast.h"
+#include "contracts/produce.h"
+#include "contracts/row_cast.h"
 #include "ops/dropout.h"
-#include "ops/quantization.h"
+#include "ops/quantize/quantization.h"
 
 namespace octavo {
 

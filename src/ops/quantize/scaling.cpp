@@ -1,8 +1,8 @@
-#include "ops/scaling.h"
+#include "ops/quantize/scaling.h"
 
 #include <algorithm>
 
-#include "kernels/scaling.h"
+#include "contracts/scaling.h"
 
 namespace octavo {
 

@@ -1,59 +1,18 @@
 """Context parallelism, on real processes."""
 
-import contextlib
 import functools
-import itertools
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import octavo.pytorch as te
-import ranks
-from checks import BF16, FP32, NO_DROPOUT, assert_same, each, planned_capability, random, randomize, step
-from parallel_checks import assert_near, dtypes_on, each_size, each_size_of_kernels, on_ranks, summed, traffic
+from support import ranks
+from support.checks import FP32, assert_same, each, random, randomize
+from support.context_parallel import HEAD, TOKENS, compare, compare_layer, lengths, positions
+from support.parallel_checks import assert_near, dtypes_on, each_size, each_size_of_kernels, on_ranks, summed, traffic
 
 each_exchange = each("exchange", ["p2p", "all_gather", "a2a"])
-HEAD = 16
-# Slots of 48, 0, 24, 24 and 72 tokens, and 12 more after them. The lengths leave some chunks empty.
-OFFSETS, SUMS, TOKENS = [0, 48, 48, 72, 96, 168], [0, 48, 48, 49, 66, 107], 180
-
-
-def positions(layout):
-    """This rank's, by the definition."""
-    size, rank = dist.get_world_size(), dist.get_rank()
-    offsets, found = OFFSETS if layout == "thd" else [0, 48], []
-    for start, end in itertools.pairwise(offsets):
-        chunk = (end - start) // (2 * size)
-        found += [start + number * chunk + at for number in (rank, 2 * size - 1 - rank) for at in range(chunk)]
-    if layout == "thd":
-        found += range(168 + rank * 12 // size, 168 + (rank + 1) * 12 // size)
-    return torch.tensor(found)
-
-
-def lengths(layout, device):
-    if layout != "thd":
-        return {}
-    sums, offsets = (torch.tensor(values, dtype=torch.int32, device=device) for values in (SUMS, OFFSETS))
-    return {
-        "cu_seqlens_q": sums,
-        "cu_seqlens_kv": sums.clone(),
-        "cu_seqlens_q_padded": offsets,
-        "cu_seqlens_kv_padded": offsets,
-    }
-
-
-def compare(module, call, width, out_width, layout, exchange, dtype, device):
-    tokens = {"sbhd": (48, 2), "bshd": (2, 48), "thd": (TOKENS,)}[layout]
-    x, dy = random((*tokens, width), dtype, device), random((*tokens, out_width), dtype, device)
-
-    def mine(tensor):
-        return tensor.index_select(int(layout == "bshd"), positions(layout).to(device))
-
-    expected = {name: mine(value) if name in "xy" else value for name, value in step(module, x, dy, call=call).items()}
-    module.set_context_parallel_group(dist.group.WORLD, None, None, exchange)
-    actual = step(module, mine(x), mine(dy), call=call)
-    assert_near({name: value if name in "xy" else summed(value) for name, value in actual.items()}, expected, dtype)
 
 
 def compare_attention(device, exchange):
@@ -93,25 +52,29 @@ def test_attention_matches_one_process(device, size, exchange):
     on_ranks(size, compare_attention, device, exchange)
 
 
-def compare_layer(device, exchange):
-    groups = dist.get_world_size()
-    for dtype in dtypes_on(device):
-        for layout, mask in ("sbhd", "causal"), ("thd", "padding_causal"):
-            options = {"kv_channels": HEAD, "attn_input_format": layout, "self_attn_mask_type": mask, **NO_DROPOUT}
-            layer = randomize(
-                te.TransformerLayer(32, 48, 2 * groups, groups, params_dtype=dtype, device=device, **options)
-            )
-            angles = te.RotaryPositionEmbedding(HEAD)(48).to(device)
-            call = functools.partial(layer, rotary_pos_emb=angles, **lengths(layout, device))
-            # No piece may fall from cuDNN to the slower kernel.
-            with te.strict() if dtype == BF16 and planned_capability() == (9, 0) else contextlib.nullcontext():
-                compare(layer, call, 32, 32, layout, exchange, dtype, device)
-
-
 @each_size
 @each_exchange
 def test_a_layer_matches_one_process(device, size, exchange):
     on_ranks(size, compare_layer, device, exchange)
+
+
+def causal_masks(device):
+    """Megatron-Core passes the rows of the causal mask that belong to the rank."""
+    attention, x = te.DotProductAttention(2, 8, cp_group=dist.group.WORLD), random((24, 1, 2, 8), FP32, device)
+    position = torch.arange(48, device=device)
+    future, documents = position > position[:, None], position // 20 != position[:, None] // 20
+    for mask in future, future[positions("sbhd")]:
+        assert_same(attention(x, x, x, mask[None, None]), attention(x, x, x))
+    call = functools.partial(attention, x, x, x, (future | documents)[None, None, positions("sbhd")])
+    if device == "cuda":
+        assert call().isnan().all()
+    else:
+        with pytest.raises(ValueError, match="attention_mask must be causal or hide nothing"):
+            call()
+
+
+def test_a_causal_mask_is_taken_and_another_refused(device):
+    on_ranks(2, causal_masks, device)
 
 
 def rotary(device):

@@ -10,9 +10,9 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import octavo.pytorch as te
-from checks import BF16, FP32, LLAMA, NO_DROPOUT, assert_same, each, quantized, random, step
 from octavo import recipe as recipes
-from parallel_checks import RECIPES, assert_near, each_size, mesh_of, needs_recent_fsdp, on_ranks, own, traffic
+from support.checks import BF16, FP32, LLAMA, NO_DROPOUT, assert_same, each, quantized, random, step
+from support.parallel_checks import RECIPES, assert_near, each_size, mesh_of, needs_recent_fsdp, on_ranks, own, traffic
 
 WEIGHTS = RECIPES | {
     "blocks of a row": recipes.Float8BlockScaling(w_block_scaling_dim=1),

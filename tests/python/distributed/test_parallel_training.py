@@ -16,16 +16,24 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import octavo.pytorch as te
-import ranks
-import test_context_parallel
-import test_tensor_parallel
-from checks import FP32, assert_same, each, quantized, random, step
-from octavo.pytorch import _collectives
+from octavo.pytorch._bridge import collectives
 from octavo.pytorch.distributed import context_positions, gather_weights_quantized, load_checkpoint, save_checkpoint
-from parallel_checks import RECIPES, assert_near, each_size, mesh_of, needs_recent_fsdp, on_ranks, own, summed, traffic
+from support import context_parallel, ranks, tensor_parallel
+from support.checks import FP32, assert_same, each, quantized, random, step
+from support.parallel_checks import (
+    RECIPES,
+    assert_near,
+    each_size,
+    mesh_of,
+    needs_recent_fsdp,
+    on_ranks,
+    own,
+    summed,
+    traffic,
+)
 
 HIDDEN, LENGTH, BATCH, STEPS = 16, 24, 12, 20
-FIXTURE = Path(__file__).parents[1] / "data" / "sharded-v1"
+FIXTURE = Path(__file__).parents[2] / "data" / "sharded-v1"
 
 
 class Layout(NamedTuple):
@@ -231,8 +239,8 @@ def test_a_bad_request_changes_nothing(tmp_path):
         save_checkpoint(tmp_path, 2, run.model)
     with pytest.raises(TypeError, match="plain values"):
         save_checkpoint(tmp_path, 3, run.model, extra=Layout())
-    dcp.save({"format_version": torch.tensor(2)}, checkpoint_id=tmp_path / "step-4", no_dist=True)
-    with pytest.raises(ValueError, match=r"format version of .* must be 1, got 2"):
+    dcp.save({"format_version": torch.tensor(3)}, checkpoint_id=tmp_path / "step-4", no_dist=True)
+    with pytest.raises(ValueError, match=r"format version of .* must be 1 or 2, got 3"):
         load_checkpoint(tmp_path, run.model)
     assert_same(dict(run.model.state_dict()), before)
 
@@ -355,7 +363,7 @@ def test_microbatches_in_flight_keep_their_own_scales(device, size):
 
 def through_nccl(function, *arguments):
     """On a stream of its own and behind a delay, so that a collective that waited for the wrong stream would show."""
-    start = _collectives._start
+    start = collectives._start
 
     def late(*arguments):
         *_, source, _ = arguments
@@ -365,7 +373,7 @@ def through_nccl(function, *arguments):
         source.copy_(kept)
         return start(*arguments)
 
-    with mock.patch.multiple(_collectives, FEWEST_RANKS=1, _start=late), torch.cuda.stream(torch.cuda.Stream()):
+    with mock.patch.multiple(collectives, FEWEST_RANKS=1, _start=late), torch.cuda.stream(torch.cuda.Stream()):
         with traffic() as calls:
             function("cuda", *arguments)
         torch.cuda.synchronize()
@@ -387,12 +395,12 @@ def graphed(device):
 
 
 NCCL_CASES = {
-    "tensor": (test_tensor_parallel.compare_layer, test_tensor_parallel.LAYERS["llama"], "current"),
-    "codes": (test_tensor_parallel.compare_bits, "delayed"),
-    "blocks": (test_tensor_parallel.compare_bits, "block"),
-    "vocabulary": (test_tensor_parallel.cross_entropy,),
-    "all_gather": (test_context_parallel.compare_layer, "all_gather"),
-    "a2a": (test_context_parallel.compare_layer, "a2a"),
+    "tensor": (tensor_parallel.compare_layer, tensor_parallel.LAYERS["llama"], "current"),
+    "codes": (tensor_parallel.compare_bits, "delayed"),
+    "blocks": (tensor_parallel.compare_bits, "block"),
+    "vocabulary": (tensor_parallel.cross_entropy,),
+    "all_gather": (context_parallel.compare_layer, "all_gather"),
+    "a2a": (context_parallel.compare_layer, "a2a"),
     "fsdp": (follows, "fsdp,tensor", "current"),
     "run": (follows, "ring", "delayed"),
     "graph": (graphed,),

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import ranks
+from support import ranks
 
 
 def total(device):

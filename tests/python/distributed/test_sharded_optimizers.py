@@ -14,10 +14,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-import ranks
-from octavo.pytorch import CusolverMpCtx, get_coefficients, newton_schulz, orthogonalize
+from octavo.pytorch import CusolverMpCtx, LayerNormMLP, get_coefficients, newton_schulz, orthogonalize
 from octavo.pytorch.optimizers import FusedAdam, FusedSGD, Muon
-from reference_optimizers import error, orthogonalized
+from support import ranks
+from support.reference_optimizers import error, muon_change, orthogonalized
 
 CASES = []
 # Two runs in FP16 differ by their roundings. In FP32 only the order of sums differs.
@@ -208,6 +208,60 @@ def muon_splits_follow_the_whole_shape(group, device):
             check_muon(mesh, shape, [Shard(dim)], splits, device)
 
 
+def assert_steps_as_whole(param, make, cut, splits=None, shape=(96, 40)):
+    gradient = torch.randn(shape)
+    param.data.zero_()
+    param.grad = cut(gradient).to(param.device).contiguous()
+    make([{"params": [param], "splits": splits}], 0.02, accurate=True).step()
+    assert error(param, cut(muon_change(torch.zeros(shape), [gradient], splits))) < FULL
+
+
+@case(2)
+def muon_under_tensor_parallelism(group, device):
+    def part(whole, dim=0, sections=1):
+        return torch.cat([each.chunk(2, dim)[group.rank()] for each in whole.chunk(sections, dim)], dim)
+
+    options = {"activation": "swiglu", "set_parallel_mode": True, "tp_group": group, "device": device}
+    mlp = copy.deepcopy(LayerNormMLP(40, 48, **options))
+    for splits in (None, (48, 48), (20, 12)):
+        assert_steps_as_whole(mlp.fc1_weight, Muon, functools.partial(part, sections=2), splits)
+    assert_steps_as_whole(mlp.fc2_weight, Muon, functools.partial(part, dim=1), shape=(40, 48))
+    for dim, stride in [(0, 1), (0, 2), (1, 1)]:
+        cut = functools.partial(part, dim=dim, sections=stride)
+        marked = nn.Parameter(cut(torch.zeros(96, 40, device=device)))
+        vars(marked).update(tensor_model_parallel=True, partition_dim=dim, partition_stride=stride)
+        with pytest.raises(ValueError, match="pass tp_group"):
+            assert_steps_as_whole(marked, Muon, cut)
+        assert_steps_as_whole(marked, functools.partial(Muon, tp_group=group), cut, (64, 32))
+
+
+@case(2)
+def muon_flattens_a_sharded_convolution(group, device):
+    for dim in (0, 1) if device == "cpu" else (0,):  # DTensor's all-gather does not take a GPU's tensors through gloo
+        mesh, gradient = DeviceMesh.from_group(group, device), torch.randn(41, 6, 3, 3)
+        param = nn.Parameter(distribute(torch.zeros_like(gradient, device=device), mesh, [Shard(dim)]))
+        param.grad = distribute(gradient.to(device), mesh, [Shard(dim)])
+        Muon([param], 0.02, accurate=True).step()
+        expected = muon_change(torch.zeros(41, 54), [gradient.flatten(1)]).view(gradient.shape)
+        assert error(param.to_local().flatten(), chunk(expected, mesh, [Shard(dim)]).flatten()) < FULL
+
+
+@case(4)
+def muon_under_fsdp_and_tensor_parallelism(group, device):
+    mesh = DeviceMesh(device, [[0, 1], [2, 3]], mesh_dim_names=("dp", "tp"))
+    mlp = LayerNormMLP(40, 96, set_parallel_mode=True, tp_group=mesh.get_group("tp"), device=device)
+    fully_shard(mlp, mesh=mesh["dp"])
+    for dim, (param, gradient) in enumerate(
+        [(mlp.fc1_weight, torch.randn(96, 40)), (mlp.fc2_weight, torch.randn(40, 96))]
+    ):
+        own = gradient.chunk(2, dim)[mesh.get_local_rank("tp")]
+        param.grad = distribute(own.to(device), mesh["dp"], [Shard(0)])
+        param.data.zero_()
+        Muon([param], 0.02, accurate=True).step()
+        expected = muon_change(torch.zeros_like(gradient), [gradient]).chunk(2, dim)[mesh.get_local_rank("tp")]
+        assert error(param.full_tensor(), expected) < FULL
+
+
 @case(4)
 def meshes_of_two_axes(group, device):
     mesh = DeviceMesh(device, [[0, 1], [2, 3]])
@@ -238,7 +292,7 @@ def in_the_world(function, device):
 
 @pytest.mark.parametrize(("function", "count"), CASES)
 def test_processes_give_the_result_of_one(device, function, count):
-    if device == "cuda" and function is meshes_of_two_axes:
+    if device == "cuda" and function in (meshes_of_two_axes, muon_under_fsdp_and_tensor_parallelism):
         pytest.skip("DTensor's own all-gather does not take a GPU's tensors through gloo")
     if function is optimizers_under_fsdp and torch.__version__ < (2, 10):
         pytest.skip("in PyTorch 2.8 gloo sums the gradients that FSDP2 asks it to average")

@@ -2,25 +2,12 @@
 
 from functools import partial
 
-import pytest
 import torch
 
 import octavo.pytorch as te
-import reference
-from checks import BF16, FP16, FP32, assert_same, build, check, each, each_dtype, each_recipe, leaf, random
-
-
-def heads(dtype, device, queries, keys, size, value_size=None, *, batch=2, groups=2, layout="sbhd", scale=1.0):
-    def make(length, count, width):
-        return leaf(
-            (length, batch, count, width) if layout == "sbhd" else (batch, length, count, width), dtype, device, scale
-        )
-
-    return {"q": make(queries, 4, size), "k": make(keys, groups, size), "v": make(keys, groups, value_size or size)}
-
-
-def attention(**options):
-    return lambda a, p: reference.attention(a, p["q"], p["k"], p["v"], **options)
+from support import reference
+from support.attention import attention, heads
+from support.checks import BF16, FP16, FP32, assert_same, build, check, each, each_dtype, each_recipe, leaf, random
 
 
 @each_dtype
@@ -92,13 +79,6 @@ def test_empty_attention(device, dtype, queries, keys, batch):
     y.sum().backward()
     assert_same(y, torch.zeros(queries, batch, 64, dtype=dtype, device=device))
     assert_same([t.grad for t in inputs.values()], [torch.zeros_like(t) for t in inputs.values()])
-
-
-def test_a_mask_that_the_mask_type_ignores_gives_a_warning(device):
-    module, inputs = te.DotProductAttention(4, 16, num_gqa_groups=2), heads(FP32, device, 6, 6, 16).values()
-    with pytest.warns(UserWarning, match="attention_mask"):
-        y = module(*inputs, attention_mask=torch.ones(2, 1, 6, 6, dtype=torch.bool, device=device))
-    assert_same(y, module(*inputs))
 
 
 def test_deterministic_mode_repeats_its_bits(device):

@@ -1,6 +1,5 @@
 """DotProductAttention with lengths, masks, biases and sinks, against float64."""
 
-import itertools
 import math
 from functools import partial
 
@@ -8,9 +7,22 @@ import pytest
 import torch
 
 import octavo.pytorch as te
-import reference
-from checks import BF16, FP16, FP32, assert_same, check, each, each_dtype, leaf, planned_capability, random, randomize
 from octavo.pytorch.attention.rope import apply_rotary_pos_emb
+from support import reference
+from support.checks import (
+    BF16,
+    FP16,
+    FP32,
+    assert_same,
+    check,
+    each,
+    each_dtype,
+    leaf,
+    planned_capability,
+    random,
+    randomize,
+)
+from support.sequences import padding, spans, sums
 
 HEADS, GROUPS = 4, 2
 
@@ -25,18 +37,6 @@ def heads(dtype, device, query_axes, key_axes, size=32, value_size=None):
         "k": leaf((*key_axes, GROUPS, size), dtype, device),
         "v": leaf((*key_axes, GROUPS, value_size or size), dtype, device),
     }
-
-
-def sums(lengths, device):
-    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
-
-
-def spans(lengths, rooms=None):
-    return list(zip([0, *itertools.accumulate(rooms or lengths)], lengths, strict=False))
-
-
-def padding(lengths, length, device):
-    return (torch.arange(length) >= torch.tensor(lengths)[:, None])[:, None, None].to(device)
 
 
 def outside(own_spans, tokens):
@@ -211,7 +211,10 @@ def test_bad_offsets_are_never_accepted(device, dtype, lengths, offsets):
 @pytest.mark.kernels
 def test_padding_on_the_left_is_never_accepted(device):
     module, inputs = core(attn_mask_type="padding"), heads(FP32, device, [6, 2], [6, 2]).values()
-    assert_refused(device, lambda: module(*inputs, padding([6, 4], 6, device).flip(-1)), "position 2 of sequence 1")
+    mask = padding([6, 4], 6, device)
+    for _ in range(5):  # the host sees only the first few masks
+        module(*inputs, mask.copy_(padding([6, 4], 6, device)))
+    assert_refused(device, lambda: module(*inputs, mask.flip(-1)), "position 2 of sequence 1")
 
 
 @pytest.mark.kernels
@@ -442,7 +445,6 @@ def test_the_chosen_path_and_the_reason_can_be_read(device, kind):
         ({"attn_mask_type": "padding"}, {}, ValueError, "attention_mask or cu_seqlens_q must be given"),
         ({"attn_mask_type": "arbitrary"}, {}, ValueError, "attention_mask must be given"),
         ({"attn_mask_type": "padding"}, {"attention_mask": (2, 1, 1, 5)}, TypeError, "bool, got float32"),
-        ({}, {"cu_seqlens_q": [0, 5, 7]}, ValueError, "attn_mask_type must be a padding type.*causal"),
         ({"attn_mask_type": "padding"}, {"cu_seqlens_q": [0, 5]}, ValueError, r"shape \[3\], got \[2\]"),
         (
             {"attn_mask_type": "padding", "attention_type": "cross"},
@@ -452,9 +454,9 @@ def test_the_chosen_path_and_the_reason_can_be_read(device, kind):
         ),
         (
             {"attn_mask_type": "padding"},
-            {"cu_seqlens_q": [0, 5, 7], "cu_seqlens_q_padded": [0, 5, 10]},
+            {"cu_seqlens_q_padded": [0, 5, 10]},
             ValueError,
-            "thd",
+            "cu_seqlens_q must be given",
         ),
         ({}, {"core_attention_bias": (5, 5)}, ValueError, "core_attention_bias must be given exactly"),
         ({}, {"core_attention_bias_type": "pre_scale_bias"}, ValueError, "core_attention_bias must be given exactly"),

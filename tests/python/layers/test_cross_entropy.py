@@ -5,9 +5,9 @@ import torch
 from torch.nn import functional
 
 import octavo.pytorch as te
-from checks import BF16, FP32, assert_same, build, compare, each, each_dtype, leaf, quantized, random
-from octavo.pytorch import _native
-from reference_arithmetic import UNIT
+from octavo.pytorch._bridge import native
+from support.checks import BF16, FP32, assert_same, build, compare, each, each_dtype, leaf, quantized, random
+from support.reference_arithmetic import UNIT
 
 
 def targets(shape, vocabulary, device, ignored=-100):
@@ -184,7 +184,7 @@ def test_a_large_head_needs_a_fraction_of_the_memory_of_its_logits(device, token
         return torch.zeros((), dtype=dtype, device=device).expand(shape)
 
     inputs = {"x": blank(tokens, 512), "target": blank(tokens, dtype=torch.int64), "weight": blank(vocabulary, 512)}
-    plan = _native.plan("linear_cross_entropy", "mean=1", inputs, (True, False, True))
+    plan = native.plan("linear_cross_entropy", "mean=1", inputs, (True, False, True))
     for *_, saved, workspace in plan.ports:
         assert saved.shape[0] <= 16 * tokens + 1024
         assert workspace.shape[0] < 2 * tokens * vocabulary / 4

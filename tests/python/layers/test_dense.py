@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import octavo.pytorch as te
-import reference
-from checks import (
+from octavo.recipe import Float8CurrentScaling, Format, MMParams, QParams
+from support import reference
+from support.checks import (
     BF16,
     FP16,
     FP32,
@@ -23,8 +24,7 @@ from checks import (
     randomize,
     step,
 )
-from octavo.recipe import Float8CurrentScaling, Format, MMParams, QParams
-from reference_arithmetic import current_scales
+from support.reference_arithmetic import current_scales
 
 each_norm = each("normalization", ["LayerNorm", "RMSNorm"])
 

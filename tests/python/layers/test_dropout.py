@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import octavo.pytorch as te
-import reference
-from checks import BF16, FP32, assert_same, build, check, each, leaf, random
+from support import reference
+from support.checks import BF16, FP32, assert_same, build, check, each, leaf, random
 
 RATE = 0.25
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import octavo.pytorch as te
-from checks import BF16, FP32, assert_same, each, quantized, random, run_op
 from octavo.recipe import DelayedScaling, Float8CurrentScaling, Format
+from support.checks import BF16, FP32, assert_same, each, quantized, random, run_op
 
 SIZES = {
     "Linear": (16, 16),

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import octavo.pytorch as te
-import reference
-from checks import (
+from support import reference
+from support.checks import (
     BF16,
     FP32,
     NO_DROPOUT,

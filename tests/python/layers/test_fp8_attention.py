@@ -8,8 +8,17 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import octavo.pytorch as te
-import reference
-from checks import (
+from octavo.recipe import (
+    CustomRecipe,
+    DelayedScaling,
+    DelayedScalingRequest,
+    Float8CurrentScaling,
+    MXFP8BlockScaling,
+    NVFP4BlockScaling,
+)
+from support import reference
+from support.attention import heads
+from support.checks import (
     BF16,
     FP16,
     FP32,
@@ -25,17 +34,8 @@ from checks import (
     random,
     step,
 )
-from octavo.recipe import (
-    CustomRecipe,
-    DelayedScaling,
-    DelayedScalingRequest,
-    Float8CurrentScaling,
-    MXFP8BlockScaling,
-    NVFP4BlockScaling,
-)
-from reference_arithmetic import Arithmetic
-from reference_formats import CurrentScale, round_trip
-from test_attention import heads
+from support.reference_arithmetic import Arithmetic
+from support.reference_formats import CurrentScale, round_trip
 
 RECIPE = Float8CurrentScaling(fp8_dpa=True)
 RECIPES = {

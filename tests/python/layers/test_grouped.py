@@ -10,13 +10,27 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import octavo.pytorch as te
-import reference
-from checks import BF16, FP16, FP32, assert_same, check, each, leaf, planned_capability, quantized, random, run_op, step
-from octavo.pytorch import _native
+from octavo.pytorch._bridge import native
 from octavo.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format
-from test_block_casts import BLOCK, E5M2, SQUARE, array, expected_copy, uneven
-from test_recipes import RECIPES as MANY_SCALES
-from test_recipes import TENSOR, assert_product
+from support import reference
+from support.block_casts import BLOCK, E5M2, SQUARE, array, expected_copy, uneven
+from support.checks import (
+    BF16,
+    FP16,
+    FP32,
+    assert_same,
+    check,
+    each,
+    leaf,
+    planned_capability,
+    quantized,
+    random,
+    run_op,
+    step,
+)
+from support.experts import BLOCKS, DELAYED, expert_mlp, linear_on, mlp_on
+from support.recipes import RECIPES as MANY_SCALES
+from support.recipes import TENSOR, assert_product
 
 RECIPES = {
     "current": (Float8CurrentScaling(), TENSOR, TENSOR, TENSOR | E5M2),
@@ -25,22 +39,6 @@ RECIPES = {
 }
 COUNTS = [(3, 33, 1), (0, 5, 0), (0, 0, 0), (130, 0, 257), (0, 0, 140)]
 STACKED = {"single_grouped_weight": True, "single_grouped_bias": True}
-BLOCKS, DELAYED = Float8BlockScaling(), DelayedScaling(amax_history_len=3)
-
-
-def filled(module):
-    with torch.no_grad():
-        for name, parameter in module.named_parameters():
-            parameter.copy_(torch.randn(parameter.shape) * (0.25 if "bias" in name else parameter.shape[-1] ** -0.5))
-    return module
-
-
-def linear_on(device, dtype=BF16, experts=3, inner=48, outer=40, **options):
-    return filled(te.GroupedLinear(experts, inner, outer, params_dtype=dtype, device=device, **options))
-
-
-def mlp_on(device, dtype=BF16, sizes=(3, 48, 128), **options):
-    return filled(te.GroupedMLP(*sizes, params_dtype=dtype, device=device, **options))
 
 
 def spans(counts):
@@ -49,12 +47,6 @@ def spans(counts):
 
 def grouped_step(module, x, dy, counts, recipe="plain", **options):
     return step(module, x, dy, recipe, lambda x: module(x, counts, **options))
-
-
-def expert_mlp(a, p, x, expert, activation="swiglu"):
-    own = {name: value[expert] for name, value in p.items() if name.startswith("fc")}
-    hidden = a.store(reference.linear(a, reference.scope(own, "fc1_"), x))
-    return reference.linear(a, reference.scope(own, "fc2_"), a.store(reference.activate(hidden, activation)))
 
 
 def assert_products(module, counts, name):
@@ -243,14 +235,10 @@ def test_a_value_that_is_not_finite_shows_in_its_own_expert_alone(device, recipe
 @pytest.mark.kernels
 @each("counts", [[-3, 5, 4], [4, 2**62, 2**62], [9, 9, 9], [-(2**63), 0, 21]])
 def test_bad_counts(device, counts):
-    module, x, dy = mlp_on(device), random((20, 48), BF16, device), random((20, 48), BF16, device)
+    module, x = mlp_on(device), random((20, 48), BF16, device)
     for given in counts, torch.tensor(counts):
         with pytest.raises(ValueError, match=r"negative.*at most the 20 rows"):
             module(x, given)
-    if device == "cuda":
-        ends = [min(end, 20) for end in itertools.accumulate((max(count, 0) for count in counts), initial=0)]
-        expected = grouped_step(module, x, dy, [b - a for a, b in itertools.pairwise(ends)], BLOCKS)
-        assert_same(grouped_step(module, x, dy, torch.tensor(counts, device=device), BLOCKS), expected)
 
 
 def test_bad_arguments(device):
@@ -295,13 +283,17 @@ def test_return_bias_and_mixed_precision(device, options):
     assert_same(weight, x[0].detach().bfloat16().float().expand(40, 48))
 
 
-@pytest.mark.filterwarnings("ignore:with neither tp_group")
 def test_tensor_parallel_shards(device):
     column, row = (
         te.GroupedLinear(2, 8, 12, tp_size=4, bias=False, parallel_mode=mode, device=device)
         for mode in ("column", "row")
     )
     assert [(list(m.weight1.shape), m.weight1.partition_dim) for m in (column, row)] == [([3, 8], 0), ([12, 2], 1)]
+    x = torch.ones(3, 8, device=device)
+    with pytest.raises(RuntimeError, match="set_tensor_parallel_group"):
+        column(x, [1, 2])
+    column.load_state_dict({name: torch.ones_like(each) for name, each in column.state_dict().items()})
+    assert column(x, [1, 2]).eq(8).all()
 
 
 @each("options", [{}, STACKED])
@@ -370,7 +362,7 @@ def test_quantized_model_init(device):
 
 def test_launches_do_not_grow_with_the_experts(device, monkeypatch):
     plans = []
-    monkeypatch.setattr(_native.watch, "observer", plans.append)
+    monkeypatch.setattr(native.watch, "observer", plans.append)
     for experts in 2, 64:
         with quantized(BLOCKS):
             mlp_on(device, sizes=(experts, 48, 128))(leaf((20 * experts, 48), BF16, device), [20] * experts)

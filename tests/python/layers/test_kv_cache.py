@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import octavo.pytorch as te
-from checks import BF16, FP16, FP32, LLAMA, NO_DROPOUT, assert_same, build, each, each_dtype, random, run_op
-from reference_arithmetic import UNIT
+from support.checks import BF16, FP16, FP32, LLAMA, NO_DROPOUT, assert_same, build, each, each_dtype, random, run_op
+from support.reference_arithmetic import UNIT
 
 FP8 = torch.float8_e4m3fn
 PAGED = {"is_paged": True, "page_size": 3, "total_num_pages": 36}

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import octavo.pytorch as te
-import reference
-from checks import BF16, FP32, LLAMA, NO_DROPOUT, assert_same, build, check, each, each_recipe, leaf, random
-from test_attention_masks import padding, spans, sums
+from support import reference
+from support.checks import BF16, FP32, LLAMA, NO_DROPOUT, assert_same, build, check, each, each_recipe, leaf, random
+from support.sequences import padding, spans, sums
 
 FUSED = {"fuse_qkv_params": True, "num_gqa_groups": 2}
 

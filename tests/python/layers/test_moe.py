@@ -11,14 +11,12 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import octavo.pytorch as te
-import ranks
-import reference
-import simulated_graphs
-from checks import BF16, FP32, NO_DROPOUT, assert_same, build, check, each, leaf, quantized, random, step
-from octavo.pytorch import _graph
-from parallel_checks import on_ranks
-from test_grouped import BLOCKS, DELAYED, expert_mlp, filled, linear_on, mlp_on
-from test_routing import route, scores_of
+from octavo.pytorch._training import graph
+from support import ranks, reference, simulated_graphs
+from support.checks import BF16, FP32, NO_DROPOUT, assert_same, build, check, each, leaf, quantized, random, step
+from support.experts import BLOCKS, DELAYED, expert_mlp, filled, linear_on, mlp_on
+from support.parallel_checks import on_ranks
+from support.routing import route, scores_of
 
 RECIPES = {"plain": None, "current": "current", "delayed": DELAYED, "block": BLOCKS}
 
@@ -111,7 +109,7 @@ def test_bad_arguments(device):
     for options, message in [({"topk": 9}, "at most the 8"), ({"expert_bias": True}, "expert_bias")]:
         with pytest.raises(ValueError, match=message):
             moe_on(device, **options)
-    with pytest.raises(ValueError, match=r"router.weight must have shape \[experts, 31\]"):
+    with pytest.raises(ValueError, match=r"experts\.fc1\.weight must have 31 columns to fit the input"):
         moe_on(device)(random((2, 31), BF16, device))
 
 
@@ -165,7 +163,7 @@ def test_separate_weights_accumulate_late_in_a_compiled_model(device):
 @each("kind", ["moe", "mlp"])
 def test_a_graph_replays_with_new_counts(device, recipe, kind, monkeypatch):
     if device == "cpu":
-        monkeypatch.setattr(_graph, "_Capturer", simulated_graphs.Capturer)
+        monkeypatch.setattr(graph, "_Capturer", simulated_graphs.Capturer)
     module = moe_on(device, shared_ffn_hidden_size=16) if kind == "moe" else mlp_on(device, sizes=(3, 32, 128))
     twin, recipe = copy.deepcopy(module), {**RECIPES, "current": te.get_default_recipe()}[recipe]
 
@@ -288,7 +286,7 @@ def test_a_checkpoint_holds_every_ranks_experts(device, tmp_path):
 
 
 def test_the_demo_trains_its_routers_and_experts(device, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "examples")
     demo = importlib.import_module("train_lm")
     monkeypatch.setattr(demo, "SAMPLE_BYTES", 2)
     (tmp_path / "text").write_text("the quick brown fox jumps over a lazy dog. " * 100)
@@ -299,3 +297,30 @@ def test_the_demo_trains_its_routers_and_experts(device, tmp_path, monkeypatch):
     assert losses[-1] < losses[0] / 2
     assert state["model"]["layers.0.layernorm_moe.moe.experts.fc2_weight"].shape == (4, 128, 192)
     assert all(moments["exp_avg_sq"].any() for moments in state["optimizer"].values())
+
+
+def with_a_nan_token(device, spread):
+    moe = te.MoE(32, 16, 4, expert_group=dist.group.WORLD if spread else None, device=device)
+    moe.router_weight.data.zero_()  # all tokens choose the same experts, which no capacity may limit
+    x = random((1, 32), FP32, device).repeat(70, 1)
+    x[5, 3] = torch.nan
+    with te.autocast(recipe=BLOCKS):
+        return moe(x).detach()
+
+
+@each("spread", [False, True])
+def test_no_copy_vanishes_when_all_tokens_choose_alike(device, spread):
+    for y in ranks.run(2, with_a_nan_token, device, True) if spread else [with_a_nan_token(device, False)]:
+        assert y[5].isnan().all()
+        assert y[0].any()
+        assert_same(y[6:], y[:1].expand(64, -1))
+
+
+def test_an_assigned_topk_takes_effect(device):
+    changed, built = (te.MoE(16, 32, 4, topk=topk, device=device) for topk in (1, 3))
+    built.load_state_dict(changed.state_dict())
+    changed.topk = 3
+    x = torch.randn(9, 16, device=device)
+    assert_same(changed(x), built(x))
+    with pytest.raises(ValueError, match="at most the 4 experts"):
+        changed.topk = 5

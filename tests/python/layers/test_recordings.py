@@ -7,9 +7,9 @@ from safetensors import safe_open
 
 import octavo.pytorch as te
 import octavo.recipe
-from checks import BF16, each, quantized
+from support.checks import BF16, each, quantized
 
-FOLDER = Path(__file__).parents[1] / "data" / "te-cases"
+FOLDER = Path(__file__).parents[2] / "data" / "te-cases"
 CASES = [
     "attention-packed",
     "attention-window",

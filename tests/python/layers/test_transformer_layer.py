@@ -5,8 +5,8 @@ from functools import partial
 import torch
 
 import octavo.pytorch as te
-import reference
-from checks import (
+from support import reference
+from support.checks import (
     BF16,
     FP32,
     LLAMA,

@@ -3,20 +3,25 @@
 import copy
 from functools import partial
 
-import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import octavo.pytorch as te
-import reference
-from checks import BF16, LLAMA, NO_DROPOUT, assert_same, build, check, each, leaf, planned_capability, random, step
-from octavo.pytorch import _shapes
-from test_attention import attention, heads
-
-
-@pytest.fixture
-def varying(monkeypatch):
-    monkeypatch.setattr(_shapes, "_OWN_GRAPHS", 0)
+from support import reference
+from support.attention import attention, heads
+from support.checks import (
+    BF16,
+    LLAMA,
+    NO_DROPOUT,
+    assert_same,
+    build,
+    check,
+    each,
+    leaf,
+    planned_capability,
+    random,
+    step,
+)
 
 
 def can_share(device):
@@ -28,9 +33,9 @@ def shares(module, *inputs, **keywords):
 
 
 @each("layout", ["sbhd", "bshd"])
-def test_lengths_and_batches(device, varying, layout):
+def test_lengths_and_batches(device, layout):
     module = te.DotProductAttention(4, 64, num_gqa_groups=2, qkv_format=layout)
-    for length, batch in (40, 2), (128, 1), (3, 3), (193, 2):
+    for length, batch in (40, 2), (136, 1), (3, 3), (193, 2), (1100, 1), (20, 17):
         inputs = heads(BF16, device, length, length, 64, batch=batch, layout=layout)
         check(module, attention(qkv_format=layout), inputs)
         assert shares(module, *inputs.values()) == can_share(device)
@@ -47,12 +52,12 @@ def test_lengths_and_batches(device, varying, layout):
         (75, 20, {"attn_mask_type": "causal", "window_size": (9, 0)}),
     ],
 )
-def test_masks(device, varying, queries, keys, mask):
+def test_masks(device, queries, keys, mask):
     check(te.DotProductAttention(4, 64, 2, **mask), attention(**mask), heads(BF16, device, queries, keys, 64))
 
 
 @each("layout", ["sbhd", "bshd"])
-def test_padding_and_sinks(device, varying, layout):
+def test_padding_and_sinks(device, layout):
     module = te.DotProductAttention(4, 64, 2, 0.0, layout, "padding_causal", softmax_type="off-by-one")
     padding = (torch.arange(140) >= torch.tensor([140, 0, 37])[:, None])[:, None, None]
     terms, sinks = reference.hiding(padding | padding.mT), torch.zeros(4, dtype=torch.float64)
@@ -65,19 +70,23 @@ def test_padding_and_sinks(device, varying, layout):
 
 
 @each("options", [{"num_gqa_groups": 2}, LLAMA | {"qkv_weight_interleaved": False}])
-def test_a_layer_gives_the_results_of_its_own_graphs(device, monkeypatch, options):
+def test_a_layer_gives_the_results_of_a_round_length(device, options):
+    """The layer is causal, so tokens at the end that get no gradient change nothing."""
     layer = build(te.TransformerLayer, 64, 64, 4, kv_channels=64, dtype=BF16, device=device, **options, **NO_DROPOUT)
-    x, dy = random((2, 9, 11, 64), BF16, device)
+    axis = int(options.get("attn_input_format") == "bshd")
+    x, dy = (each.transpose(0, axis).contiguous() for each in random((2, 16, 3, 64), BF16, device))
+    dy.narrow(axis, 11, 5).zero_()
+    short_x, short_dy = x.narrow(axis, 0, 11).contiguous(), dy.narrow(axis, 0, 11).contiguous()
+    assert not shares(layer, x)
+    assert shares(layer, short_x) == can_share(device)
     expected = step(copy.deepcopy(layer), x, dy)
-    monkeypatch.setattr(_shapes, "_OWN_GRAPHS", 0)
-    assert shares(layer, x) == can_share(device)
-    for name, value in step(layer, x, dy).items():
+    for name, value in step(layer, short_x, short_dy).items():
+        want = expected[name].narrow(axis, 0, 11) if value.dim() == 3 else expected[name]
         if not name.endswith("key_bias"):  # zero, but for rounding
-            assert (value - expected[name]).float().norm() <= 2**-6 * expected[name].float().norm(), name
+            assert (value - want).float().norm() <= 2**-6 * want.float().norm(), name
 
 
-def test_a_shape_keeps_its_way_so_that_a_checkpoint_draws_the_same_dropout(device, monkeypatch):
-    monkeypatch.setattr(_shapes, "_OWN_GRAPHS", 1)
+def test_a_shape_has_one_way_so_that_a_checkpoint_draws_the_same_dropout(device):
     module = te.DotProductAttention(4, 64, attention_dropout=0.5)
     inputs = [leaf((length, 2, 4, 64), BF16, device) for length in (16, 24, 32)]
 
@@ -86,4 +95,4 @@ def test_a_shape_keeps_its_way_so_that_a_checkpoint_draws_the_same_dropout(devic
         return torch.autograd.grad(sum(call(x, x, x).square().sum() for x in inputs), inputs)
 
     assert_same(gradients(partial(checkpoint, module, use_reentrant=False)), gradients(module))
-    assert [shares(module, x, x, x) for x in inputs] == [False, can_share(device), can_share(device)]
+    assert [shares(module, x, x, x) for x in inputs] == [False, can_share(device), False]

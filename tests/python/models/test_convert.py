@@ -9,9 +9,9 @@ import transformers
 from torch import nn
 
 import octavo.pytorch as te
-from checks import BF16, assert_same, each
-from models import CONFIGS, FUSED, converted_copy, language_model, relative_error, tokens
 from octavo.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
+from support.checks import BF16, assert_same, each
+from support.models import CONFIGS, FUSED, converted_copy, language_model, relative_error, tokens
 
 EXACT = 1e-5  # in FP32
 FP8_BOUND = 0.2  # a cast to E4M3 adds about 0.027, and sixteen lie behind the logits

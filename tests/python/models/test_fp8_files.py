@@ -8,13 +8,25 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import octavo.pytorch as te
-from checks import BF16, assert_same, each
-from models import converted_copy, language_model, tokens
 from octavo.recipe import Float8BlockScaling
+from support.checks import BF16, assert_same, each
+from support.models import YARN, converted_copy, language_model, tokens
 
-FIXTURE = Path(__file__).parents[1] / "data" / "fp8-model-v1"
+FIXTURE = Path(__file__).parents[2] / "data" / "fp8-model-v1"
+
+WEIGHTS = "model.safetensors"
+
+
+def values_of(model):
+    state = model.state_dict(keep_vars=True)
+    return {
+        key: value.dequantize() if isinstance(value, te.QuantizedTensor) else value.detach()
+        for key, value in state.items()
+    }
 
 
 def plain_model():
@@ -48,13 +60,56 @@ def test_what_a_filter_left_out_stays_out(family, left, tmp_path):
     assert_same(loaded(ids).logits, model(ids).logits)
 
 
-@each("family", ["llama", "ragged"])
-def test_transformers_reads_the_same_weights(family, tmp_path):
-    model = te.convert(language_model(family, "cpu", BF16), fp8_weights=True)
+SMALL = {"vocab_size": 48, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "pad_token_id": 0}
+SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+EXPERTS = SMALL | {"moe_intermediate_size": 32, "num_experts_per_tok": 1}
+T5 = {"vocab_size": 48, "d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 2}
+SWITCH = T5 | {"num_decoder_layers": 1, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1}
+READ = {
+    "llama": ("LlamaForCausalLM", SMALL | {"hidden_size": 192, "intermediate_size": 320}, {}),
+    "ragged": ("LlamaForCausalLM", SMALL | {"intermediate_size": 130, "vocab_size": 50}, {"head": True}),
+    "filtered": ("LlamaForCausalLM", SMALL, {"filter": lambda name, _: "up_proj" not in name}),
+    "gpt2": ("GPT2LMHeadModel", {"vocab_size": 48, "n_embd": 32, "n_layer": 1, "n_head": 2}, {}),
+    "t5": ("T5ForConditionalGeneration", T5, {}),
+    "switch": ("SwitchTransformersForConditionalGeneration", SWITCH | {"num_experts": 2}, {}),
+    "mixtral": ("MixtralForCausalLM", SMALL | {"num_local_experts": 2}, {}),
+    "qwen2_moe": ("Qwen2MoeForCausalLM", EXPERTS | {"num_experts": 2, "shared_expert_intermediate_size": 32}, {}),
+    "gpt_oss": ("GptOssForCausalLM", SMALL | {"num_local_experts": 2, "num_experts_per_tok": 1}, {}),
+}
+
+
+def read_by_transformers(kind, folder, monkeypatch, on_gpu):
+    """The weights as that loader's layers would use them. It takes its route by whether it finds a GPU."""
+
+    def choose_route(quantizer, *arguments, **options):
+        quantizer.quantization_config.dequantize |= not on_gpu
+
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", choose_route)
+    model, report = kind.from_pretrained(folder, output_loading_info=True)
+    assert not report["missing_keys"]
+    state = model.state_dict()
+    for key in [key for key in state if key + "_scale_inv" in state]:
+        side, scales = model.config.quantization_config.weight_block_size[0], state.pop(key + "_scale_inv")
+        state[key] = (state[key].float() * torch.kron(scales.float(), torch.ones(side, side))).to(BF16)
+    return state, report["unexpected_keys"]
+
+
+@each("name", READ)
+def test_transformers_reads_the_same_weights(name, tmp_path, monkeypatch):
+    kind, sizes, options = READ[name]
+    kind = getattr(transformers, kind)
+    model = te.convert(kind(kind.config_class(**sizes)).to(BF16), fp8_weights=True, **options)
     te.save_fp8(model, tmp_path)
-    decoding = transformers.FineGrainedFP8Config(dequantize=True)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=decoding)
-    assert_same(theirs.state_dict(), model.state_dict())
+    expected = values_of(model)
+    for on_gpu in True, False:
+        state, unexpected = read_by_transformers(kind, tmp_path, monkeypatch, on_gpu)
+        assert_same({key: value.to(BF16) for key, value in state.items()}, expected)
+        assert not unexpected
+    assert_same(values_of(te.load_fp8(tmp_path, device="cpu")), expected)
+    assert any(value.dtype == torch.float8_e4m3fn for value in load_file(tmp_path / WEIGHTS).values())
+    if name in ("filtered", "mixtral"):
+        bare, _ = read_by_transformers(transformers.AutoModel, tmp_path, monkeypatch, True)
+        assert_same(bare, values_of(model.model))
 
 
 def test_the_first_version_still_loads(device):
@@ -92,7 +147,10 @@ def test_shards_of_another_writer_with_partial_blocks(tmp_path):
         ({"1.bias": None}, "1.bias is missing"),
         ({"1.bias": torch.zeros(3)}, "has no place"),
         ({"0.weight": torch.zeros(16, 144)}, "in FP8"),
-        ({"version": "2"}, "the file's version"),
+        ({"1.bias": torch.zeros(16, dtype=torch.int32)}, "where the model has"),
+        ({"2.weight": torch.zeros(16)}, "2.weight of shape"),
+        ({"version": "2"}, "is damaged"),
+        ({"version": "3"}, "the file's version"),
         ({"bytes": 500}, "not a whole safetensors file"),
     ],
 )
@@ -114,6 +172,147 @@ def test_what_cannot_be_saved_or_found(tmp_path):
         te.save_fp8(plain_model(), tmp_path)
     with pytest.raises(FileNotFoundError, match="neither a folder"):
         te.load_fp8(tmp_path / "missing")
-    with pytest.warns(UserWarning, match="only load_fp8"):
-        te.save_fp8(te.convert(nn.Linear(130, 7)), tmp_path)
-    assert te.load_fp8(tmp_path, nn.Linear(130, 7)).weight.shape == (7, 130)
+    with pytest.raises(FileNotFoundError, match=r"neither model\.safetensors"):
+        te.load_fp8(tmp_path)
+    with pytest.raises(ValueError, match="sharded or offloaded"):
+        te.save_fp8(te.convert(plain_model().to("meta")), tmp_path)
+    model = te.convert(plain_model())
+    nn.init.constant_(model[0].weight[0], torch.nan)
+    with pytest.raises(ValueError, match=r"0\.weight must be finite"):
+        te.save_fp8(model, tmp_path)
+
+
+def test_sizes_that_are_no_multiples_of_16(tmp_path):
+    model = te.convert(nn.Linear(130, 7), fp8_weights=True)
+    te.save_fp8(model, tmp_path)
+    assert_same(te.load_fp8(tmp_path, nn.Linear(130, 7)).weight.dequantize(), model.weight.dequantize())
+
+
+def test_a_layer_that_cannot_be_converted_leaves_the_model_alone():
+    model = plain_model()
+    model[0].forward = lambda x: x
+    with pytest.raises(ValueError, match="no linear layer"):
+        te.load_fp8(FIXTURE, model)
+    assert type(model[1]) is nn.LayerNorm
+
+
+def test_the_second_version_still_loads(device):
+    folder = FIXTURE.with_name("fp8-model-v2")
+    file, model = load_file(folder / "model.safetensors"), te.load_fp8(folder, device=device)
+    prefix, mlp = "model.layers.0.", model.model.layers[0].mlp
+    expected = file[prefix + "self_attn.q_proj.weight"].float() * file[prefix + "self_attn.q_proj.weight_scale_inv"]
+    assert_same(model.model.layers[0].self_attn.q_proj.weight.dequantize().cpu(), expected.to(BF16))
+    assert_same(mlp.up_proj.weight.dequantize().cpu(), file[prefix + "mlp.up_proj.weight"])  # it is stored decoded
+    assert_same(model.model.norm.weight.detach().cpu(), file["model.norm.weight"])
+
+
+def test_no_flipped_bit_changes_the_model(tmp_path):
+    model, path = te.convert(nn.Sequential(nn.Linear(4, 2), nn.LayerNorm(2)), fp8_weights=True), tmp_path / WEIGHTS
+    te.save_fp8(model, tmp_path)
+    whole = path.read_bytes()
+    for place in range(len(whole)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << place % 7]) + whole[place + 1 :])
+        target = nn.Sequential(nn.Linear(4, 2), nn.LayerNorm(2))
+        with pytest.raises(ValueError):
+            te.load_fp8(tmp_path, target)
+        assert type(target[0]) is nn.Linear
+
+
+@each("head", [False, True])
+@each("given", [False, True])
+def test_a_head_of_its_own_under_a_tied_configuration(head, given, tmp_path):
+    model, ids = language_model("llama", "cpu"), tokens("cpu")
+    model.lm_head.weight = nn.Parameter(torch.randn_like(model.lm_head.weight))
+    te.save_fp8(te.convert(model, fp8_weights=True, head=head), tmp_path)
+    loaded = te.load_fp8(tmp_path, language_model("llama", "cpu") if given else None, device="cpu")
+    assert_same(loaded(ids).logits, model(ids).logits)
+
+
+@each("given", [False, True])
+def test_stored_dtypes_stay(given, tmp_path):
+    model = language_model("llama", "cpu", BF16)
+    model.model.norm.weight = nn.Parameter(torch.randn(128))
+    model.lm_head.weight = nn.Parameter(torch.randn(96, 128))
+    model.model.layers[1].mlp.float()
+    te.save_fp8(te.convert(model, fp8_weights=True), tmp_path)
+    target = language_model("llama", "cpu", BF16)
+    target.model.layers[1].mlp.float()
+    loaded = te.load_fp8(tmp_path, target if given else None, device="cpu")
+    assert_same(values_of(loaded), values_of(model))
+
+
+def test_a_changed_configuration_is_refused_until_it_is_declared(tmp_path):
+    te.save_fp8(te.convert(language_model("llama", "cpu")), tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(path.read_text().replace("1e-06", "1e-02"))
+    with pytest.raises(ValueError, match=r"rms_norm_eps is 0\.01"):
+        te.load_fp8(tmp_path)
+    path.write_text(path.read_text().replace('"octavo_verify": true', '"octavo_verify": false'))
+    assert te.load_fp8(tmp_path, device="cpu").config.rms_norm_eps == 0.01
+
+
+def test_wrappers_leave_no_trace(tmp_path):
+    model, ids = te.convert(language_model("llama", "cpu"), fp8_weights=True), tokens("cpu")
+    expected = model(ids).logits
+    model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+    te.save_fp8(torch.compile(model), tmp_path)
+    assert_same(te.load_fp8(tmp_path, device="cpu")(ids).logits, expected)
+
+
+@each("encoding", ["utf-8-sig", "utf-16"])
+def test_configurations_that_an_editor_saved(encoding, tmp_path):
+    te.save_fp8(te.convert(language_model("llama", "cpu")), tmp_path)
+    for name, change in ("config.json", {"eos_token_id": 5}), ("generation_config.json", {"max_length": 7}):
+        text = json.dumps(json.loads((tmp_path / name).read_text()) | change, indent=1)
+        (tmp_path / name).write_text(text, encoding=encoding, newline="\r\n")
+    loaded = te.load_fp8(tmp_path, device="cpu")
+    assert (loaded.config.eos_token_id, loaded.generation_config.max_length) == (5, 7)
+    (tmp_path / "config.json").write_text("{,}")
+    with pytest.raises(ValueError, match=r"config\.json is not valid JSON"):
+        te.load_fp8(tmp_path)
+
+
+def edit_config(folder, edit):
+    edit(config := json.loads((folder / "config.json").read_text()))
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def test_a_configuration_in_another_releases_words(tmp_path):
+    model, ids = te.convert(language_model("llama", "cpu", BF16), fp8_weights=True), tokens("cpu")
+    te.save_fp8(model, tmp_path)
+
+    def reword(config):
+        config.update(torch_dtype=config.pop("dtype"), rope_theta=config.pop("rope_parameters")["rope_theta"])
+        del config["mlp_bias"]
+
+    edit_config(tmp_path, reword)
+    assert_same(te.load_fp8(tmp_path, device="cpu")(ids).logits, model(ids).logits)
+    edit_config(tmp_path, lambda config: config.update(rope_theta=30000.0))
+    with pytest.raises(ValueError, match="rope_parameters"):
+        te.load_fp8(tmp_path)
+
+
+def test_yarn_may_be_turned_on(tmp_path):
+    te.save_fp8(te.convert(language_model("llama", "cpu")), tmp_path)
+    edit_config(tmp_path, lambda config: config["rope_parameters"].update(YARN))
+    assert te.load_fp8(tmp_path, device="cpu").model.rotary_emb.rope_type == "yarn"
+
+
+@each("untied", [False, True])
+def test_a_given_model_without_memory(device, untied, tmp_path):
+    model, ids = te.convert(language_model("llama", device), fp8_weights=True), tokens(device)
+    te.save_fp8(model, tmp_path)
+    with torch.device("meta"):
+        empty = transformers.LlamaForCausalLM(model.config)
+        if untied:  # as Accelerate builds it
+            empty.lm_head.weight = nn.Parameter(torch.empty(96, 128))
+    loaded = te.load_fp8(tmp_path, empty, device=device)
+    assert_same(loaded(ids).logits, model(ids).logits)
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+
+
+def test_a_plain_weight_is_not_rounded_into_the_fp8_that_the_given_model_had(tmp_path):
+    model = te.convert(language_model("llama", "cpu"), fp8_weights=True, filter=lambda name, _: "up_" not in name)
+    te.save_fp8(model, tmp_path)
+    given = te.convert(language_model("llama", "cpu"), fp8_weights=True)
+    assert_same(values_of(te.load_fp8(tmp_path, given)), values_of(model))

@@ -1,5 +1,6 @@
 """Exported layers in ONNX Runtime, against the layers themselves."""
 
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -7,9 +8,9 @@ from packaging.version import Version
 from torch import nn
 
 import octavo.pytorch as te
-from checks import FP32, LLAMA, build, each, quantized
 from octavo import recipe as recipes
 from octavo.pytorch.export import te_translation_table
+from support.checks import FP32, LLAMA, build, each, quantized
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -28,7 +29,9 @@ class Calling(nn.Module):
 def export(module, x, recipe="plain", **options):
     with torch.no_grad(), quantized(recipe), te.onnx_export(enabled=True):
         options |= {"dynamo": True, "verbose": False, "custom_translation_table": te_translation_table}
-        return torch.onnx.export(module.eval(), (x,), opset_version=21, **options).model_proto
+        model = torch.onnx.export(module.eval(), (x,), **{"opset_version": 21} | options).model_proto
+    onnx.checker.check_model(model, full_check=True)
+    return model
 
 
 def check(module, x, recipe="plain", other=None, **options):
@@ -92,6 +95,20 @@ def test_a_decoder_with_padding_and_a_bias():
     check(Calling([layer], **keywords), torch.randn(5, 2, 16), optimize=False)
 
 
+@each("recipe,opset", [("plain", 17), ("plain", 18), ("current", 19)])
+def test_the_lowest_opsets(recipe, opset):
+    check(make(te.Linear, 16, 16), torch.randn(4, 16), recipe, opset_version=opset)
+
+
+@each(
+    "recipe,opset,message", [("current", 18, "at least 19"), ("delayed", 13, "at least 19"), ("plain", 99, "at most")]
+)
+def test_an_opset_that_would_give_an_invalid_file_is_refused(recipe, opset, message, tmp_path):
+    with pytest.raises(torch.onnx.OnnxExporterError, match=f"opset_version must be {message}"):
+        export(make(te.Linear, 16, 16), torch.randn(4, 16), recipe, opset_version=opset, f=tmp_path / "layer.onnx")
+    assert not list(tmp_path.iterdir())
+
+
 def test_what_cannot_be_exported_is_refused():
     x = torch.randn(4, 1, 32)
     for module, recipe, message in [
@@ -102,3 +119,12 @@ def test_what_cannot_be_exported_is_refused():
             export(module, x, recipe)
     with te.onnx_export(True), pytest.raises(RuntimeError, match="dynamo=True"):
         module(x)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@each("dynamo,enabled", [(False, False), (False, True), (True, False)])
+def test_other_ways_to_export_are_refused(dynamo, enabled, tmp_path):
+    layer, path = make(te.Linear, 16, 16).eval(), tmp_path / "layer.onnx"
+    with torch.no_grad(), te.onnx_export(enabled), pytest.raises(RuntimeError, match=r"onnx_export|octavo\.layer"):
+        torch.onnx.export(layer, (torch.randn(4, 16),), path, dynamo=dynamo, verbose=False)
+    assert not path.exists()

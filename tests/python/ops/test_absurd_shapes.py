@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import octavo.pytorch as te
-from checks import assert_same, run_op
-from octavo.pytorch import _native
+from octavo.pytorch._bridge import native
+from support.checks import assert_same, run_op
 
 HUGE = 2**40
 
@@ -26,8 +26,8 @@ EMPTY = {
 @pytest.mark.parametrize(("op", "options", "shapes"), EMPTY.values(), ids=EMPTY)
 def test_without_a_result_nothing_is_launched(device, op, options, shapes):
     inputs = {name: torch.zeros(shape, device=device) for name, shape in shapes.items()}
-    plan = _native.plan(op, options, inputs, tuple(name != "angles" for name in inputs))
-    assert plan.steps(_native.FORWARD) == plan.steps(_native.BACKWARD) == []
+    plan = native.plan(op, options, inputs, tuple(name != "angles" for name in inputs))
+    assert plan.steps(native.FORWARD) == plan.steps(native.BACKWARD) == []
 
 
 def test_keys_that_no_query_sees_get_zeros_however_many_heads_there_are():
@@ -62,7 +62,7 @@ def test_a_cache_without_pages_is_refused():
     inputs |= dict.fromkeys(["cache.keys", "cache.values"], torch.zeros(0, 4, 1, 8))
     inputs |= {"cache.spans": torch.zeros(1, 3, dtype=torch.int32), "cache.table": torch.zeros(1, 1, dtype=torch.int32)}
     with pytest.raises(ValueError, match=r"cache.keys .* room for a token, got \[0, 4, 1, 8\]"):
-        _native.run("cached_attention", "layout=bshd window_right=0", inputs)
+        native.run("cached_attention", "layout=bshd window_right=0", inputs)
 
 
 @pytest.mark.parametrize("backward", ["high_precision", "dequantized"])

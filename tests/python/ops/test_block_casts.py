@@ -1,26 +1,19 @@
 """Every scheme with more than one scale: its bytes and scales bit for bit against NumPy, and its GEMM."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import reference_blocks as blocks
-from checks import BF16, FP16, FP32, assert_same, each, each_dtype, planned_capability, random, run_op
-from octavo.pytorch import _native
-from reference_arithmetic import UNIT
+from octavo.pytorch._bridge import native as _native
+from support import reference_blocks as blocks
+from support.block_casts import BLOCK, E5M2, FOUR_OVER_SIX, MX, NV, ROW, SQUARE, array, expected_copy, uneven
+from support.checks import BF16, FP16, FP32, assert_same, each, each_dtype, planned_capability, random, run_op
+from support.reference_arithmetic import UNIT
 
 pytestmark = pytest.mark.kernels
 
-ROW = {"scheme": "row", "format": "e4m3"}
-BLOCK = {"scheme": "block", "format": "e4m3", "power_of_two": True}
-MX = {"scheme": "mx", "format": "e4m3"}
-NV = {"scheme": "nv", "format": "e2m1"}
-SQUARE = {"square": True}
-E5M2 = {"format": "e5m2"}
-FOUR_OVER_SIX = {"four_over_six": "MAE", "largest_scale": 256}
 QUANTIZERS = [
     ROW,
     ROW | E5M2 | {"power_of_two": True, "amax_epsilon": 0.5},
@@ -36,24 +29,6 @@ QUANTIZERS = [
     NV | SQUARE | FOUR_OVER_SIX,
 ]
 each_quantizer = each("quantizer", QUANTIZERS)
-
-
-def uneven(shape, dtype, device):
-    """Values whose size differs by row and by column, so that a scale from the wrong place shows.
-
-    They lie on a grid on which the Hadamard transform's sums are exact in FP32, in any order.
-    """
-    rows, columns = (2.0 ** torch.randint(-2, 3, size) for size in [(shape[0], 1), (1, shape[1])])
-    return ((torch.randn(shape) * rows * columns * 2**10).round() / 2**10).to(dtype).to(device)
-
-
-def array(tensor):
-    return (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor.float()).cpu().numpy()
-
-
-def expected_copy(x, quantizer, columnwise=False):
-    overflow = ml_dtypes.finfo(ml_dtypes.bfloat16).max if x.dtype == BF16 else blocks.F32_MAX
-    return blocks.quantize(array(x), columnwise, overflow, **quantizer)
 
 
 def assert_copies(outputs, x, quantizer):

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import reference
-import reference_formats as formats
-from checks import BF16, FP16, FP32, each, each_dtype, random, run_op
+from support import reference
+from support import reference_formats as formats
+from support.checks import BF16, FP16, FP32, each, each_dtype, random, run_op
 
 pytestmark = pytest.mark.kernels
 each_format = each("fp8", ["e4m3", "e5m2"])

@@ -4,16 +4,32 @@ import pytest
 import torch
 
 import octavo.pytorch as te
-from checks import BF16, FP16, FP32, assert_same, build, each, planned_capability, quantized, random, run_op, step
-from octavo.pytorch import _native
-from octavo.pytorch._recompute import Visits
-from octavo.pytorch._request import Request
-from octavo.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
+from octavo._spec.blocks import Activation, Linear
+from octavo._spec.ops import Sequential
+from octavo.pytorch._bridge import native
+from octavo.pytorch._call.request import LinearLayer, Request
+from octavo.pytorch._call.run import run
+from octavo.pytorch._quantization.recompute import Caller
+from octavo.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, MMParams
+from support.checks import (
+    BF16,
+    FP16,
+    FP32,
+    assert_same,
+    build,
+    each,
+    planned_capability,
+    quantized,
+    random,
+    run_op,
+    step,
+)
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 RECIPES = {
     "plain": None,
     "current": Float8CurrentScaling(),
+    "fast": Float8CurrentScaling(fp8_gemm_fprop=MMParams(use_split_accumulator=False)),
     "delayed": DelayedScaling(amax_history_len=2),
     "block": Float8BlockScaling(),
 }
@@ -25,8 +41,9 @@ FORMS = {
     "squares": (E4M3, "block", "square"),
     "columns": (E4M3, "block", "block"),
 }
-# Rows, columns and depth. The last takes wide tiles, and two of them for each block of an H100.
-SIZES = [(1, 8, 16), (130, 264, 272), (300, 136, 1168), (3001, 2568, 656)]
+# Rows, columns and depth. The last two take wide tiles, two for each block of an H100,
+# in an even and in an odd number of rows.
+SIZES = [(1, 8, 16), (130, 264, 272), (300, 136, 1168), (3001, 2568, 656), (2900, 2568, 272)]
 
 
 def on_hopper(device):
@@ -56,7 +73,7 @@ def factor(name, rows, depth, dtype, scheme, device):
 
 def product(inputs, options, device):
     text = " ".join(f"{key}={value}" for key, value in options.items())
-    plan = _native.plan("gemm", f"{text} prefer=octavo", inputs)
+    plan = native.plan("gemm", f"{text} prefer=octavo", inputs)
     if on_hopper(device):
         assert plan.steps(0) == [("gemm", "octavo", "")]
     return plan.forward(list(inputs.values()))[0][0]
@@ -114,7 +131,7 @@ class TwoLayers(torch.nn.Module):
 
     def __init__(self, ffn, activation, device):
         super().__init__()
-        self.activation, self.visits = activation, Visits()
+        self.activation, self.caller = activation, Caller()
         self.fc1 = build(te.Linear, 128, 2 * ffn, dtype=BF16, device=device)
         self.fc2 = build(te.Linear, ffn, 128, dtype=BF16, device=device)
         with torch.no_grad():
@@ -130,9 +147,9 @@ class TwoLayers(torch.nn.Module):
     def forward(self, x):
         request = Request("mlp", "x", x)
         for name, linear in self.named_children():
-            request.add_linear(f"{name}.", [linear.weight], [linear.bias], linear._scaling[0])
-        request.options.append(f"activation={self.activation}")
-        return request.run(self.visits)[0]
+            request.add_linear(LinearLayer(name, [linear.weight], linear._scaling[0]), [linear.bias])
+        blocks = Linear("fc1"), Activation(self.activation), Linear("fc2")
+        return run(request, Sequential(blocks), self.caller)[0]
 
     def in_parts(self, x):
         return self.fc2(run_op("activation", {"x": self.fc1(x)}, activation=self.activation)[0])

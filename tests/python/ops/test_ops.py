@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-import reference
-import reference_formats as formats
-from checks import BF16, FP16, FP32, assert_same, check, compare, each, each_dtype, leaf, random, run_op
-from reference_arithmetic import current_scales
+from support import reference
+from support import reference_formats as formats
+from support.checks import BF16, FP16, FP32, assert_same, check, compare, each, each_dtype, leaf, random, run_op
+from support.reference_arithmetic import current_scales
 
 pytestmark = pytest.mark.kernels
 

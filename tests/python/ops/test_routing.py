@@ -4,34 +4,14 @@ import pytest
 import torch
 
 import octavo.pytorch as te
-from checks import BF16, FP16, FP32, assert_same, each, leaf, quantized, random
 from octavo.pytorch import router
 from octavo.recipe import MXFP8BlockScaling
-from reference_arithmetic import UNIT
+from support.checks import BF16, FP16, FP32, assert_same, each, leaf, quantized, random
+from support.reference_arithmetic import UNIT
+from support.routing import route, scores_of
 
 pytestmark = pytest.mark.kernels
 FUNCTIONS = ["softmax", "sigmoid", "sqrtsoftplus"]
-
-
-def scores_of(logits, function):
-    if function == "softmax":
-        return logits.softmax(-1)
-    return logits.sigmoid() if function == "sigmoid" else torch.nn.functional.softplus(logits).sqrt()
-
-
-def route(logits, topk, pre_softmax=False, groups=None, group_topk=None, factor=None, function="softmax", bias=None):
-    scores = scores_of(logits, function)
-    merit = (logits if function == "softmax" and not pre_softmax else scores).detach()
-    merit = merit if bias is None else merit + bias.cpu()
-    if group_topk:
-        by_group = merit.unflatten(-1, (groups, -1))
-        best = by_group.topk(topk // group_topk).values.sum(-1).argsort(stable=True, descending=True)
-        merit = by_group.masked_fill(best.argsort()[..., None] >= group_topk, -torch.inf).flatten(-2)
-    taken = merit.argsort(stable=True, descending=True).argsort() < topk
-    probs = scores * taken
-    if not pre_softmax if function == "softmax" else topk > 1:
-        probs = probs / (probs.sum(-1, keepdim=True) + 1e-20)
-    return probs * (factor or 1), taken
 
 
 def compare(function, reference, *leaves):
@@ -159,11 +139,58 @@ def test_padding(device, case):
     assert_same((back, torch.autograd.grad(back, x, x)[0]), (x, x))
 
 
-def test_autocast_rounds_nothing_and_a_foreign_map_stays_in_bounds(device):
+def test_autocast_rounds_nothing(device):
     x = random((3, 8), FP32, device)
-    positions = torch.tensor([[2, 3], [2**31 - 1, -7]], dtype=torch.int32, device=device)
+    positions = torch.tensor([[2, -1], [-1, -7]], dtype=torch.int32, device=device)
     with torch.autocast(device, BF16):
         assert_same(te.moe_unpermute(x, positions), torch.stack([x[2], 0 * x[0]]))
+
+
+def unchecked(function, device):
+    """The host checks what is on the CPU, unless it is compiling."""
+    torch._dynamo.reset()
+    return torch.compile(function, backend="aot_eager", fullgraph=True) if device == "cpu" else function
+
+
+@each("position", [3, 2**31 - 1])
+def test_a_copy_past_the_rows_gives_its_token_nan(device, position):
+    rows, probs = leaf((3, 8), FP32, device), leaf((2, 2), FP32, device)
+    y = te.moe_unpermute(rows, torch.tensor([[2, -1], [0, position]], dtype=torch.int32, device=device), probs)
+    assert_same(y[0], rows[2] * probs[0, 0])
+    d_rows, d_probs = torch.autograd.grad(y.sum(), (rows, probs))
+    assert y[1].isnan().all() and d_rows.isnan().all()
+    assert d_probs.isnan().tolist() == [[False, False], [False, True]]
+
+
+@each("map_type", ["mask", "index"])
+def test_copies_that_overflow_give_nan_unless_they_may_be_dropped(device, map_type):
+    chosen = torch.tensor([[0, 2], [2, 1], [0, 1]], device=device)
+    routing_map = chosen if map_type == "index" else (chosen[..., None] == torch.arange(3, device=device)).any(1)
+    x = leaf((3, 5), BF16, device)
+    rows, row_id_map = unchecked(te.moe_permute, device)(x, routing_map, 5, map_type=map_type)
+    assert rows.isnan().all()
+    for result in te.moe_unpermute(torch.ones_like(rows), row_id_map), *torch.autograd.grad(rows.sum(), x):
+        assert result.isnan().tolist() == [[False] * 5, [True] * 5, [False] * 5]
+
+    rows, row_id_map = te.moe_permute(x, routing_map, 5, map_type=map_type, drop_overflow=True)
+    assert_same(rows, x[[0, 2, 1, 2, 0]])
+    copies = torch.tensor([[2], [1], [2]], dtype=BF16, device=device).expand_as(x)
+    assert_same((te.moe_unpermute(rows, row_id_map), *torch.autograd.grad(rows.sum(), x)), (x * copies, copies))
+
+
+def test_chunks_that_the_host_cannot_check_give_nan(device):
+    x, sort = leaf((4, 3), FP32, device), unchecked(te.moe_sort_chunks_by_index, device)
+    assert_same(sort(x, *torch.tensor([[1, 3], [1, 0]], device=device)), x.roll(-1, 0))
+    bad_sizes = [[sizes, [1, 0]] for sizes in ([2, 3], [-1, 4], [2**62, 2**62])]
+    for sizes_and_order in bad_sizes + [[[1, 3], order] for order in ([1, 1], [0, 2], [-1, 0])]:
+        y = sort(x, *torch.tensor(sizes_and_order, device=device))
+        assert y.isnan().all() and torch.autograd.grad(y.sum(), x)[0].isnan().all()
+
+
+def test_a_negative_count_gives_a_nan_aux_loss(device):
+    scores = leaf((4, 3), FP32, device)
+    loss = router.fused_moe_aux_loss(scores, torch.tensor([5, -1, 4], device=device), 4, 3, 2, 1.0)
+    assert loss.isnan() and torch.autograd.grad(loss, scores)[0][:, 1].isnan().all()
 
 
 def test_compiles_without_a_break(device):
@@ -191,6 +218,10 @@ def test_bad_arguments(device):
         (lambda: topk(x, 2, False, None, None, None, "softmax", x[0]), "expert_bias needs"),
         (lambda: te.moe_permute(x, mask[1:], 6), "a row for each token"),
         (lambda: te.moe_permute(x.cpu(), mask.cpu(), 7), "at least 8"),
+        (
+            lambda: te.moe_permute_and_pad_with_probs(x, mask.float(), mask, torch.tensor([5, 3]), 8),
+            "counts of routing_map",
+        ),
         (lambda: te.moe_unpermute(x, mask.int(), x), "probs must have shape"),
         (lambda: te.moe_sort_chunks_by_index(x, [2, 2], [1, 1]), "a permutation"),
         (lambda: te.moe_sort_chunks_by_index(x, [2, 3], [1, 0]), "at most the 4 rows"),

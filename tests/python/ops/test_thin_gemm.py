@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import octavo.pytorch as te
-from checks import BF16, FP16, FP32, each, planned_capability, quantized, random, randomize
 from octavo.recipe import Float8BlockScaling, Float8CurrentScaling, Float8RowScaling
-from reference_arithmetic import UNIT
+from support.checks import BF16, FP16, FP32, each, planned_capability, quantized, random, randomize
+from support.reference_arithmetic import UNIT
 
 KINDS = {
     "tensor": (Float8CurrentScaling(), te.Float8CurrentScalingQuantizer()),

@@ -1,15 +1,18 @@
 """Muon against PyTorch's, and against float64 steps through an SVD."""
 
+import copy
 import inspect
 
 import pytest
 import torch
 from torch import nn
 
-from checks import BF16, each
+import octavo.pytorch as te
 from octavo.pytorch import get_coefficients
-from octavo.pytorch.optimizers import Muon, _muon
-from reference_optimizers import error, muon_change, orthogonalized
+from octavo.pytorch._optimizers import muon as _muon
+from octavo.pytorch.optimizers import Muon
+from support.checks import BF16, each
+from support.reference_optimizers import error, muon_change, orthogonalized
 
 needs_pytorchs = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs PyTorch 2.9")
 
@@ -142,3 +145,46 @@ def test_a_bad_group_is_refused_and_not_added(group, message):
     with pytest.raises(ValueError, match=message):
         optimizer.add_param_group({"params": [torch.ones(8, 4)], **group})
     assert len(optimizer.param_groups) == 1
+
+
+@each("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("shape", "flatten"), [((24, 4, 3, 3), None), ((24, 2, 1, 1), None), ((24, 3, 8, 8), True)])
+def test_a_convolution_is_one_matrix(device, shape, flatten, layout):
+    param, gradient = nn.Parameter(torch.zeros(shape, device=device).to(memory_format=layout)), torch.randn(shape)
+    step_with(Muon([{"params": [param], "flatten": flatten}], lr=0.02, accurate=True), [param], [gradient])
+    assert error(param.flatten(1), muon_change(torch.zeros(shape).flatten(1), [gradient.flatten(1)])) < 1e-4
+
+
+@each("shape", [(16, 8, 3), (8, 4, 9), (64, 1, 31), (256, 4, 64), (8, 3, 16, 16)])
+def test_a_shape_in_doubt_is_refused_until_it_is_named(shape):
+    params, gradient = zeros([shape], "cpu"), torch.randn(shape)
+    with pytest.raises(ValueError, match="flatten=True"):
+        Muon(params)
+    step_with(Muon([{"params": params, "flatten": False}], lr=0.02, accurate=True), params, [gradient])
+    assert error(params[0], muon_change(torch.zeros(shape), [gradient])) < 1e-3
+
+
+class ManyExperts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(24, 4, 9))
+
+
+OWNERS = {
+    "even window": (lambda: nn.Conv1d(4, 8, 16), True),
+    "wide window": (lambda: copy.deepcopy(nn.Conv1d(40, 8, 64)), True),
+    "patches": (lambda: nn.Conv2d(3, 8, 16), True),
+    "transposed": (lambda: nn.ConvTranspose1d(8, 4, 8), True),
+    "experts": (lambda: te.GroupedLinear(24, 9, 4, single_grouped_weight=True, device="cpu"), False),
+    "foreign experts": (ManyExperts, False),
+}
+
+
+@each("name", OWNERS)
+def test_the_owner_tells_a_convolution_from_a_stack(name):
+    build, is_one = OWNERS[name]
+    owner = build()
+    param, gradient = nn.init.zeros_(owner.weight), torch.randn(owner.weight.shape)
+    step_with(Muon([param], lr=0.02, accurate=True), [param], [gradient])
+    matrices = (lambda x: x.flatten(1)) if is_one else (lambda x: x)
+    assert error(matrices(param), muon_change(matrices(torch.zeros(param.shape)), [matrices(gradient)])) < 1e-3

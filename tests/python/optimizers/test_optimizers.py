@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 import octavo.pytorch as te
-from checks import BF16, FP16, FP32, each, each_dtype
-from octavo.pytorch import _native, optimizers
+from octavo.pytorch import optimizers
+from octavo.pytorch._bridge import native
 from octavo.pytorch.optimizers import FusedAdam, FusedSGD, Muon, multi_tensor_applier
 from octavo.recipe import Float8BlockScaling, Float8CurrentScaling
-from reference_optimizers import error
+from support.checks import BF16, FP16, FP32, each, each_dtype
+from support.reference_optimizers import error
 
 SHAPES = [(33, 300), (256,), (1,), (0, 4), (), (2, 3, 5)]
 MATRICES = [(40, 72), (40, 72), (50, 36)]
@@ -209,7 +210,7 @@ def test_resuming_gives_the_same_bits(device, kind):
 
 @each("kind", ["narrow", "remainders", "sgd", "muon"])
 def test_stored_state_of_the_first_release_loads(kind):
-    saved = torch.load(Path(__file__).parents[1] / "data" / "optimizers-v1.pt", weights_only=True)[kind]
+    saved = torch.load(Path(__file__).parents[2] / "data" / "optimizers-v1.pt", weights_only=True)[kind]
     optimizer = KINDS[kind](make([(3, 5), (5,)], "cpu", BF16))
     optimizer.load_state_dict(saved)
     torch.testing.assert_close(optimizer.state_dict()["state"], saved["state"], rtol=0, atol=0)
@@ -446,4 +447,4 @@ def test_multi_tensor_l2norm(device, dtype, scale):
 def test_the_core_refuses_a_bad_update(options, changes, message):
     inputs = {f"{name}.0": torch.zeros(300) for name in ("gradient", "param", "first", "second")}
     with pytest.raises(ValueError, match=message):
-        _native.run("update", options, {**inputs, "step": torch.ones(1, dtype=torch.int32), **changes})
+        native.run("update", options, {**inputs, "step": torch.ones(1, dtype=torch.int32), **changes})

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import octavo.pytorch as te
-from checks import BF16, FP16, FP32, each, each_dtype, planned_capability
-from octavo.pytorch import _native, get_coefficients, orthogonalize
-from reference_optimizers import bound, error, orthogonalized, with_spectrum
+from octavo.pytorch import get_coefficients, orthogonalize
+from octavo.pytorch._bridge import native
+from support.checks import BF16, FP16, FP32, each, each_dtype, planned_capability
+from support.reference_optimizers import bound, error, orthogonalized, with_spectrum
 
 SETS = ["simple", "quintic", "polar_express", "cans", "aol"]
 QUINTIC = get_coefficients(5)
@@ -23,7 +24,7 @@ def decaying(spectrum, rows, columns):
 
 
 def steps_of(x, options=""):
-    return _native.plan("orthogonalize", options, {"x": x}).steps(_native.FORWARD)
+    return native.plan("orthogonalize", options, {"x": x}).steps(native.FORWARD)
 
 
 @pytest.mark.kernels
@@ -202,3 +203,9 @@ def test_eps_is_the_least_norm(device):
 def test_bad_arguments(arguments, kind, message):
     with pytest.raises(kind, match=message):
         orthogonalize(**{"x": torch.ones(4, 4), **arguments})
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_tangent_is_refused_and_not_dropped():
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="cannot run under"):
+        orthogonalize(torch.autograd.forward_ad.make_dual(torch.randn(4, 8), torch.ones(4, 8)))

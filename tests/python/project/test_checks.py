@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import octavo.pytorch as te
-import reference
-from checks import BF16, FP32, build, check, each, each_recipe, leaf
-from reference_arithmetic import current_scales
+from support import reference
+from support.checks import BF16, FP32, build, check, each, each_recipe, leaf
+from support.reference_arithmetic import current_scales
 
 
 def linear(a, p):

@@ -2,10 +2,8 @@
 
 import codecs
 import dataclasses
-import importlib
 import json
 import math
-import random
 import subprocess
 import sys
 from pathlib import Path
@@ -13,17 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
-sys.path.insert(0, str(EXAMPLES))
-train_lm = importlib.import_module("train_lm")
-checkpoint, corpus, report, settings, training = (
-    importlib.import_module(f"lm.{name}") for name in ("checkpoint", "corpus", "report", "settings", "training")
-)
-reading = importlib.import_module("lm.text")
+from support.demo import CPU, EXAMPLES, TEXT, checkpoint, corpus, reading, report, settings, train_lm, training
 
-CPU = torch.device("cpu")
-WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog", "café\n"]
-TEXT = " ".join(random.Random(0).choices(WORDS, k=800))
 QUICK = ["--device", "cpu", "--context", "16", "--batch", "4"]
 
 
@@ -141,7 +130,7 @@ def test_a_checkpoint_of_version_1_resumes(tmp_path):
     """The file holds the first three steps of small_trainer()."""
     trainer = small_trainer()
     identity = training.identity(trainer.recipe, trainer.settings, trainer.corpus)
-    trainer.restore(checkpoint.load(Path(__file__).parents[1] / "data/demo-v1.pt", identity))
+    trainer.restore(checkpoint.load(Path(__file__).parents[2] / "data/demo-v1.pt", identity))
     assert len(trainer.history.train_losses) == 3
     trainer.train(tmp_path / "unused.pt", 0)
     assert trainer.history.train_losses == pytest.approx([5.7539, 5.7376, 5.8378, 5.7701, 5.7686, 5.861], rel=1e-3)

@@ -13,8 +13,8 @@ import torch
 import octavo.pytorch
 import octavo.recipe
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+ROOT = Path(__file__).parents[3]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 REFERENCE = {"api", "distributed", "experts", "inference", "inspect", "jax", "models", "onnx", "optimizers", "shim"}
 
 

@@ -9,10 +9,10 @@ import tokenizers
 import torch
 import transformers
 
-from checks import each
-from models import VOCABULARY, language_model
+from support.checks import each
+from support.models import VOCABULARY, language_model
 
-sys.path[:0] = [str(Path(__file__).parents[2] / folder) for folder in ("examples", "benchmarks")]
+sys.path[:0] = [str(Path(__file__).parents[3] / folder) for folder in ("examples", "benchmarks")]
 generate, decode, perplexity = (importlib.import_module(name) for name in ("generate", "decode", "perplexity"))
 
 

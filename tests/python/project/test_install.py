@@ -12,10 +12,10 @@ import pytest
 import torch
 
 import octavo
-from checks import planned_capability
 from octavo import _core, _doctor, recipe
 from octavo.__main__ import main
-from octavo.pytorch import _native
+from octavo.pytorch._bridge import native as _native
+from support.checks import planned_capability
 
 BUILD = json.loads(_core.describe())
 with_cuda = pytest.mark.skipif(not BUILD["toolkit"], reason="this build has no CUDA back end")
@@ -233,7 +233,7 @@ def operands():
     return [torch.randn(2, 128, 4, 64, device="cuda", dtype=torch.bfloat16) for _ in "qkv"]
 
 def with_octavo():
-    from octavo.pytorch import _native
+    from octavo.pytorch._bridge import native as _native
     inputs = dict(zip("qkv", operands()))
     plan = _native.plan("attention", "layout=bshd window_right=0", inputs)
     assert "cudnn" in [implementation for _, implementation, _ in plan.steps(0)], plan.steps(0)
@@ -282,7 +282,7 @@ def test_attention_shares_cudnn_with_a_framework(start, order):
 def backend(monkeypatch, tmp_path):
     """The build back end on a Linux machine whose only folder of programs is tmp_path/cuda/bin."""
     pytest.importorskip("scikit_build_core")
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "cmake")
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "cmake")
     import octavo_build
 
     monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path / "cuda/bin")})

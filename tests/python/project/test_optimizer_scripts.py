@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-sys.path[:0] = [str(Path(__file__).parents[2] / folder) for folder in ("examples", "benchmarks")]
+sys.path[:0] = [str(Path(__file__).parents[3] / folder) for folder in ("examples", "benchmarks")]
 train_lm, training, benchmark = map(importlib.import_module, ("train_lm", "lm.training", "optimizers"))
 
 pytestmark = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs PyTorch 2.9")

@@ -7,10 +7,10 @@ from unittest import mock
 
 import pytest
 
-import ranks
-from checks import each
-from parallel_checks import needs_recent_fsdp
-from test_demo import TEXT, train_lm, training
+from support import ranks
+from support.checks import each
+from support.demo import TEXT, train_lm, training
+from support.parallel_checks import needs_recent_fsdp
 
 MODES = {
     "fsdp,sequence": (4, "--data-parallel fsdp --tensor-parallel 2 --sequence-parallel"),

@@ -14,7 +14,7 @@ import pytest
 
 import octavo
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 MEGATRON = ["megatron", "megatron_llama", "megatron_experts"]
 
@@ -23,11 +23,17 @@ def run_clients(device, clients, folder):
     """The shim is found through PYTHONPATH, beside the least metadata that an installation would have."""
     (metadata := folder / "transformer_engine-2.10.0.dist-info").mkdir()
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: transformer-engine\nVersion: 2.10.0+octavo\n")
-    folders = [folder, ROOT / "compat", Path(octavo.__file__).parents[1], *map(os.path.abspath, sys.path)]
+    folders = [
+        folder,
+        ROOT / "compat",
+        ROOT / "tests/python",
+        Path(octavo.__file__).parents[1],
+        *map(os.path.abspath, sys.path),
+    ]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
     if device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
-    command = [sys.executable, Path(__file__).with_name("shim_clients.py"), device, *clients]
+    command = [sys.executable, "-m", "support.shim_clients", device, *clients]
     done = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True)
     results = dict(json.loads(line) for line in done.stdout.splitlines() if line.startswith('["'))
     assert list(results) == clients, done.stderr

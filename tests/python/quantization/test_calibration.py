@@ -5,8 +5,8 @@ import copy
 import torch
 
 import octavo.pytorch as te
-from checks import FP32, NO_DROPOUT, assert_same, build, random, step
 from octavo.recipe import DelayedScaling
+from support.checks import FP32, NO_DROPOUT, assert_same, build, random, step
 
 
 def test_calibration_changes_no_result_and_sets_the_forward_scales(device):

@@ -12,10 +12,10 @@ import torch.distributed.checkpoint
 from safetensors.torch import load, load_file, save
 
 import octavo.pytorch as te
-from checks import BF16, FP32, assert_same, build, each, each_recipe, random, step
 from octavo.recipe import DelayedScaling
+from support.checks import BF16, FP32, assert_same, build, each, each_recipe, random, step
 
-DATA = Path(__file__).parents[1] / "data"
+DATA = Path(__file__).parents[2] / "data"
 RECIPE = DelayedScaling(amax_history_len=4)
 
 

@@ -7,10 +7,10 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import octavo.pytorch as te
-import reference
-from checks import BF16, FP32, assert_same, build, compare, each, each_recipe, leaf, quantized, random, step
 from octavo.recipe import DelayedScaling, Format
-from reference_formats import DelayedScale
+from support import reference
+from support.checks import BF16, FP32, assert_same, build, compare, each, each_recipe, leaf, quantized, random, step
+from support.reference_formats import DelayedScale
 
 RECIPE = DelayedScaling(amax_history_len=3)
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import octavo.pytorch as te
-from checks import BF16, FP32, assert_same, each
-from test_block_casts import BLOCK, E5M2, FOUR_OVER_SIX, MX, NV, ROW, SQUARE, array, expected_copy, uneven
+from support.block_casts import BLOCK, E5M2, FOUR_OVER_SIX, MX, NV, ROW, SQUARE, array, expected_copy, uneven
+from support.checks import BF16, FP32, assert_same, each
 
 QUANTIZERS = {
     "current": (te.Float8CurrentScalingQuantizer(te.DType.kFloat8E5M2), E5M2),

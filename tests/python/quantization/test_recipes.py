@@ -9,7 +9,23 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import octavo.pytorch as te
-from checks import (
+from octavo._spec.text import option_text
+from octavo.pytorch._bridge import native as _native
+from octavo.recipe import (
+    CustomRecipe,
+    DelayedScaling,
+    DelayedScalingRequest,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    Float8RowScaling,
+    Format,
+    MMParams,
+    MXFP8BlockScaling,
+    NVFP4BlockScaling,
+    QParams,
+)
+from support.block_casts import NV, SQUARE, array, expected_copy, uneven
+from support.checks import (
     BF16,
     FP16,
     FP32,
@@ -24,71 +40,9 @@ from checks import (
     run_op,
     step,
 )
-from octavo.pytorch import _native
-from octavo.recipe import (
-    CustomRecipe,
-    DelayedScaling,
-    DelayedScalingRequest,
-    Float8BlockScaling,
-    Float8CurrentScaling,
-    Float8RowScaling,
-    Format,
-    MMParams,
-    MXFP8BlockScaling,
-    NVFP4BlockScaling,
-    QParams,
-)
-from reference_arithmetic import UNIT
-from test_block_casts import BLOCK, E5M2, FOUR_OVER_SIX, MX, NV, ROW, SQUARE, array, expected_copy, uneven
+from support.recipes import RECIPES, TENSOR, assert_product, mixed
 
-TENSOR = {"format": "e4m3"}
-HADAMARD = NV | {"hadamard": True}
-F32_BLOCK = BLOCK | {"power_of_two": False}
-NEAREST = {"disable_stochastic_rounding": True}
-
-
-def mixed(role):
-    return {
-        "input": te.MXFP8Quantizer(),
-        "weight": te.Float8CurrentScalingQuantizer(),
-        "grad_output": te.Float8RowQuantizer(te.DType.kFloat8E5M2),
-    }[role.tensor_type]
-
-
-# Each with how it must quantize the input, the weight and the gradient.
-RECIPES = {
-    "row": (Float8RowScaling(), ROW, ROW, ROW),
-    "block": (Float8BlockScaling(), BLOCK, BLOCK | SQUARE, BLOCK),
-    "block-f32": (
-        Float8BlockScaling(True, Format.HYBRID, x_block_scaling_dim=2, w_block_scaling_dim=1),
-        F32_BLOCK | SQUARE,
-        F32_BLOCK,
-        F32_BLOCK | E5M2,
-    ),
-    "mxfp8": (MXFP8BlockScaling(), MX, MX, MX),
-    "mxfp8-2d": (MXFP8BlockScaling(3, Format.HYBRID, enable_2d_quantization=True), MX, MX | SQUARE, MX | E5M2),
-    "nvfp4": (NVFP4BlockScaling(**NEAREST), HADAMARD, NV | SQUARE, HADAMARD),
-    "nvfp4-bare": (NVFP4BlockScaling(True, True, True, row_scaled_activation=True), NV | {"row_scaled": True}, NV, NV),
-    "4over6": (
-        NVFP4BlockScaling(True, True, nvfp4_4over6="all", nvfp4_4over6_e4m3_use_256="weights"),
-        NV | {"four_over_six": "MAE"},
-        NV | SQUARE | FOUR_OVER_SIX,
-        NV,
-    ),
-    "custom": (CustomRecipe(mixed), MX, TENSOR, ROW | E5M2),
-}
 MAIN = ["row", "block", "mxfp8", "nvfp4"]
-
-
-def assert_product(actual, a, b, addend=0.0):
-    """actual = a @ b.T + addend, for float64 factors."""
-    depth = min(a.shape[1], b.shape[1])
-    a, b = a[: actual.shape[0], :depth], b[: actual.shape[1], :depth]
-    expected = a @ b.T + addend
-    # FP8 tensor cores cut each of 32 products to about 13 bits below the largest. Others sum in FP32.
-    bound = np.abs(a) @ np.abs(b).T * (2.0**-9 if actual.is_cuda else 2.0**-20)
-    bound += (np.abs(expected) + np.abs(addend) + 2.0**-14) * UNIT[actual.dtype]
-    assert (np.abs(array(actual) - expected) <= bound).all()
 
 
 def linear_case(shape, dtype, device):
@@ -192,7 +146,7 @@ def test_no_weight_and_no_column_wise_copy_is_saved(device, name):
         return plan.ports[_native.FORWARD][-2].shape
 
     for tokens in 16, 512:
-        assert saved_bytes(RECIPES[name][0]._settings().options, tokens) == saved_bytes("", tokens)
+        assert saved_bytes(option_text(RECIPES[name][0]._settings().recipe), tokens) == saved_bytes("", tokens)
 
 
 def test_stochastic_gradients_average_to_the_unrounded_one(device):
@@ -357,7 +311,7 @@ def test_recipes_are_values_whose_fields_can_be_assigned():
     assert recipe == NVFP4BlockScaling() == copy.deepcopy(recipe)
     recipe = Float8BlockScaling()
     recipe.fp8_quant_fwd_inp = QParams(amax_epsilon=0.5)
-    options = recipe._settings().options.split()
+    options = option_text(recipe._settings().recipe).split()
     assert {"input.amax_epsilon=0.5", "weight.power_of_two=1"} <= set(options)
     assert "input.power_of_two=1" not in options
     kinds = [Float8RowScaling, Float8BlockScaling, MXFP8BlockScaling, NVFP4BlockScaling, CustomRecipe]

@@ -3,8 +3,8 @@
 import torch
 
 import octavo.pytorch as te
-import reference
-from checks import BF16, FP32, assert_same, build, each, each_recipe, quantized, random, step
+from support import reference
+from support.checks import BF16, FP32, assert_same, build, each, each_recipe, quantized, random, step
 
 
 def rounded_in_blocks(matrix):

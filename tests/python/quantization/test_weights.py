@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import octavo.pytorch as te
-from checks import BF16, FP32, LLAMA, NO_DROPOUT, assert_same, build, each, quantized, random, step
 from octavo import recipe as recipes
+from octavo.pytorch._quantization import weights
+from support.checks import BF16, FP32, LLAMA, NO_DROPOUT, assert_same, build, each, quantized, random, step
 
 KINDS = [
     recipes.Float8CurrentScaling,
@@ -44,7 +45,7 @@ def test_later_microbatches_reuse_the_bytes_with_their_scale(device):
     x = torch.eye(16, device=device)
     with quantized("delayed"):
         first = layer(x, is_first_microbatch=True)
-    layer.weight.data.mul_(3)  # unseen by autograd's version counter
+    layer._scaling[0].tensor[0, 1] *= 0.7  # the weight's scale
     with quantized("delayed"):
         assert_same(layer(x, is_first_microbatch=False), first)
         assert not torch.equal(layer(x, is_first_microbatch=True), first)
@@ -63,6 +64,76 @@ def test_any_change_refreshes_the_cache(device, change):
     else:
         recipe = recipes.Float8RowScaling()
     assert_same(step(layer, x, dy, recipe, lambda x: layer(x, is_first_microbatch=False)), step(layer, x, dy, recipe))
+
+
+def dense_or_grouped(grouped, device):
+    """A layer, the name of its weight, and the arguments for which its output repeats that weight's transpose."""
+    x = torch.eye(16, device=device).repeat(5, 1)  # too many tokens for the thin GEMM, which sums in another order
+    if grouped:
+        return te.GroupedLinear(1, 16, 16, bias=False, device=device), "weight0", (x, [len(x)])
+    return te.Linear(16, 16, bias=False, device=device), "weight", (x,)
+
+
+@each("grouped", [False, True])
+@each("source", ["same address", "same storage", "transposed", "data", "inference"])
+def test_the_cache_is_never_another_tensors(device, grouped, source):
+    with torch.inference_mode(source == "inference"), quantized("current"):
+        layer, name, arguments = dense_or_grouped(grouped, device)
+        memory, own = torch.empty(16, 16, device=device), getattr(layer, name)
+        for number in range(3):
+            values = random((16, 16), FP32, device)
+            memory.data.copy_(values)
+            weight = own
+            if source == "same address":
+                weight = torch.nn.Parameter(torch.from_dlpack(memory))
+            elif source == "same storage":
+                weight = memory.data
+            elif source == "data":
+                own.data = torch.from_dlpack(memory)
+            elif source == "inference":
+                own.copy_(values)
+            else:
+                own.data = own.data.T if number else values
+                if grouped and number:
+                    own.data = own.data.contiguous()
+            found, expected = (
+                torch.func.functional_call(layer, {name: weight}, arguments, {"is_first_microbatch": first})
+                for first in (number == 0, None)
+            )
+            assert_same(found, expected)
+
+
+@each("grouped", [False, True])
+@each("kind", KINDS)
+def test_a_write_through_data_never_meets_the_cache(grouped, kind):
+    layer, name, arguments = dense_or_grouped(grouped, "cpu")
+    with te.autocast(recipe=kind()), torch.no_grad():
+        layer(*arguments, is_first_microbatch=True)
+        getattr(layer, name).data[3, 5] = 0.1
+        assert_same(layer(*arguments, is_first_microbatch=False), layer(*arguments))
+
+
+@each("grouped,kind", [*((False, kind) for kind in KINDS), *((True, kind) for kind in KINDS[:3])])
+@each("written", [(3, slice(None)), (slice(None), 5)])
+def test_a_device_shows_a_stale_copy_as_nan(device, grouped, kind, written, monkeypatch):
+    monkeypatch.setattr(weights, "_is_on_host", lambda _: False)
+    layer, name, arguments = dense_or_grouped(grouped, device)
+    with te.autocast(recipe=kind()), torch.no_grad():
+        first = layer(*arguments, is_first_microbatch=True)
+        assert_same(layer(*arguments, is_first_microbatch=False), first)
+        getattr(layer, name).data[written] = 0.1
+        assert layer(*arguments, is_first_microbatch=False).isnan().any()
+        assert_same(layer(*arguments, is_first_microbatch=True), layer(*arguments))
+
+
+def test_the_cache_follows_quantized_experts_and_lets_a_module_move(device):
+    with te.quantized_model_init():
+        layer, _, arguments = dense_or_grouped(True, device)
+    with quantized("current"), torch.no_grad():
+        first = layer(*arguments, is_first_microbatch=True)
+        layer.weight0.data.neg_()
+        assert_same(layer(*arguments, is_first_microbatch=False), -first)
+    assert layer.half().weight0.dtype is torch.float16
 
 
 def stored_and_plain(kind, device, dtype=FP32, sizes=(256, 384)):
@@ -119,7 +190,7 @@ def test_a_state_dict_is_plain_and_loads_to_the_same_codes(device, kind):
     stored, _ = stored_and_plain(kind, device, BF16)
     other, _ = stored_and_plain(kind, device, BF16)
     state = stored.state_dict()
-    assert {type(value) for value in state.values()} == {torch.Tensor}
+    assert {type(value.clone()) for value in state.values()} == {torch.Tensor}
     other.load_state_dict(state)
     assert_same(other.weight.dequantize(), stored.weight.dequantize())
     assert_same(copy.deepcopy(stored).weight.dequantize(), stored.weight.dequantize())

@@ -8,9 +8,10 @@ import torch
 
 import octavo.pytorch as te
 from octavo import _core
-from octavo.pytorch._request import Request
+from octavo.pytorch._call.request import Request
+from octavo.pytorch._call.run import run
 from octavo.recipe import DelayedScaling, Float8CurrentScaling
-from reference_arithmetic import UNIT, Arithmetic, current_scales
+from support.reference_arithmetic import UNIT, Arithmetic, current_scales
 
 FP32, FP16, BF16 = DTYPES = torch.float32, torch.float16, torch.bfloat16
 RECIPES = {"plain": None, "current": Float8CurrentScaling(), "delayed": DelayedScaling(amax_history_len=4)}
@@ -54,12 +55,17 @@ def quantized(recipe):
     return te.autocast(enabled=recipe is not None, recipe=recipe)
 
 
+def raw_spec(op, options):
+    """A spec with any options, sound or not. Its `kind` tells it from others with the same values."""
+    members = {"_fields": (*options, "kind"), "op": op}
+    return type("RawSpec", (tuple,), members)((*options.values(), f"{op} {options}"))
+
+
 def run_op(op, inputs, **options):
     """The outputs of one of the core's ops, under autograd."""
     request = Request(op, *next(iter(inputs.items())))
     request.inputs.update(inputs)
-    request.options += [f"{name}={int(value) if isinstance(value, bool) else value}" for name, value in options.items()]
-    return request.run()
+    return run(request, raw_spec(op, options))
 
 
 def random(shape, dtype, device, scale=1.0):

@@ -29,11 +29,24 @@ CONFIGS = {
     "gpt2": lambda: transformers.GPT2Config(vocab_size=VOCABULARY, n_embd=64, n_layer=2, n_head=2, n_positions=64),
 }
 FUSED = [family for family in CONFIGS if family != "gpt2"]
+SMALL_FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]
 
 
 def language_model(family, device, dtype=torch.float32):
+    return _filled(CONFIGS[family](), device, dtype)
+
+
+def small_model(family, device, **settings):
+    """For tests that build many."""
+    sizes = SIZES | {"hidden_size": 32, "intermediate_size": 48, "head_dim": 16}
+    if family == "gpt2":
+        sizes = {"vocab_size": VOCABULARY, "n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 16}
+    config = transformers.AutoConfig.for_model(family, **sizes, initializer_range=0.15, **settings)
+    return _filled(config, device, torch.float32)
+
+
+def _filled(config, device, dtype):
     """Its norms and biases have values that matter, and it has no stop token."""
-    config = CONFIGS[family]()
     config.bos_token_id = config.eos_token_id = None
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     with torch.no_grad():

@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-import ranks
-from checks import BF16, FP32
 from octavo import recipe as recipes
-from reference_arithmetic import UNIT
+from support import ranks
+from support.checks import BF16, FP32
+from support.reference_arithmetic import UNIT
 
 RECIPES = {
     "plain": None,

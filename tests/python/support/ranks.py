@@ -57,11 +57,11 @@ def _poisoned(*arguments, **options):
 
 def _serve(pipe, rank, size, backend, store):
     gc.freeze()  # a collection would walk, and so copy, all that the ranks share
-    from octavo.pytorch import _native
+    from octavo.pytorch._bridge import native
 
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
-    _native.allocate = _poisoned
+    native.allocate = _poisoned
     timeout = datetime.timedelta(minutes=5)
     dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
     while True:

@@ -7,7 +7,7 @@ for cancellation, for the kink of a ReLU and for values that round to the neighb
 
 import torch
 
-from reference_formats import CurrentScale, round_trip
+from support.reference_formats import CurrentScale, round_trip
 
 # 16-bit types: half a unit in the last place. FP32 gets four more bits for long sums and approximate exponentials.
 UNIT = {torch.float32: 2.0**-20, torch.float16: 2.0**-11, torch.bfloat16: 2.0**-8}

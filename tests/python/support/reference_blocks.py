@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-import reference_formats
-from reference_formats import LARGEST, decode
+from support import reference_formats
+from support.reference_formats import LARGEST, decode
 
 F32 = np.float32
 F32_MAX = np.finfo(F32).max

@@ -17,20 +17,20 @@ import torch
 from torch import nn
 
 import octavo.pytorch
-from octavo.pytorch import _native
+from octavo.pytorch._bridge import native
 
 STEPS = 12
 requests = []
 
 
 def watch_requests():
-    plan = _native.plan
+    plan = native.plan
 
     def record(op, options, *arguments):
         requests.append(options)
         return plan(op, options, *arguments)
 
-    _native.plan = record
+    native.plan = record
 
 
 def outcome(losses, model):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import octavo.pytorch as te
-from checks import BF16, FP32, assert_same, quantized, random
+from support.checks import BF16, FP32, assert_same, quantized, random
 
 
 def test_steps_follow_what_is_needed(device):

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import octavo.pytorch as te
-from checks import BF16, FP32, NO_DROPOUT, assert_same, build, each, quantized, random, step
 from octavo import recipe as recipes
+from support.checks import BF16, FP32, NO_DROPOUT, assert_same, build, each, quantized, random, step
 
 ALL = [recipes.Float8CurrentScaling(), recipes.Float8RowScaling(), recipes.Float8BlockScaling()]
 ALL += [recipes.MXFP8BlockScaling(), recipes.NVFP4BlockScaling(), recipes.DelayedScaling()]

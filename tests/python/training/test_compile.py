@@ -8,7 +8,8 @@ import torch
 import torch.utils.checkpoint
 
 import octavo.pytorch as te
-from checks import (
+from octavo.recipe import Float8BlockScaling
+from support.checks import (
     BF16,
     FP32,
     LLAMA,
@@ -22,7 +23,6 @@ from checks import (
     random,
     step,
 )
-from octavo.recipe import Float8BlockScaling
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import octavo.pytorch as te
-from checks import BF16, FP32, assert_same, each, leaf, quantized, random, randomize, step
-from test_machinery import RECIPES
+from support.checks import BF16, FP32, assert_same, each, leaf, quantized, random, randomize, step
+from support.every_recipe import RECIPES
 
 MODULES = {
     "Linear": partial(te.Linear, 40, 40),

@@ -10,9 +10,10 @@ import pytest
 import torch
 
 import octavo.pytorch as te
-import simulated_graphs
-from checks import BF16, FP32, RECIPES, assert_same, build, each, each_recipe, leaf, quantized, random, step
-from octavo.pytorch import _graph
+from octavo.pytorch._training import graph as _graph
+from octavo.recipe import DelayedScaling
+from support import simulated_graphs
+from support.checks import BF16, FP32, RECIPES, assert_same, build, each, each_recipe, leaf, quantized, random, step
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SHAPE = (16, 2, 64)
@@ -285,6 +286,70 @@ def test_a_pipelines_schedule(device, recipe):
         assert_same(run(model, calls, order), run(eager, [*eager[:2]] * 3 + [eager[2]] * 3, order))
     with pytest.raises(RuntimeError, match="another replay has overwritten"):
         run(model, calls, [1, 1, 1, -1])
+
+
+def test_settings_and_code_that_change_after_the_capture_are_not_missed(device, request):
+    model = torch.nn.Sequential(mlp(device), torch.nn.Identity())
+    x, layer = leaf(SHAPE, FP32, device), copy.deepcopy(model[0])
+    graphed(model, (x,))
+    model[0].eps = layer.eps = 0.5
+    assert_same(model(x), layer(x))
+    model[0].eps = layer.eps = 1e-5
+    expected = layer(x)
+    native_calls = request.getfixturevalue("native_calls")
+    assert_same(model(x), expected)
+    assert not native_calls
+    with torch.nn.modules.module.register_module_forward_hook(lambda part, _, y: -y if part is model[1] else y):
+        assert_same(model(x), -expected)
+    model[1].forward = torch.neg
+    assert_same(model(x), -expected)
+    model[1] = torch.nn.ReLU()
+    assert_same(model(x), expected.relu())
+
+
+def test_hooks_modes_and_buffers_of_the_parts_are_not_missed(device):
+    model = torch.nn.Sequential(mlp(device), torch.nn.Dropout(0.5), torch.nn.Identity())
+    model.register_buffer("count", torch.zeros(1, device=device))
+    x, layer = leaf(SHAPE, FP32, device), copy.deepcopy(model[0])
+    graphed(model, (x,))
+    with model[1].register_forward_hook(lambda _, inputs, y: 2 * inputs[0]):
+        assert_same(model(x), 2 * layer(x))
+    model[1].eval()
+    assert_same(model(x), layer(x))
+    model.train().count = torch.ones(1, device=device)
+    with pytest.raises(RuntimeError, match="a buffer has moved"):
+        model(x)
+
+
+def test_separate_captures_that_share_a_pool_keep_their_order(device):
+    pool, x = torch.cuda.graph_pool_handle() if device == "cuda" else (0, 1), leaf(SHAPE, FP32, device)
+    first, second = (graphed(mlp(device), (x,), pool=pool) for _ in range(2))
+    for model in first, second:
+        model(x).sum().backward()
+    with pytest.raises(RuntimeError, match="another replay has overwritten"):
+        second(first(x)).sum().backward()
+
+
+@each("stored", [None, 2, 4, 8])
+def test_scales_that_a_whole_step_has_captured_are_loaded_in_place(device, stored):
+    layer, source = (build(te.Linear, 64, 64, dtype=FP32, device=device) for _ in range(2))
+    (x, dy), *_ = batches(device)
+    step(layer, x, dy, "delayed")
+    if stored:
+        step(source, 3 * x, dy, DelayedScaling(amax_history_len=stored))
+    (state,) = layer._scaling
+    captured = state.tensor
+    if device == "cuda":
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            step(layer, x, dy, "delayed")
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=side):
+            step(layer, x, dy, "delayed")
+    else:
+        state.keep_in_place(RECIPES["delayed"]._settings().history)
+    layer.load_state_dict(source.state_dict())
+    assert state.tensor is captured
+    assert_same(step(layer, x, dy, "delayed"), step(source, x, dy, "delayed"))
 
 
 def test_what_cannot_be_captured_is_refused(device):

@@ -8,22 +8,10 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import octavo.pytorch as te
-from checks import BF16, FP16, FP32, LLAMA, NO_DROPOUT, assert_same, build, each, leaf, quantized, random, step
-from octavo import recipe as recipes
-from octavo.pytorch import _native
+from octavo.pytorch._bridge import native as _native
+from support.checks import BF16, FP16, FP32, LLAMA, NO_DROPOUT, assert_same, build, each, leaf, quantized, random, step
+from support.every_recipe import RECIPES
 
-RECIPES = {
-    "plain": None,
-    "current": recipes.Float8CurrentScaling(),
-    "delayed": recipes.DelayedScaling(amax_history_len=4),
-    "row": recipes.Float8RowScaling(),
-    "block": recipes.Float8BlockScaling(),
-    "mxfp8": recipes.MXFP8BlockScaling(),
-    "nvfp4": recipes.NVFP4BlockScaling(),
-    "override": recipes.MXFP8BlockScaling(backward_override="dequantized"),
-    "custom": recipes.CustomRecipe(lambda role: te.Float8RowQuantizer()),
-    "fp8_dpa": recipes.DelayedScaling(amax_history_len=4, fp8_dpa=True),
-}
 every_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 
 

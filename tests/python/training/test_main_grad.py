@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import octavo.pytorch as te
-from checks import BF16, FP32, LLAMA, NO_DROPOUT, assert_same, build, each, each_recipe, quantized, random
+from support.checks import BF16, FP32, LLAMA, NO_DROPOUT, assert_same, build, each, each_recipe, quantized, random
 
 
 def twins(kind, *arguments, dtype, device, **options):

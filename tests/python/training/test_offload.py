@@ -5,8 +5,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import octavo.pytorch as te
-from checks import FP32, assert_same, build, each, each_recipe, leaf, quantized, random
-from octavo.pytorch import _offload
+from octavo.pytorch._training import offload as _offload
+from support.checks import FP32, assert_same, build, each, each_recipe, leaf, quantized, random
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

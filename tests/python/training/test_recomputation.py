@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import octavo.pytorch as te
-from checks import FP32, assert_same, build, each, each_recipe, leaf, random, step
+from support.checks import FP32, assert_same, build, each, each_recipe, leaf, random, step
 
 each_mode = each("reentrant", [True, False])
 

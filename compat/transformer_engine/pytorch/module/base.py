@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.pytorch._module import Module
+from octavo.pytorch._shim import Module
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
 
@@ -13,6 +13,7 @@ class TransformerEngineBaseModule(Module):
     """Adds the attributes that clients read. They describe the present `autocast`."""
 
     save_original_input = False  # Megatron-Core sets it to save memory, and it has no effect
+    _keeps_empty_extra_state = True  # Megatron-Core looks the entry up
 
     @property
     def fp8(self) -> bool:
@@ -32,11 +33,6 @@ class TransformerEngineBaseModule(Module):
 
     def init_fp8_metadata(self, num_gemms: int = 1) -> None:
         """Octavo makes the scaling state when it is first used or loaded."""
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """Megatron-Core looks the entry up even if it is empty."""
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.setdefault(prefix + "_extra_state", torch.empty(0, dtype=torch.uint8, device="cpu"))
 
 
 def get_dummy_wgrad(shape: list[int], dtype: torch.dtype, zero: bool = False) -> Tensor:

@@ -2,9 +2,9 @@
 
 import functools
 import math
-import warnings
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
@@ -13,11 +13,11 @@ from jax import Array, lax
 
 from octavo import _checks
 from octavo.jax import _blocks, _scores, attention
+from octavo.jax._multihead import Multihead
 from octavo.jax._placement import HEAD, W_FSDP, W_JOINED, W_NO_SHARD, W_TP
 from octavo.jax._quantizers import noop_quantizer_set
 from octavo.jax._scores import Scores, word
 from octavo.jax._sequences import SequenceDescriptor
-from octavo.jax._transformer import Multihead
 from octavo.jax.flax import _variables
 from octavo.jax.flax._variables import Axes, Initializer, scope_of
 
@@ -39,9 +39,6 @@ ADAPTED = {
 def _scores_of(module: Any, scope: Scope, scale: float, mask: Mask, bias: Array | None, deterministic: bool) -> Scores:
     """From the fields that both attention modules have."""
     mask_type = word("attn_mask_type", module.attn_mask_type, attention.AttnMaskType)
-    if mask is not None and "padding" not in mask_type:
-        warnings.warn(f"The mask is ignored, since the mask type is {mask_type}. Use a padding type.", stacklevel=2)
-        mask = None
     softmax_type, offset = word("softmax_type", module.softmax_type, attention.AttnSoftmaxType), None
     if softmax_type == "learnable":
         shape, axes = (1, module.num_attention_heads, 1, 1), (None, HEAD, None, None)
@@ -52,15 +49,13 @@ def _scores_of(module: Any, scope: Scope, scale: float, mask: Mask, bias: Array 
         scale,
         mask_type,
         module.window_size,
-        lengths=mask if isinstance(mask, SequenceDescriptor) else None,
-        mask=None if isinstance(mask, SequenceDescriptor) else mask,
         bias=bias,
         bias_type=word("attn_bias_type", bias_type, attention.AttnBiasType),
         softmax_type=softmax_type,
         softmax_offset=offset,
         dropout=rate,
         key=_variables.dropout_key(scope, module.dropout_rng_name, rate),
-    )
+    ).hiding(module, "the mask", mask)
 
 
 class DotProductAttention(nn.Module):
@@ -109,8 +104,7 @@ class DotProductAttention(nn.Module):
         deterministic: bool = False,
         mask: Mask = None,
     ) -> Array:
-        _checks.require(mask is None or sequence_descriptor is None, self, "mask", "None beside a descriptor", "both")
-        scores = self._declare(scope_of(self), sequence_descriptor if mask is None else mask, bias, deterministic)
+        scores = self._declare(scope_of(self), sequence_descriptor, bias, deterministic).hiding(self, "mask", mask)
         layout = word("qkv_layout", self.qkv_layout, attention.QKVLayout)
         q, k, v = attention._unstacked([x for x in (query, key, value) if x is not None], layout)
         expected = (self.num_attention_heads, self.num_gqa_groups or self.num_attention_heads, self.head_dim)
@@ -118,8 +112,7 @@ class DotProductAttention(nn.Module):
         _checks.require(found == expected, self, "the heads, groups and head size", f"{expected}", found)
         if layout.startswith("t"):
             fits = scores.lengths is not None and not self.transpose_batch_sequence
-            needs = "given a padding mask type, a SequenceDescriptor and the batch first"
-            _checks.require(fits, self, "a THD layout", needs, scores.mask_type)
+            _checks.require(fits, self, "a THD layout", "given a SequenceDescriptor and the batch first", layout)
             scores = scores._replace(segments=_checks.size(self, "max_segments_per_seq", self.max_segments_per_seq))
         return _scores.attend(q, k, v, scores, self.transpose_batch_sequence)
 
@@ -154,7 +147,8 @@ class AttentionFields(_variables.Parameters, kw_only=True):
 class MultiHeadAttention(AttentionFields):
     """A norm, projections and attention. It gives the result, and the norm's output or None.
 
-    It is self attention if `inputs_kv` is `inputs_q`. As in T5, scores are scaled only with `scale_attn_logits`.
+    It is self attention if `inputs_kv` is `inputs_q`, or if both are traced and turn out equal.
+    As in T5, scores are scaled only with `scale_attn_logits`.
     """
 
     head_dim: int
@@ -256,7 +250,8 @@ class MultiHeadAttention(AttentionFields):
         batch, count = _scores.line_shape(x, self.transpose_batch_sequence)
         held, capacity = _scores.line_shape(stores[0].value, self.transpose_batch_sequence)
         _checks.require(batch == held and count <= capacity, self, "the input", f"at most {held} x {capacity}", x.shape)
-        _checks.not_yet(self, **{"a SequenceDescriptor with decode": scores.lengths})
+        whole = scores.lengths or SequenceDescriptor.from_seqlens(jnp.full(batch, capacity))
+        lengths = whole._appended((batch, capacity), start, count)
 
         def remember(*new: Array) -> tuple[Array, Array]:
             for store, heads in zip(stores, new, strict=True):
@@ -264,20 +259,18 @@ class MultiHeadAttention(AttentionFields):
             index.value = start + count
             return stores[0].value.astype(x.dtype), stores[1].value.astype(x.dtype)
 
-        def present_rows(term: Array | None) -> Array | None:
-            whole = term is not None and term.ndim >= 2 and term.shape[-2] == capacity
-            return lax.dynamic_slice_in_dim(term, start, count, term.ndim - 2) if whole and term is not None else term
+        def present_rows(term: Array) -> Array:
+            has_all = term.ndim >= 2 and term.shape[-2] == capacity
+            return lax.dynamic_slice_in_dim(term, start, count, term.ndim - 2) if has_all else term
 
-        # The core refuses a length past the cache's end.
-        lengths = SequenceDescriptor.from_seqlens((jnp.full(batch, count), jnp.full(batch, start + count)))
         scores = scores._replace(
             mask_type="padding_causal_bottom_right",
             lengths=lengths,
-            mask=present_rows(scores.mask),
-            bias=present_rows(scores.bias),
+            mask=scores.mask._replace(hidden=present_rows(scores.mask.hidden)) if scores.mask else None,
+            bias=None if scores.bias is None else present_rows(scores.bias),
         )
         angles = functools.partial(self._angles, start=start) if block.angles else None
-        return block._replace(scores=scores, angles=angles, remember=remember)
+        return block._replace(scores=scores, angles=angles, remember=remember, start=start)
 
     @nn.compact
     def __call__(
@@ -294,13 +287,21 @@ class MultiHeadAttention(AttentionFields):
         shapes = inputs_q.shape, inputs_kv.shape
         _checks.require(inputs_q.ndim == inputs_kv.ndim == 3, self, "the inputs", "of three axes", shapes)
         scope, x = scope_of(self), jnp.asarray(inputs_q)
+        if memory is not None and scope.has_variable("params", "qkv"):
+            raise ValueError(
+                "MultiHeadAttention: these parameters are for self attention, so inputs_kv must be inputs_q itself. "
+                "Transformations such as jit and remat make two arrays of one that is passed twice: pass it in once."
+            )
         block = self._declare(
             scope, x.shape[-1], None if memory is None else memory.shape[-1], mask, bias, deterministic
         )
         if decode:
             _checks.require(memory is None, self, "inputs_kv", "inputs_q itself with decode", "another array")
             block = self._decoding(scope, block, x)
-        return block(x, memory, _blocks.Tokens(self.transpose_batch_sequence), self.return_layernorm_output)
+        tokens = _blocks.Tokens(self.transpose_batch_sequence)
+        if memory is not None and all(isinstance(given, jax.core.Tracer) for given in (inputs_q, inputs_kv)):
+            x, memory = block.as_self_attention_if_equal(x, memory, tokens)
+        return block(x, memory, tokens, self.return_layernorm_output)
 
 
 class RelativePositionBiases(nn.Module):

@@ -166,9 +166,9 @@ class TransformerLayer(AttentionFields):
         cache = scope.get_variable("cache", "self_attention" if self._is_decoder() else "attention") if decode else None
         if cache is not None:
             length = cache["cached_key"].shape[axis]
-            _checks.require(
-                max_decode_length in (None, length), self, "max_decode_length", f"{length}", max_decode_length
-            )
+        fits = not decode or max_decode_length in (None, length)
+        expected = f"{length}, the length of the input that makes the cache"
+        _checks.require(fits, self, "max_decode_length", expected, max_decode_length)
         bias = self._relative_bias(scope, length, x.dtype)
         memory_size = None if encoded is None else encoded.shape[-1]
         masks = attention_mask, encoder_decoder_mask

@@ -65,7 +65,7 @@ def quantizers(scope: Scope, suffix: str = "", recipe: Recipe | None = None) -> 
                 "Create the model under the same autocast, and pass that collection with the parameters."
             )
         state[name] = scope.variable(NVTE_FP8_COLLECTION_NAME, stored, jnp.zeros_like, leaf).value
-    draws = new._settings is not None and new._settings.stochastic and scope.has_rng(ROUNDING_RNG)
+    draws = new._settings is not None and new._settings.recipe.needs_seed() and scope.has_rng(ROUNDING_RNG)
     return dataclasses.replace(new, state=state, key=scope.make_rng(ROUNDING_RNG) if draws else None)
 
 

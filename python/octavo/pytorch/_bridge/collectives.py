@@ -1,4 +1,4 @@
-"""Runs the collectives at which the core cuts a pass, on `torch.distributed`. See src/ops/exchange.h.
+"""Runs the collectives at which the core cuts a pass, on `torch.distributed`. See `octavo_exchange`.
 
 A collective starts after the work that is on the current stream, and `wait` orders that stream after it. The core waits
 for each before its pass ends and keeps its memory apart until then, so the allocator need know of no other stream.
@@ -14,6 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from octavo import _core
+from octavo._spec.ops import GroupSpec
+from octavo.pytorch import _torch
 
 _WAIT, _ALL_GATHER, _REDUCE_SCATTER, _SUM, _MAX, _ALL_TO_ALL, _SHIFT = range(7)
 
@@ -48,8 +50,8 @@ class Group(NamedTuple):
     def process_group(self) -> Any:
         return _process_groups[self.number]
 
-    def options(self, name: str) -> str:
-        return f"{name}.group={self.number} {name}.ranks={self.ranks} {name}.rank={self.rank}"
+    def spec(self, exchange: str = "") -> GroupSpec:
+        return GroupSpec(self.number, self.ranks, self.rank, exchange)
 
 
 def all_max(values: Tensor, group: Any, async_op: bool = False) -> Any:
@@ -69,9 +71,17 @@ _in_flight = _InFlight()
 def _tensor_at(address: int, count: int, dtype: str, gpu: int) -> Tensor:
     """Of `count` bytes that it does not own, so keeping it holds no memory."""
     device = torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
-    storage = torch._C._construct_storage_from_data_pointer(address, device, count)
+    storage = _torch.storage_at(address, device, count)
     with torch.inference_mode(False):
         return torch.empty(0, dtype=getattr(torch, dtype), device=device).set_(storage)
+
+
+def reduce_amaxes(states: list[Tensor], group: Group) -> None:
+    """Raises the present amaxes of these delayed-scaling states to those of all ranks, in one collective."""
+    rows = [state[1] for state in states]
+    table = torch.stack(rows)
+    all_max(table, group.process_group)
+    _torch.foreach_copy_(rows, table.unbind())
 
 
 def _start(collective: int, group: Any, distance: int, source: Tensor, result: Tensor) -> Any:
@@ -109,7 +119,7 @@ def _exchange(
         if collective == _WAIT:
             works.pop(result).wait()
             return
-        if gpu >= 0 and stream != torch._C._cuda_getCurrentRawStream(gpu):
+        if gpu >= 0 and stream != _torch.raw_cuda_stream(gpu):
             raise RuntimeError("a pass with collectives must run on PyTorch's current stream")
         dtype = dtype if collective in (_SUM, _REDUCE_SCATTER) else "uint8"
         tensors = _tensor_at(source, source_bytes, dtype, gpu), _tensor_at(result, result_bytes, dtype, gpu)

@@ -1,7 +1,7 @@
 """Runs the core's plans on PyTorch's tensors. Nothing here knows what an op computes."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 from octavo import _core
+from octavo._spec.ops import OpSpec, Quantize
+from octavo._spec.text import option_text
+from octavo.pytorch import _torch
 
 FORWARD, BACKWARD = 0, 1
 INPUT, OUTPUT, OUTPUT_GRADIENT, INPUT_GRADIENT = range(4)
@@ -34,14 +37,14 @@ def _to_dlpack(tensor: Tensor) -> object:
     """The route before PyTorch 2.10. Version 2.8 exports no FP8, so that goes as bytes with its type code."""
     code = _NARROW_CODES.get(tensor.dtype)
     if code is None:
-        return torch._C._to_dlpack(tensor)
-    return torch._C._to_dlpack(tensor.view(torch.uint8)), code
+        return _torch.to_dlpack(tensor)
+    return _torch.to_dlpack(tensor.view(torch.uint8)), code
 
 
 _exchange = getattr(Tensor, "__dlpack_c_exchange_api__", None)
 _EXPORTER = _exchange if type(_exchange).__name__ == "PyCapsule" else _to_dlpack
 
-allocate = torch.empty
+allocate = torch.empty  # twice as quick with `size` as a keyword, which spares trying an overload
 
 Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]  # with a shape and strides
 
@@ -53,6 +56,22 @@ class _Watch(threading.local):
 
 
 watch = _Watch()
+
+
+def require_untraced(op: str, tensors: Sequence[object]) -> None:
+    """The core writes to memory behind PyTorch's back, so a tracer would record empty tensors, and tangents be lost."""
+    if not _torch.is_intercepted() or watch.exporter is not None:
+        return
+    if transform := _torch.active_transform(tensors):
+        raise NotImplementedError(
+            f"{op}: Octavo cannot run under {transform}; use backward(), torch.compile or torch.export instead, and "
+            "for ONNX torch.onnx.export(..., dynamo=True) inside octavo.pytorch.onnx_export(True)"
+        )
+    if _torch.is_building_graph():
+        raise NotImplementedError(
+            f"{op}: this call needs real tensors and cannot be part of a graph from make_fx, torch.export or fake "
+            "tensors; make it outside, or use torch.compile without fullgraph"
+        )
 
 
 class Port(NamedTuple):
@@ -85,6 +104,7 @@ class Plan:
         self._op = op
         self._handle = handle
         self._device = device
+        self._gpu = device.index if device.type == "cuda" else None
         self.ports = [
             [Port._make((*port[:3], _DTYPES[port[3]], *port[4:])) for port in _core.ports(handle, pass_)]
             for pass_ in (FORWARD, BACKWARD)
@@ -109,7 +129,7 @@ class Plan:
             for name, implementation, refusal in self.steps(FORWARD) + self.steps(BACKWARD):
                 if refusal:
                     raise RuntimeError(f"{self._op}: strict mode forbids {name} ({implementation}), since {refusal}")
-        made = [allocate(shape, dtype=dtype, device=self._device) for shape, dtype in self._made[FORWARD]]
+        made = [allocate(size=shape, dtype=dtype, device=self._device) for shape, dtype in self._made[FORWARD]]
         self._run(FORWARD, [*inputs, *made])
         return made[:-2], made[-2]
 
@@ -121,20 +141,22 @@ class Plan:
         destinations: Mapping[int, Tensor] | None = None,
     ) -> list[Tensor]:
         """The gradients of `input_gradients`. `kept` is the tensors of `kept_inputs`, then of `kept_outputs`."""
+        require_untraced(self._op, output_gradients)
         made = [
             destinations[number]
             if destinations and number in destinations
-            else allocate(shape, dtype=dtype, device=self._device)
+            else allocate(size=shape, dtype=dtype, device=self._device)
             for number, (shape, dtype) in zip(self.input_gradients, self._made[BACKWARD], strict=True)
         ]
-        workspace = allocate(self._backward_workspace, dtype=torch.uint8, device=self._device)
-        given = [gradient.resolve_neg().contiguous() for gradient in output_gradients]
+        workspace = allocate(size=self._backward_workspace, dtype=torch.uint8, device=self._device)
+        given = [(each.resolve_neg() if each.is_neg() else each).contiguous() for each in output_gradients]
         self._run(BACKWARD, [*kept, *given, *made, saved, workspace])
         return made
 
     def _run(self, pass_: int, tensors: list[Tensor]) -> None:
-        if self._device.type == "cuda":
-            stream = torch._C._cuda_getCurrentRawStream(self._device.index)
+        require_untraced(self._op, tensors)
+        if self._gpu is not None:
+            stream = _torch.raw_cuda_stream(self._gpu)
         else:
             stream = 0
             _core.set_threads(torch.get_num_threads())
@@ -151,15 +173,31 @@ class Plan:
 _plans: dict[tuple[object, ...], Plan] = {}
 
 
-def plan(op: str, options: str, inputs: dict[str, Tensor], wants_gradient: tuple[bool, ...] | None = None) -> Plan:
-    names, tensors = tuple(inputs), list(inputs.values())
+def _require_dense(op: str, inputs: dict[str, Tensor]) -> None:
     for name, tensor in inputs.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{op}: {name} must be a tensor, got {type(tensor).__name__}")
-        if tensor.is_meta or tensor.layout is not torch.strided or tensor.is_neg():
+        if tensor.is_meta or tensor.layout is not torch.strided or tensor.is_neg() or _torch.is_fake(tensor):
             raise ValueError(f"{op}: {name} must be a dense tensor that holds its values, got {tensor!r:.200}")
+
+
+def are_ordinary(tensors: Collection[Tensor]) -> bool:
+    """Whether all are of PyTorch's own classes, and hold their values unnegated."""
+    return _torch.PLAIN.issuperset(map(type, tensors)) and not any(map(Tensor.is_neg, tensors))
+
+
+def plan(op: str, options: str, inputs: dict[str, Tensor], wants_gradient: tuple[bool, ...] | None = None) -> Plan:
+    names, tensors = tuple(inputs), list(inputs.values())
+    require_untraced(op, tensors)
+    if not are_ordinary(tensors):
+        _require_dense(op, inputs)
+    try:
+        signature = _core.signature(_EXPORTER, tensors)
+    except Exception:
+        _require_dense(op, inputs)  # names a meta or sparse tensor, which DLPack has refused
+        raise
     wants_gradient = wants_gradient or (False,) * len(names)
-    key = (op, options, names, wants_gradient, _core.signature(_EXPORTER, tensors))
+    key = (op, options, names, wants_gradient, signature)
     found = _plans.get(key)
     if found is None:
         found = Plan(op, _core.plan(op, options, names, _EXPORTER, tensors, wants_gradient), tensors[0].device)
@@ -188,9 +226,18 @@ def run(op: str, options: str, inputs: dict[str, Tensor]) -> list[Tensor]:
     return plan(op, options, inputs).forward(list(inputs.values()))[0]
 
 
-def quantize(options: str, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+def run_spec(spec: OpSpec, inputs: dict[str, Tensor]) -> list[Tensor]:
+    return run(spec.op, option_text(spec), inputs)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """As the core's options spell it."""
+    return str(dtype).removeprefix("torch.")
+
+
+def quantize(spec: Quantize, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     """The copies that the op `quantize` makes and the scales of each, such as `rowwise` and `rowwise_scale_inv`."""
-    planned = plan("quantize", options, inputs)
+    planned = plan(spec.op, option_text(spec), inputs)
     names = [port.name.replace(".", "_") for port in planned.ports[FORWARD] if port.role == OUTPUT]
     parts = dict(zip(names, planned.forward(list(inputs.values()))[0], strict=True))
     if (shared := parts.pop("scale_inv", None)) is not None:

@@ -5,6 +5,7 @@ ops are pure. With it they reach the scaling states through handles and do what 
 could not replay; those variants are marked so.
 """
 
+import sys
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -13,14 +14,20 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from octavo.pytorch import _native
-from octavo.pytorch._delayed import Delayed, add_scaling
-from octavo.pytorch._handles import object_of
-from octavo.pytorch._recompute import Visits
-from octavo.pytorch._scaling import ScalingState
-from octavo.recipe import _History, _Settings
+from octavo._spec.ops import CallSpec, op_of
+from octavo._spec.settings import RecipeSpec, Settings, delayed_settings
+from octavo._spec.text import write_options
+from octavo.pytorch import _torch
+from octavo.pytorch._bridge import native
+from octavo.pytorch._bridge.handles import object_of
+from octavo.pytorch._quantization import recompute
+from octavo.pytorch._quantization.delayed import Delayed, add_scaling
+from octavo.pytorch._quantization.recompute import Caller
+from octavo.pytorch._quantization.scaling import ScalingState
 
-_SEPARATOR = "|"
+_SEPARATOR = ";"
+_VALIDATION = write_options(RecipeSpec(record_amax=False))
+_ANY_MODULE = Caller()  # a pure op has no handle of its own module
 
 
 class _Call(NamedTuple):
@@ -33,10 +40,11 @@ class _Call(NamedTuple):
     ranks: tuple[int, ...]
     wanted: tuple[bool, ...]
     training: bool
-    settings: _Settings | None  # only with delayed scaling
+    quantizes: bool | None  # None without linear layers
+    settings: Settings | None  # only with delayed scaling
     states: tuple[str, ...]
 
-    def layouts(self, sizes: Sequence[Any]) -> dict[str, _native.Layout]:
+    def layouts(self, sizes: Sequence[Any]) -> dict[str, native.Layout]:
         layouts, rest = {}, tuple(sizes)
         for name, dtype, rank in zip(self.names, self.dtypes, self.ranks, strict=True):
             layouts[name], rest = (dtype, rest[:rank], rest[rank : 2 * rank]), rest[2 * rank :]
@@ -44,20 +52,21 @@ class _Call(NamedTuple):
 
     def plan(
         self, sizes: Sequence[int], device: torch.device, states: Iterable[tuple[str, Tensor]] = ()
-    ) -> _native.Plan:
+    ) -> native.Plan:
         layouts = self.layouts(sizes) | {name: (head.dtype, tuple(head.shape), head.stride()) for name, head in states}
         wanted = self.wanted + (False,) * (len(layouts) - len(self.names))
-        return _native.plan_for_layouts(self.op, self.options, tuple(layouts.items()), wanted, device)
+        return native.plan_for_layouts(self.op, self.options, tuple(layouts.items()), wanted, device)
 
 
 @lru_cache(maxsize=1024)
 def _parse(description: str) -> _Call:
-    op, options, inputs, training, recipe, history, states = description.split(_SEPARATOR)
+    op, options, inputs, training, quantizes, delayed, states = description.split(_SEPARATOR)
     names, dtypes, ranks, wanted = zip(*[item.split(":") for item in inputs.split()], strict=True)
     settings = None
-    if history:
-        length, most_recent, forward, backward = map(float, history.split())
-        settings = _Settings(recipe, _History(int(length), bool(most_recent), (forward, backward)))
+    if delayed:
+        gradient_format, *numbers = delayed.split()
+        margin, fp8_dpa, length, most_recent = map(float, numbers)
+        settings = delayed_settings(gradient_format, margin, bool(fp8_dpa), int(length), bool(most_recent))
     return _Call(
         op,
         options,
@@ -66,6 +75,7 @@ def _parse(description: str) -> _Call:
         tuple(map(int, ranks)),
         tuple(flag == "True" for flag in wanted),
         training == "True",
+        quantizes == "True" if quantizes else None,
         settings,
         tuple(states.split()),
     )
@@ -74,13 +84,22 @@ def _parse(description: str) -> _Call:
 def _forward(description: str, sizes: Sequence[int], inputs: list[Tensor], handles: list[Tensor]) -> list[Tensor]:
     call, device = _parse(description), inputs[0].device
     heads: dict[str, Tensor] = {}
+    checkpoints = recompute.enclosing_checkpoints()  # they restore the scope, and so choose this graph again
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        recompute.look_for_checkpoints_on_replay()
+    if call.quantizes:
+        _ANY_MODULE.has_quantized = True
+    elif call.quantizes is not None and _torch.inside_function():
+        _ANY_MODULE.repeat(None, call.training)  # refuses a recomputation that may have lost its recipe
     if call.settings:
-        visits: Visits = object_of(handles[0])
+        caller: Caller = object_of(handles[0])
         states = dict(zip(call.states, map(object_of, handles[1:]), strict=True))
-        in_backward = torch._C._current_graph_task_id() != -1
-        add_scaling(heads, states, call.settings, device, call.training, visits.recomputed() if in_backward else None)
-        if call.training and not in_backward:
-            visits.add(call.settings, [state.generation for state in states.values()], reentrant=True)
+        first = caller.repeat(call.settings, call.training)
+        training = first.training if first else call.training or any(each.hides_grad_mode for each in checkpoints)
+        delayed = add_scaling(heads, states, call.settings, device, training, first)
+        caller.record(checkpoints, call.settings, training, delayed.generations)
+        if not training:
+            call = call._replace(options=f"{call.options} {_VALIDATION}")
     outputs, saved = call.plan(sizes, device, heads.items()).forward([*inputs, *heads.values()])
     return [*outputs, saved]
 
@@ -107,20 +126,22 @@ def _backward(
     return plan.backward(present, gradients, saved)
 
 
-def _traced_plan(call: _Call, sizes: Sequence[Any], device: torch.device) -> tuple[_native.Plan, bool]:
+def _traced_plan(call: _Call, sizes: Sequence[Any], device: torch.device) -> tuple[native.Plan, bool]:
     """The plan and True; or, if sizes are symbolic, False and a plan for the sizes that were seen first."""
     if all(isinstance(size, int) for size in sizes):
         return call.plan(sizes, device), True
-    seen = [size if isinstance(size, int) else size.node.hint for size in sizes]
+    seen = [_torch.size_hint(size) for size in sizes]
     if None in seen:
         raise NotImplementedError(f"{call.op}: Octavo cannot compile sizes that depend on a tensor's values")
-    return call.plan([int(size) for size in seen], torch.device("cpu")), False
+    return call.plan([int(size or 0) for size in seen], torch.device("cpu")), False
 
 
 def _fake_forward(description: str, sizes: Sequence[Any], inputs: list[Tensor], handles: list[Tensor]) -> list[Tensor]:
+    if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
+        raise RuntimeError("export Octavo's layers to ONNX inside octavo.pytorch.onnx_export(True)")
     call, first = _parse(description), inputs[0]
     plan, exact = _traced_plan(call, sizes, first.device)
-    *ports, saved, _ = [port for port in plan.ports[_native.FORWARD] if port.role != _native.INPUT]
+    *ports, saved, _ = [port for port in plan.ports[native.FORWARD] if port.role != native.INPUT]
     if exact:
         return [first.new_empty(port.shape, dtype=port.dtype) for port in (*ports, saved)]
     # A differentiable output has the first input's token axes, and then sizes that the other axes fix.
@@ -148,7 +169,14 @@ def _fake_backward(description: str, sizes: Sequence[Any], *rest: Any) -> list[T
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.description, ctx.sizes, tensors, handles = inputs
-    ctx.plan, _ = _traced_plan(_parse(ctx.description), ctx.sizes, tensors[0].device)
+    call = _parse(ctx.description)
+    ctx.plan, _ = _traced_plan(call, ctx.sizes, tensors[0].device)
+    # Unlike torch.compile, make_fx and torch.export do not trace again when an input comes to require a gradient.
+    ctx.unplanned = [
+        name for name, x, wanted in zip(call.names, tensors, call.wanted, strict=True) if x.requires_grad and not wanted
+    ]
+    if ctx.unplanned:
+        return
     ctx.mark_non_differentiable(*[out for number, out in enumerate(output) if number not in ctx.plan.output_gradients])
     ctx.save_for_backward(
         *[tensor if number in ctx.plan.kept_inputs else None for number, tensor in enumerate(tensors)],
@@ -166,6 +194,11 @@ def _define(name: str, tags: tuple[torch.Tag, ...]) -> Any:
 
     def differentiate(ctx: Any, output_gradients: list[Tensor]) -> tuple[Any, ...]:
         call, tensors = _parse(ctx.description), list(ctx.saved_tensors)
+        if ctx.unplanned:
+            raise RuntimeError(
+                f"{call.op}: this graph was traced without gradients for {ctx.unplanned}; "
+                "trace it with inputs that require them"
+            )
         count = len(call.names)
         last = count + len(output_gradients) - 1
         given = [output_gradients[number] for number in ctx.plan.output_gradients]
@@ -184,26 +217,24 @@ _STATEFUL = _define("delayed_layer", (torch.Tag.cudagraph_unsafe,))
 
 
 def run(
-    op: str,
-    options: list[str],
+    call: CallSpec,
     inputs: dict[str, Tensor],
-    settings: _Settings | None,
-    visits: Visits | None,
+    settings: Settings | None,
+    caller: Caller | None,
     states: dict[str, ScalingState],
 ) -> list[Tensor]:
     """What `torch.compile` traces in place of an eager call."""
     training = torch.is_grad_enabled()
     described = [f"{name}:{x.dtype}:{x.dim()}:{training and x.requires_grad}" for name, x in inputs.items()]
     sizes = [size for x in inputs.values() for size in (*x.shape, *x.stride())]
-    delayed, handles = ["", "", ""], []
-    if settings and settings.history and visits:
-        history = settings.history
+    delayed, handles = ["", ""], []
+    if settings and settings.history and caller:
+        history, gradient = settings.history, settings.recipe.operands[0].gradient
+        numbers = (gradient.margin, int(settings.recipe.fp8_dpa), history.length, int(history.most_recent))
         # With dynamic shapes even these numbers are symbolic.
-        numbers = [f"{guard_scalar(each)}" for each in (history.length, int(history.most_recent), *history.targets)]
-        delayed = [settings.options, " ".join(numbers), " ".join(list(states))]
-        handles = [visits.handle, *[state.handle for state in states.values()]]
-        if not training:
-            options = [*options, "record_amax=0"]
-    description = _SEPARATOR.join([op, " ".join(options), " ".join(described), f"{training}", *delayed])
+        delayed = [" ".join([gradient.format, *[f"{guard_scalar(each)}" for each in numbers]]), " ".join(list(states))]
+        handles = [caller.handle, *[state.handle for state in states.values()]]
+    flags = [f"{training}", f"{settings is not None}" if states else ""]
+    description = _SEPARATOR.join([op_of(call.spec), write_options(call), " ".join(described), *flags, *delayed])
     results: list[Tensor] = (_STATEFUL if handles else _PURE)(description, sizes, list(inputs.values()), handles)
     return results[:-1]

@@ -1,26 +1,49 @@
 """A plan under eager autograd."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from octavo.pytorch import _native
-from octavo.pytorch._delayed import Delayed
+from octavo.pytorch._bridge import native
+from octavo.pytorch._bridge.delayed_wgrad import FirstHalf
+from octavo.pytorch._call import main_grad
+from octavo.pytorch._call.main_grad import Accumulation
+from octavo.pytorch._quantization.delayed import Delayed
 
 
-class Accumulation(NamedTuple):
-    """A weight whose gradient goes into its `main_grad`. The numbers are those of the two inputs."""
-
-    weight: Any
-    weight_number: int
-    main_grad_number: int
+def _accumulate(
+    plan: native.Plan | FirstHalf,
+    accumulations: list[Accumulation],
+    main_grads: dict[int, Tensor],
+    kept: list[Tensor],
+    gradients: list[Tensor],
+    saved: Tensor,
+) -> Sequence[Tensor | None]:
+    """The backward pass, with each `main_grad` replaced or added to as is due now, whichever was planned."""
+    running, destinations, clearings = main_grad.backward_pass(), dict(main_grads), {}
+    for weight, _, number, overwrites, _ in accumulations:
+        if not overwrites:
+            clearings[number] = partial(main_grad.clear_if_stale, weight, main_grads[number], running)
+        elif not main_grad.claim_overwrite(weight, running):
+            destinations[number] = torch.empty_like(main_grads[number])
+    if isinstance(plan, FirstHalf):
+        return plan.backward(kept, gradients, saved, destinations, clearings)
+    for clear in clearings.values():
+        clear()
+    found = plan.backward(kept, gradients, saved, destinations)
+    for number, destination in destinations.items():
+        if destination is not main_grads[number]:
+            main_grads[number].add_(destination)
+    return found
 
 
 class Function(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, plan: _native.Plan, delayed: Delayed | None, accumulations: list[Accumulation], *inputs: Tensor
+        ctx: Any, plan: native.Plan, delayed: Delayed | None, accumulations: list[Accumulation], *inputs: Tensor
     ) -> tuple[Tensor, ...]:
         outputs, saved = plan.forward(inputs)
         # These change between the passes, so the backward pass looks them up again.
@@ -36,18 +59,23 @@ class Function(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
-        plan: _native.Plan = ctx.plan
+        plan: native.Plan = ctx.plan
         *kept, saved = tensors = ctx.saved_tensors
         main_grads = {each.main_grad_number: each.weight.main_grad for each in ctx.accumulations}
         late = {**ctx.delayed.backward(saved.device), **main_grads} if ctx.delayed else main_grads
         if late:
             kept[: len(plan.kept_inputs)] = [late.get(*pair) for pair in zip(plan.kept_inputs, kept, strict=False)]
-        found = plan.backward(kept, [output_gradients[number] for number in plan.output_gradients], saved, main_grads)
+        given = [output_gradients[number] for number in plan.output_gradients]
+        found = (
+            _accumulate(plan, ctx.accumulations, main_grads, kept, given, saved)
+            if main_grads
+            else plan.backward(kept, given, saved)
+        )
         gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         for number, gradient in zip(plan.input_gradients, found, strict=True):
             if number not in main_grads:
                 gradients[3 + number] = gradient
-        for weight, number, _ in ctx.accumulations:
+        for weight, number, *_ in ctx.accumulations:
             if hasattr(weight, "grad_added_to_main_grad"):  # Megatron's hooks run only if autograd gets a tensor
                 weight.grad_added_to_main_grad = True
                 gradients[3 + number] = weight.new_zeros(()).expand_as(weight)

@@ -12,14 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from octavo import _checks
-from octavo.pytorch._collectives import all_max
-from octavo.pytorch._linear import Projection
-from octavo.pytorch._mlp import LayerNormMLP
-from octavo.pytorch._module import Module
-from octavo.pytorch._parallel import Shard
-from octavo.pytorch._quantized_tensor import QuantizedTensor
-from octavo.pytorch._sharded_matrices import is_dtensor
-from octavo.pytorch._weights import Storage
+from octavo.pytorch import _torch
+from octavo.pytorch._bridge.collectives import all_max
+from octavo.pytorch._call.sharding import Shard
+from octavo.pytorch._layers.linear import Projection
+from octavo.pytorch._layers.mlp import LayerNormMLP
+from octavo.pytorch._layers.module import Module
+from octavo.pytorch._quantization.tensor import QuantizedTensor
+from octavo.pytorch._quantization.weights import Storage
+from octavo.pytorch._torch import is_dtensor
 from octavo.recipe import Float8CurrentScaling, Recipe
 
 _BLOCKS = {"block": 128, "mx": 32, "nv": 16}
@@ -44,15 +45,15 @@ class _Gathering:
     """One weight's all-gather. src/formats/quantizer.h has the layouts of the scales."""
 
     def __init__(self, weight: Any, quantizer: Any) -> None:
-        values = quantizer._translate()
+        spec = quantizer._spec()
         self._quantizer = quantizer
-        self._scheme = values.get("scheme", "tensor")
-        self._height = _BLOCKS[self._scheme] if values.get("square") else 1  # the rows that share block scales
-        self._has_one_scale = self._scheme == "tensor" or (self._scheme == "nv" and not values.get("row_scaled"))
+        self._scheme = spec.scheme
+        self._height = _BLOCKS[self._scheme] if spec.square else 1  # the rows that share block scales
+        self._has_one_scale = self._scheme == "tensor" or (self._scheme == "nv" and not spec.row_scaled)
         self._rows, self._columns = weight.shape
         boxes = Shard.of(weight, None, None).boxes
         self._first = boxes[0][1][0] if boxes else 0
-        self._shard: Tensor = weight._local_tensor
+        self._shard: Tensor = _torch.local(weight)
 
     def _stand_in(self, chunk: int, group: Any) -> tuple[Tensor, int]:
         """The shard, between rows that bring the other ranks' amaxes into the scales; and where it starts there."""
@@ -175,14 +176,12 @@ def gather_weights_quantized(model: nn.Module, recipe: Recipe | None = None) -> 
         takes_codes = isinstance(module, Projection | LayerNormMLP) and len(weights) == len(module._scaling)
         for name, weight in weights.items():
             by_rows = is_dtensor(weight) and weight.placements[-1].is_shard(0) and weight.numel() > 0
-            usable = by_rows and weight._local_tensor.device.type == weight.device_mesh.device_type
+            usable = by_rows and _torch.local(weight).device.type == weight.device_mesh.device_type
             if not takes_codes or uses[id(weight)] > 1 or not usable:
                 left.append(f"{path}.{name}".lstrip("."))
                 continue
-            gathering = _Gathering(
-                weight, storage.quantizer(module.name, name.removesuffix("weight").replace("_", "."))
-            )
-            vars(weight._local_tensor).update(
+            gathering = _Gathering(weight, storage.quantizer(module.name, name.removesuffix("weight").rstrip("_")))
+            vars(_torch.local(weight)).update(
                 fsdp_pre_all_gather=gathering.before, fsdp_post_all_gather=gathering.after
             )
     return left

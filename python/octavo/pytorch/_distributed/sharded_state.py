@@ -1,22 +1,20 @@
-"""Checkpoints of a parallel run, in `torch.distributed.checkpoint`'s format. Version 1 has these entries:
+"""Checkpoints of a parallel run, in `torch.distributed.checkpoint`'s format. Versions 1 and 2 have these entries:
 
     format_version
     model.<key>               each tensor of the state dict, whole, as the model has it on one device
     optimizer.<key>.<name>    the optimizer's tensors for that parameter; those of its shape are whole too
     settings.<key>            what `torch.save` makes of its group's settings and of the rest of its state
-    scales.<key>.<place>      one rank's `_extra_state`
+    scales.<key>.<place>      one rank's `extra_state`
     extra.<place>             what `torch.save` makes of one rank's `extra`
 
 A place is <rank>of<world size>tp<ranks of tensor parallelism>. Tensors that are not sharded are taken from one rank.
+Version 2 adds the checksums of checkpoint_files.py.
 """
 
 import collections
-import contextlib
 import io
 import os
 import re
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,15 +23,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from octavo import _checks
-from octavo.pytorch import _extra_state
-from octavo.pytorch._module import Module
-from octavo.pytorch._parallel import Shard
-from octavo.pytorch._scaling import ScalingState
-from octavo.pytorch._sharded_matrices import is_dtensor
+from octavo.pytorch import _torch
+from octavo.pytorch._call.sharding import Shard
+from octavo.pytorch._distributed import meeting
+from octavo.pytorch._layers.module import Module
+from octavo.pytorch._quantization import decoded, extra_state, views
+from octavo.pytorch._quantization.scaling import ScalingState
+from octavo.pytorch._quantization.tensor import QuantizedTensor
+from octavo.pytorch._torch import is_dtensor
 
-_VERSION = 1
+_VERSION = 2
 _COMPLETE = ".metadata"  # which is written last, and atomically
-_SCALES = "_extra_state"
+_MARK = "format_version"
 _SAMPLES = 16
 
 
@@ -43,7 +44,7 @@ class _Boxes(Tensor):
     views: list[tuple[Tensor, list[int]]]
 
     def __new__(cls, shard: Shard, own: Tensor) -> "_Boxes":
-        self = Tensor._make_wrapper_subclass(cls, shard.whole, dtype=own.dtype, device=torch.device("cpu"))
+        self = _torch.make_wrapper_subclass(cls, shard.whole, dtype=own.dtype, device=torch.device("cpu"))
         self.views = list(shard.views(own.detach()))
         return self
 
@@ -83,21 +84,21 @@ def _serialized(value: object) -> Tensor:
 
 
 def _deserialized(data: Tensor) -> Any:
-    return torch.load(io.BytesIO(_extra_state._to_bytes(data)), "cpu", weights_only=True)
+    return torch.load(io.BytesIO(extra_state._to_bytes(data)), "cpu", weights_only=True)
 
 
 def _merged(saved: list[Tensor], module: Module, key: str) -> Tensor:
     """The state for a rank that the checkpoint lacks: the largest amaxes of all ranks, and so the smallest scales."""
     states = [ScalingState(state.groups) for state in module._scaling]
     for entry in saved:
-        for state, (tensor, targets) in zip(states, _extra_state.decode(entry, states, key), strict=True):
+        for state, (tensor, targets) in zip(states, extra_state.decode(entry, states, key), strict=True):
             if tensor is not None and state.tensor is not None and state.tensor.shape == tensor.shape:
                 scales, others = state.tensor[0], tensor[0]
                 scales = scales.minimum(others).where((scales > 0) & (others > 0), scales + others)
                 tensor = torch.cat([scales[None], state.tensor[1:].maximum(tensor[1:])])
             if tensor is not None:
                 state.assign(tensor, targets)
-    return _extra_state.encode(states)
+    return extra_state.encode(states)
 
 
 class _Run:
@@ -107,18 +108,26 @@ class _Run:
         self.model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
         self.modules = {path: part for path, part in self.model.named_modules() if isinstance(part, Module)}
         self.state = self.model.state_dict()
+        self.state.update({key: views.unlinked(value) for key, value in self.state.items()})
         for path in self.modules:
-            self.state.pop(f"{path}.{_SCALES}".lstrip("."), None)
+            self.state.pop(f"{path}.{extra_state.KEY}".lstrip("."), None)
         for key, value in self.state.items():
             _checks.require(isinstance(value, Tensor), owner, f"the state dict's entry {key}", "a tensor", type(value))
         self.parameters = dict(self.model.named_parameters(remove_duplicate=False))
         self.shards, tensor_ranks = {}, 1
+        self.groups: list[Any] = []  # over which the model is split or sharded
         for key, parameter in self.parameters.items():
             path, _, name = key.rpartition(".")
             split = self.modules[path]._split if path in self.modules else None
             cut = split.cuts.get(name) if split else None
             self.shards[key] = Shard.of(parameter, cut, split.require_group() if split and cut else None)
             tensor_ranks = split.ranks if split and cut else tensor_ranks
+            if split and cut:
+                self.groups.append(split.require_group().process_group)
+            if is_dtensor(parameter) and parameter.device_mesh.get_coordinate() is not None:
+                self.groups += parameter.device_mesh.get_all_groups()
+            if split and cut and isinstance(parameter, QuantizedTensor):  # so that all shares have one dtype
+                self.state[key] = decoded.exact_values(parameter)
         # Wrappers such as torch.compile's have names for parameters that the state dict leaves out.
         missing = [key for key in self.parameters if key not in self.state]
         _checks.require(not missing, owner, "each parameter", "in the state dict under its name", missing)
@@ -136,8 +145,15 @@ class _Run:
         parameter: Any = self.parameters.get(key)
         if parameter is None or parameter.numel() == 0:
             return tensor
-        shapes = [parameter.shape, parameter._local_tensor.shape] if is_dtensor(parameter) else [parameter.shape]
-        return _Boxes(self.shards[key], tensor) if tensor.shape in shapes else tensor
+        shapes = [parameter.shape, _torch.local(parameter).shape] if is_dtensor(parameter) else [parameter.shape]
+        if tensor.shape in shapes:
+            return _Boxes(self.shards[key], tensor)
+        if tensor.numel() > 1 and self.shards[key].whole != list(parameter.shape):
+            raise ValueError(
+                f"save_checkpoint: {key} is split over ranks, and its optimizer's state of shape {list(tensor.shape)} "
+                "cannot be joined; use an optimizer whose state has its parameter's shape"
+            )
+        return tensor
 
     def check_replicas(self, owner: str) -> None:
         """A box that several ranks have is saved from one, so a few of its values must agree on all of them."""
@@ -146,10 +162,8 @@ class _Run:
             for key, shard in self.shards.items()
             for view, corner in shard.views(self.state[key])
         }
-        everyones: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(everyones, samples)
         first: dict[tuple[Any, ...], Tensor] = {}
-        for rank, theirs in enumerate(everyones):
+        for rank, theirs in enumerate(meeting.gather(dist.group.WORLD, samples)):
             for place, values in theirs.items():
                 known = first.setdefault(place, values)
                 # Replicas may drift by a rounding where a gradient's kernel is not deterministic.
@@ -163,29 +177,30 @@ class _Run:
         return {f"model.{key}": self.entry(key, value) for key, value in self.state.items()}
 
 
-@contextlib.contextmanager
-def _as_meant() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is .*single process")
-        yield
-
-
 def _steps(folder: Path) -> list[int]:
     found = [re.fullmatch(r"step-(0|[1-9][0-9]*)", path.parent.name) for path in folder.glob(f"step-*/{_COMPLETE}")]
     return sorted(int(match[1]) for match in found if match)
 
 
-def _check_files(owner: str, path: Path, metadata: Any) -> None:
-    """Weights are read in place, so a file that a copy left out or cut short must show before any is read."""
-    sizes: dict[str, int] = collections.defaultdict(int)
-    for item in metadata.storage_data.values():
-        sizes[item.relative_path] = max(sizes[item.relative_path], item.offset + item.length)
-    for name, size in sizes.items():
-        found = (path / name).stat().st_size if (path / name).is_file() else 0
-        if found < size:
-            raise ValueError(
-                f"{owner}: {path / name} must hold {size} bytes, got {found}; copy it again, or pass an earlier step"
-            )
+def _why_not_placed(entries: dict[str, Tensor], stored: dict[str, Any]) -> str | None:
+    """None if some rank has a place for each stored weight."""
+    surplus = {key for key, item in stored.items() if key.startswith("model.") and item.size.numel()} - entries.keys()
+    remedy = "build the model that was saved, and take the parts that you want from it"
+    if surplus and dist.is_initialized():  # they may be those of a pipeline's other stages, which then all get here
+        if meeting.all_come(dist.group.WORLD):
+            surplus.intersection_update(*meeting.gather(dist.group.WORLD, surplus))
+        else:
+            remedy += f"; the stages of a pipeline must all call it within {meeting.PATIENCE:g} s, as after a barrier"
+    if not surplus:
+        return None
+    return f"the model has no place for {len(surplus)} stored weights, such as {min(surplus)}; {remedy}"
+
+
+def _check_shapes(owner: str, entries: dict[str, Tensor], stored: dict[str, Any]) -> None:
+    for key, entry in entries.items():
+        shape = list(stored[key].size) if key in stored else None
+        fits = shape == list(entry.shape) or (entry.numel() == 0 and (shape is None or 0 in shape))
+        _checks.require(fits, owner, f"the checkpoint's {key}", f"of shape {list(entry.shape)}", shape)
 
 
 def save_checkpoint(
@@ -199,7 +214,7 @@ def save_checkpoint(
 
     `extra` is this rank's own, and holds tensors and plain values. An interrupted save harms no earlier checkpoint.
     """
-    import torch.distributed.checkpoint as dcp
+    from octavo.pytorch._distributed import checkpoint_files  # its imports take a second
 
     owner = "save_checkpoint"
     path = Path(folder) / f"step-{_checks.size(owner, 'step', step, least=0)}"
@@ -208,25 +223,27 @@ def save_checkpoint(
     run = _Run(owner, model, optimizer)
     if dist.is_initialized():
         run.check_replicas(owner)
-    entries = run.model_entries() | {"format_version": torch.tensor(_VERSION), f"extra.{run.place}": _serialized(extra)}
+    entries = run.model_entries() | {_MARK: torch.tensor(_VERSION), f"extra.{run.place}": _serialized(extra)}
     try:
         _deserialized(entries[f"extra.{run.place}"])
     except Exception as error:
         raise TypeError(f"{owner}: extra must hold only tensors and plain values, or it could not be loaded") from error
     for name, module in run.modules.items():
-        if (scales := _extra_state.encode(module._scaling)).numel():
+        if (scales := extra_state.encode(module._scaling)).numel():
             entries[f"scales.{name}.{run.place}"] = scales
     saved = optimizer.state_dict() if optimizer else {"param_groups": []}
     for group in saved["param_groups"]:
         settings = {name: value for name, value in group.items() if name not in ("params", "param_names")}
-        for number in group["params"]:
+        steps = settings.get("bias_correction")  # FusedAdam's, by place in a group, which a later run may form anew
+        for place, number in enumerate(group["params"]):
             key, state = run.optimized[number], saved["state"].get(number, {})
+            if isinstance(steps, tuple) and state:
+                state = state | {"step": steps[place]}
             tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
             entries |= {f"optimizer.{key}.{name}": run.entry(key, value) for name, value in tensors.items()}
             rest = {name: value for name, value in state.items() if name not in tensors}
             entries[f"settings.{key}"] = _serialized([settings, rest])
-    with _as_meant():
-        dcp.save(entries, checkpoint_id=path, no_dist=not dist.is_initialized())  # type: ignore[attr-defined]
+    checkpoint_files.write(path, entries)
 
 
 def load_checkpoint(
@@ -238,8 +255,9 @@ def load_checkpoint(
     """Loads the checkpoint of `step`, by default the newest that is complete, and gives its step and `extra`.
 
     The ranks may differ from those that saved it in number and in how they shard. `extra` is then rank 0's.
+    All stages of a pipeline must call it together.
     """
-    import torch.distributed.checkpoint as dcp
+    from octavo.pytorch._distributed import checkpoint_files  # its imports take a second
 
     owner, steps = "load_checkpoint", _steps(Path(folder))
     if not steps or (step is not None and step not in steps):
@@ -247,41 +265,28 @@ def load_checkpoint(
         raise FileNotFoundError(f"{owner}: {folder} holds no complete checkpoint{wanted}")
     step = steps[-1] if step is None else step
     path = Path(folder) / f"step-{step}"
-    reader = dcp.FileSystemReader(path)  # type: ignore[attr-defined]
-    try:
-        metadata = reader.read_metadata()
-    except Exception as error:  # a damaged pickle raises almost any type
-        raise ValueError(f"{owner}: {path / _COMPLETE} cannot be read ({error!r}); pass an earlier step") from error
-    _check_files(owner, path, metadata)
-    stored: dict[str, Any] = metadata.state_dict_metadata
+    reader = checkpoint_files.Reader(owner, path / _COMPLETE)
+    stored, blank, read = reader.stored, reader.blank, reader.read
+    run = _Run(owner, model, optimizer)
     names = collections.defaultdict(list)  # the last parts of the keys, by all before them
     for key in stored:
         names[key.rpartition(".")[0]].append(key.rpartition(".")[2])
 
-    def blank(key: str) -> Tensor:
-        return torch.empty(stored[key].size, dtype=stored[key].properties.dtype, device="cpu")
-
-    def read(entries: dict[str, Tensor]) -> dict[str, Tensor]:
-        # Each rank finds its own boxes in the files, so none needs another.
-        with _as_meant():
-            dcp.load(entries, storage_reader=reader, no_dist=True)  # type: ignore[attr-defined]
-        return entries
-
-    version = (
-        int(read({"format_version": blank("format_version")})["format_version"]) if "format_version" in stored else None
-    )
-    _checks.require(version == _VERSION, owner, f"the format version of {path}", str(_VERSION), version)
-    run = _Run(owner, model, optimizer)
+    for key, parameter in run.parameters.items():
+        owning = run.modules.get(key.rpartition(".")[0])
+        deferred = owning is not None and owning._defers_quantizing and not is_dtensor(parameter)
+        if isinstance(parameter, QuantizedTensor) or deferred:  # 16 bits would lose the scales
+            run.state[key] = run.state[key].float()
     entries = run.model_entries()
-    for key, entry in entries.items():
-        shape = list(stored[key].size) if key in stored else [0] if entry.numel() == 0 else None
-        _checks.require(
-            entry.numel() == 0 or shape == list(entry.shape),
-            owner,
-            f"the checkpoint's {key}",
-            f"of shape {list(entry.shape)}",
-            shape,
-        )
+    unplaced = _why_not_placed(entries, stored)  # the ranks meet first, since they take unequal times to verify
+    reader.verify(max(run.groups, key=lambda group: group.size(), default=None))
+    version = int(read({_MARK: blank(_MARK)})[_MARK]) if _MARK in stored else None
+    _checks.require(version in (1, _VERSION), owner, f"the format version of {path}", f"1 or {_VERSION}", version)
+    if version != 1 and not reader.has_checksums:
+        raise ValueError(f"{owner}: {path / _COMPLETE} cannot be read, as it lacks its checksum; pass an earlier step")
+    _check_shapes(owner, entries, stored)
+    if unplaced:
+        raise ValueError(f"{owner}: {unplaced}")
     lacking = [key for key in run.optimized if f"settings.{key}" not in stored]
     _checks.require(not lacking, owner, "the optimizer's parameters", "among those that were saved with one", lacking)
 
@@ -296,7 +301,7 @@ def load_checkpoint(
     for name, keys in scales.items():
         if keys:
             merged = _merged([found[key] for key in keys], run.modules[name], keys[0])
-            run.state[f"{name}.{_SCALES}".lstrip(".")] = merged
+            run.state[f"{name}.{extra_state.KEY}".lstrip(".")] = merged
 
     states: dict[int, dict[str, Any]] = collections.defaultdict(dict)
     for number, key in enumerate(run.optimized):

@@ -1,18 +1,20 @@
-"""The forward pass of a request in operators that ONNX has, since no other runtime can call Octavo's kernels."""
+"""The forward pass of a description in operators that ONNX has, since no other runtime can call Octavo's kernels."""
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
-from octavo.pytorch import _autocast
-from octavo.pytorch._request import Request
+from octavo._spec import blocks, ops
+from octavo._spec.attention import Scores
+from octavo._spec.blocks import within
+from octavo._spec.settings import OPERANDS
+from octavo.pytorch import _torch
+from octavo.pytorch._call.request import Request
+from octavo.pytorch._call.run import autocast_dtype
+from octavo.pytorch._export import casts, opsets
+from octavo.pytorch._quantization import autocast
 
-_FORMATS = {"e4m3": (torch.float8_e4m3fn, 448.0), "e5m2": (torch.float8_e5m2, 57344.0)}
-_BLOCK = 128
 _CURVES: dict[tuple[str, str], Callable[[Tensor], Tensor]] = {
     ("gelu", "geglu"): lambda x: nn.functional.gelu(x, approximate="tanh"),
     ("qgelu", "qgeglu"): lambda x: x * (1.702 * x).sigmoid(),
@@ -21,41 +23,24 @@ _CURVES: dict[tuple[str, str], Callable[[Tensor], Tensor]] = {
     ("srelu", "sreglu"): lambda x: x.relu().square(),
     ("", "glu"): torch.sigmoid,
 }
-# They change only how a kernel works, or what the backward pass keeps.
-_WITHOUT_EFFECT = ("deterministic", "varying_lengths", "save_hidden_in_fp8")
 
 
 def _unsupported(what: str) -> NotImplementedError:
     return NotImplementedError(f"onnx_export: Octavo cannot export {what}")
 
 
-def _round_trip(x: Tensor, scale_inv: Tensor, dtype: torch.dtype) -> Tensor:
-    """Q and DQ nodes, with one scale or one for each row of a matrix."""
-    inputs = [scale_inv, torch.zeros_like(scale_inv).to(dtype)]
-    attributes: dict[str, Any] = {"axis": 0} if scale_inv.dim() else {}
-    codes = torch.onnx.ops.symbolic("::QuantizeLinear", [x, *inputs], attributes, dtype=dtype, shape=x.shape)
-    return torch.onnx.ops.symbolic("::DequantizeLinear", [codes, *inputs], attributes, dtype=x.dtype, shape=x.shape)
-
-
 class _Graph:
-    """Reads a request as the core does, so that whatever is left unread can be refused."""
+    """Takes a request's inputs as the core does, so that whatever is left can be refused."""
 
-    def __init__(self, request: Request) -> None:
-        self.request, self.inputs = request, dict(request.inputs)
-        self.options = dict(item.split("=") for item in " ".join(request.options).split())
-        self.dtype = getattr(torch, self.options.pop("dtype", ""), next(iter(self.inputs.values())).dtype)
-        self.layout = self.options.pop("layout", "")
-        scope = _autocast.local.scope
-        settings = None if scope is None else scope.settings
-        if settings is not None and settings.by_layer is not None:
-            settings = settings.by_layer.settle(
-                request.name, [name.removesuffix("scaling") for name in request._states]
-            )
+    def __init__(self, request: Request, layout: str) -> None:
+        self.inputs, self.layout = dict(request.inputs), layout
+        self.dtype = autocast_dtype(request.device) or next(iter(self.inputs.values())).dtype
+        self.states = {linear.name: linear.state for linear in request.linears}
+        self.extra_outputs: list[Tensor] = []
+        scope = autocast.local.scope
+        settings = None if scope is None or scope.settings is None else scope.settings.settled(request.roles())
         self.delayed = settings is not None and settings.history is not None
-        self.recipe = dict(item.split("=") for item in settings.options.split()) if settings else {}
-
-    def flag(self, name: str) -> bool:
-        return self.options.pop(name, "0") == "1"
+        self.recipe = None if settings is None or settings.recipe.calibrate else settings.recipe
 
     def take(self, name: str, dtype: torch.dtype | None = None) -> Tensor | None:
         """An input, or its parts joined."""
@@ -68,81 +53,56 @@ class _Graph:
         assert tensor is not None
         return tensor
 
-    def known_scale(self, prefix: str, slot: int) -> float:
+    def known_scale(self, linear: str, operand: str) -> float:
         """Delayed scaling's, which becomes a constant; 0 if there is none."""
-        state = self.request._states[prefix + "scaling"].tensor
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
-            return float(state[0, slot]) if self.delayed and state is not None else 0
+        state = self.states[linear].tensor
+        with _torch.outside_all_modes():
+            return float(state[0, OPERANDS.index(operand)]) if self.delayed and state is not None else 0
 
-    def cast(self, x: Tensor, prefix: str, operand: str) -> Tensor:
-        start = f"{prefix}{operand}." if f"{prefix}{operand}.format" in self.recipe else f"{operand}."
-        rule = {key.removeprefix(start): value for key, value in self.recipe.items() if key.startswith(start)}
-        if not rule or "calibrate" in self.recipe:
+    def cast(self, x: Tensor, linear: str, operand: str) -> Tensor:
+        if self.recipe is None:
             return x.to(self.dtype)
-        scheme = rule.get("scheme", "tensor")
-        if scheme not in ("tensor", "row", "block"):
+        quantizer = getattr(self.recipe.of_layer(linear), operand)
+        if quantizer.scheme not in casts.SCHEMES:
             raise _unsupported("MXFP8 or NVFP4")
-        dtype, largest = _FORMATS[rule["format"]]
-        if known := self.known_scale(prefix, ("input", "weight").index(operand)):
-            return _round_trip(x.float(), torch.tensor(1 / known, dtype=torch.float32), dtype).to(self.dtype)
-        matrix, columns = x.float().reshape(-1, x.shape[-1]), x.shape[-1]
-        if scheme == "block":
-            matrix = nn.functional.pad(matrix, (0, -columns % _BLOCK)).reshape(-1, _BLOCK)
-        amax = matrix.abs().max() if scheme == "tensor" else matrix.abs().amax(1)
-        if rule.get("square"):
-            rows = math.prod(x.shape[:-1])
-            squares = nn.functional.pad(amax.reshape(rows, -1), (0, 0, 0, -rows % _BLOCK)).unflatten(0, (-1, _BLOCK))
-            amax = squares.amax(1, keepdim=True).expand_as(squares).flatten(0, 1)[:rows].flatten()
-        amax = amax.clamp(min=max(float(rule.get("amax_epsilon", 0)), 1e-30))
-        scale_inv = amax / (largest / 2 ** float(rule.get("margin", 0)))
-        if rule.get("power_of_two"):
-            nearest = torch.pow(2.0, scale_inv.log2().round())  # a logarithm is not exact enough to round upwards
-            scale_inv = torch.where(nearest < scale_inv, 2 * nearest, nearest)
-        decoded = _round_trip(matrix, scale_inv, dtype).reshape(*x.shape[:-1], -1)
-        return decoded[..., :columns].to(self.dtype)
+        return casts.cast(x, quantizer, self.known_scale(linear, operand)).to(self.dtype)
 
-    def norm(self, x: Tensor, prefix: str) -> Tensor:
-        gamma, beta = self.take(prefix + "gamma"), self.take(prefix + "beta")
-        if gamma is None:
+    def norm(self, x: Tensor, norm: blocks.Norm | None) -> Tensor:
+        if norm is None:
             return x
-        values, eps = x.float(), float(self.options.pop(prefix + "eps"))
-        gain = gamma.float() + 1 if self.flag(prefix + "zero_centered_gamma") else gamma.float()
-        if self.options.pop(prefix + "normalization") == "LayerNorm":
-            y = nn.functional.layer_norm(values, gain.shape, gain, None if beta is None else beta.float(), eps)
+        if norm.normalization == "L2Normalization":
+            return (x.float() * (x.float().square().sum(-1, keepdim=True) + norm.eps).rsqrt()).to(self.dtype)
+        gamma, beta = self.need(within(norm.name, "gamma")), self.take(within(norm.name, "beta"))
+        values, gain = x.float(), gamma.float() + 1 if norm.zero_centered_gamma else gamma.float()
+        if norm.normalization == "LayerNorm":
+            y = nn.functional.layer_norm(values, gain.shape, gain, None if beta is None else beta.float(), norm.eps)
         else:
-            y = values * (values.square().mean(-1, keepdim=True) + eps).rsqrt() * gain
+            y = values * (values.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * gain
         return y.to(self.dtype)
 
-    def linear(self, x: Tensor, prefix: str) -> Tensor:
-        if prefix + "weight.rowwise" in self.inputs:
+    def linear(self, x: Tensor, name: str) -> Tensor:
+        if within(name, "weight.rowwise") in self.inputs:
             raise _unsupported("weights that are stored quantized")
-        weight = self.cast(self.need(prefix + "weight", torch.float32 if self.recipe else None), prefix, "weight")
-        return nn.functional.linear(self.cast(x, prefix, "input"), weight, self.take(prefix + "bias"))
+        weight = self.cast(self.need(within(name, "weight"), torch.float32 if self.recipe else None), name, "weight")
+        return nn.functional.linear(self.cast(x, name, "input"), weight, self.take(within(name, "bias")))
 
-    def activation(self, x: Tensor) -> Tensor:
-        name = self.options.pop("activation")
-        if name == "clamped_swiglu":
-            defaults = {"limit": 7, "alpha": 1.702, "glu_linear_offset": 1}
-            limit, alpha, offset = (float(self.options.pop(key, value)) for key, value in defaults.items())
-            gate, linear = x.clamp(max=limit).chunk(2, -1)
-            return gate * (alpha * gate).sigmoid() * (linear.clamp(min=-limit) + offset)
-        names, curve = next(item for item in _CURVES.items() if name in item[0])
-        return curve(x) if name == names[0] else curve(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1]
-
-    def mlp(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """As every branch does, it gives its result and its normed input."""
-        normed = self.norm(x, "fc1.")
-        return self.linear(self.activation(self.linear(normed, "fc1.")), "fc2."), normed
+    @staticmethod
+    def activation(x: Tensor, block: blocks.Activation) -> Tensor:
+        if block.activation == "clamped_swiglu":
+            gate, linear = x.clamp(max=block.limit).chunk(2, -1)
+            return gate * (block.alpha * gate).sigmoid() * (linear.clamp(min=-block.limit) + block.glu_linear_offset)
+        names, curve = next(item for item in _CURVES.items() if block.activation in item[0])
+        return curve(x) if block.activation == names[0] else curve(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1]
 
     def batch_first(self, x: Tensor) -> Tensor:
         if self.layout == "thd":
             raise _unsupported("the layout thd")
         return x.transpose(0, 1) if self.layout == "sbhd" else x
 
-    def hidden_keys(self, prefix: str, queries: int, keys: int, device: torch.device) -> Tensor:
-        left, right = (int(self.options.pop(f"{prefix}window_{side}")) for side in ("left", "right"))
+    def hidden_keys(self, name: str, scores: Scores, queries: int, keys: int, device: torch.device) -> Tensor:
+        left, right = scores.window_left, scores.window_right
         mask, of_queries, of_keys = (
-            self.take(prefix + name, torch.bool) for name in ("attention_mask", "padding_q", "padding_kv")
+            self.take(within(name, key), torch.bool) for key in ("attention_mask", "padding_q", "padding_kv")
         )
         hidden = torch.zeros(queries, keys, dtype=torch.bool, device=device) if mask is None else mask
         shift: int | Tensor = keys - queries
@@ -152,20 +112,23 @@ class _Graph:
             hidden = hidden | of_queries | of_keys
             shift = (~of_keys).sum(3, keepdim=True) - (~of_queries).sum(2, keepdim=True)
         ahead = torch.arange(keys, device=device) - torch.arange(queries, device=device)[:, None]
-        ahead = ahead - shift if self.flag(prefix + "bottom_right") else ahead
+        ahead = ahead - shift if scores.bottom_right else ahead
         hidden = hidden | (ahead < -left) if left >= 0 else hidden
         return hidden | (ahead > right) if right >= 0 else hidden
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, prefix: str) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, name: str, spec: Scores) -> Tensor:
         """From [batch, sequence, heads, size] to the layout's order, with the heads merged."""
-        if "fp8_dpa" in self.recipe:
+        if self.recipe is not None and self.recipe.fp8_dpa:
             raise _unsupported("FP8 attention")
-        scale = float(self.options.pop(prefix + "softmax_scale", q.shape[-1] ** -0.5))
+        for option in "attention_dropout", "alibi", "off_by_one":
+            if getattr(spec, option):
+                raise _unsupported(f"attention with {option}")
+        scale = q.shape[-1] ** -0.5 if spec.softmax_scale is None else spec.softmax_scale
         k, v = (part.repeat_interleave(q.shape[2] // part.shape[2], 2).transpose(1, 2) for part in (k, v))
         scores = (q.transpose(1, 2) @ k.transpose(2, 3)).float() * scale
-        if (bias := self.take(prefix + "attention_bias", torch.float32)) is not None:
-            scores = scores + (bias * scale if self.flag(prefix + "pre_scale_bias") else bias)
-        hidden = self.hidden_keys(prefix, q.shape[1], k.shape[2], q.device)
+        if (bias := self.take(within(name, "attention_bias"), torch.float32)) is not None:
+            scores = scores + (bias * scale if spec.pre_scale_bias else bias)
+        hidden = self.hidden_keys(name, spec, q.shape[1], k.shape[2], q.device)
         weights = scores.masked_fill(hidden, torch.finfo(torch.float32).min).softmax(-1).masked_fill(hidden, 0)
         return self.batch_first((weights.to(v.dtype) @ v).transpose(1, 2)).flatten(2)
 
@@ -179,69 +142,95 @@ class _Graph:
         partner = torch.stack((-second, first), -1 if interleaved else -2).flatten(-2)
         return torch.cat(((turned * angles.cos() + partner * angles.sin()).to(x.dtype), x[..., width:]), -1)
 
-    def multihead_attention(self, x: Tensor, prefix: str = "", memory: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        heads, groups, size = (int(self.options.pop(prefix + name)) for name in ("heads", "groups", "head_size"))
-        interleaved, pairs = self.flag(prefix + "interleaved"), self.flag(prefix + "rope_interleaved")
-        first = prefix + ("qkv." if memory is None else "query.")
+    def split_heads(self, projected: Tensor, block: blocks.Attention, counts: list[int]) -> list[Tensor]:
+        """`counts` has each result's heads per group."""
+        tokens, groups, size = self.batch_first(projected), block.groups, block.head_size
+        if not block.interleaved:
+            return list(tokens.unflatten(2, (-1, size)).split([groups * count for count in counts], 2))
+        return [part.flatten(2, 3) for part in tokens.unflatten(2, (groups, -1, size)).split(counts, 3)]
 
-        def split(projected: Tensor, counts: list[int]) -> list[Tensor]:
-            tokens = self.batch_first(projected)
-            if not interleaved:
-                return list(tokens.unflatten(2, (-1, size)).split([groups * count for count in counts], 2))
-            return [part.flatten(2, 3) for part in tokens.unflatten(2, (groups, -1, size)).split(counts, 3)]
-
-        normed = self.norm(x, first)
-        if memory is None:
-            q, k, v = split(self.linear(normed, first), [heads // groups, 1, 1])
+    def attention(self, x: Tensor, block: blocks.Attention) -> Tensor:
+        if block.qk_l2_eps is not None:
+            raise _unsupported("attention with qk_l2_eps")
+        if block.key_value is None:
+            q, k, v = self.split_heads(x, block, [block.heads // block.groups, 1, 1])
         else:
-            (q,) = split(self.linear(normed, first), [heads // groups])
-            k, v = split(self.linear(memory, prefix + "key_value."), [1, 1])
-        of_queries, of_keys = (self.take(f"{prefix}{name}_angles", torch.float32) for name in ("query", "key"))
-        if self.flag(prefix + "qk_norm_before_rope"):
-            q, k = self.norm(q, prefix + "q_norm."), self.norm(k, prefix + "k_norm.")
-        q, k = self.rope(q, of_queries, pairs), self.rope(k, of_queries if of_keys is None else of_keys, pairs)
-        context = self.attention(self.norm(q, prefix + "q_norm."), self.norm(k, prefix + "k_norm."), v, prefix)
-        return self.linear(context, prefix + "proj."), normed
+            (q,) = self.split_heads(x, block, [block.heads // block.groups])
+            k, v = self.split_heads(self.sequence(self.need("encoder_output"), block.key_value), block, [1, 1])
+        of_queries, of_keys = (
+            self.take(within(block.name, key), torch.float32) for key in ("query_angles", "key_angles")
+        )
+        if block.qk_norm_before_rope:
+            q, k = self.norm(q, block.q_norm), self.norm(k, block.k_norm)
+        q = self.rope(q, of_queries, block.rope_interleaved)
+        k = self.rope(k, of_queries if of_keys is None else of_keys, block.rope_interleaved)
+        if not block.qk_norm_before_rope:
+            q, k = self.norm(q, block.q_norm), self.norm(k, block.k_norm)
+        return self.attend(q, k, v, block.name, block.scores)
 
-    def transformer_layer(self, x: Tensor) -> Tensor:
-        memory, normed_residual = self.take("encoder_output"), self.flag("normed_residual")
-        if self.flag("parallel"):
-            return x + self.multihead_attention(x)[0] + self.mlp(x)[0]
-        branches: list[Callable[[Tensor], tuple[Tensor, Tensor]]] = [self.multihead_attention, self.mlp]
-        if memory is not None:
-            branches.insert(1, lambda x: self.multihead_attention(x, "cross.", memory))
-        for branch in branches:
-            y, normed = branch(x)
-            x = y + (normed if normed_residual else x)
-        return self.norm(x, "output.")
+    def clear_padding(self, x: Tensor, block: blocks.ClearPadding) -> Tensor:
+        """The attention takes the mask later, so this only looks at it."""
+        names = ["padding_kv", "padding_q"] if block.kind == "clear_key_padding" else ["padding_q"]
+        masks = [self.inputs[key] for name in names if (key := within(block.name, name)) in self.inputs]
+        if not masks:
+            return x
+        padded = self.batch_first(masks[0].flatten(1).unsqueeze(2))
+        return x.masked_fill(padded & ~x.isfinite(), 0)
 
-    def outputs(self, op: str) -> Sequence[Tensor]:
-        if op == "attention":
+    def block(self, x: Tensor, block: blocks.Block) -> Tensor:
+        match block:
+            case blocks.Norm():
+                return self.norm(x, block)
+            case blocks.Linear():
+                return self.linear(x, block.name)
+            case blocks.Activation():
+                return self.activation(x, block)
+            case blocks.Attention():
+                return self.attention(x, block)
+            case blocks.Bias():
+                return x + self.need(within(block.name, "bias"))
+            case blocks.Add():
+                return x + self.need(within(block.name, "residual"))
+            case blocks.Output():
+                self.extra_outputs.append(x)
+                return x
+            case blocks.ClearPadding():
+                return self.sequence(self.clear_padding(x, block), block.branch)
+            case blocks.Residual():
+                return x + self.sequence(x, block.branch)
+            case blocks.Sum():
+                first, *others = [self.sequence(x, branch) for branch in block.branches]
+                return sum(others, first)
+        raise _unsupported(block.name if isinstance(block, blocks.Dropout) else block.kind)
+
+    def sequence(self, x: Tensor, description: blocks.Blocks) -> Tensor:
+        for block in description:
+            x = self.block(x, block)
+        return x
+
+    def outputs(self, spec: ops.OpSpec) -> Sequence[Tensor]:
+        if isinstance(spec, ops.Sequential):
+            y = self.sequence(self.need("x"), spec.blocks)
+            return [y, *self.extra_outputs]
+        if isinstance(spec, ops.Rope) and spec.context_parallel is None:
+            x, angles = self.batch_first(self.need("x")), self.need("angles", torch.float32)
+            return [self.batch_first(self.rope(x, angles, spec.rope_interleaved))]
+        if isinstance(spec, ops.DotProductAttention) and spec.op == "attention":
+            if spec.max_logits:
+                raise _unsupported("attention with max_logits")
             q, k, v = (self.batch_first(self.need(name)) for name in "qkv")
-            return [self.attention(q, k, v, "")]
-        if op not in ("norm", "rope", "linear", "mlp", "multihead_attention", "transformer_layer"):
-            raise _unsupported(op)
-        x = self.need("x")
-        if op == "norm":
-            return [self.norm(x, "")]
-        if op == "rope":
-            angles = self.need("angles", torch.float32)
-            return [self.batch_first(self.rope(self.batch_first(x), angles, self.flag("rope_interleaved")))]
-        if op == "transformer_layer":
-            return [self.transformer_layer(x)]
-        if op == "linear":
-            normed = self.norm(x, "")
-            y = self.linear(normed, "")
-        else:
-            y, normed = self.mlp(x) if op == "mlp" else self.multihead_attention(x, "", self.take("encoder_output"))
-        return [y, normed] if self.flag("return_normed") else [y]
+            return [self.attend(q, k, v, "", spec.scores)]
+        raise _unsupported(spec.op)
 
 
-def export(request: Request) -> Sequence[Tensor]:
+def export(request: Request, spec: ops.OpSpec) -> Sequence[Tensor]:
     if not (torch.onnx.is_in_onnx_export() and torch.compiler.is_compiling()):
         raise RuntimeError("onnx_export: only torch.onnx.export(..., dynamo=True) may run a layer inside this context")
-    graph = _Graph(request)
-    outputs = graph.outputs(request.op)
-    if unread := [*graph.inputs, *(name for name in graph.options if not name.endswith(_WITHOUT_EFFECT))]:
-        raise _unsupported(f"{request.op} with {', '.join(unread)}")
+    if request.parallelism is not None:
+        raise _unsupported("parallel layers")
+    opsets.require_known()
+    graph = _Graph(request, getattr(spec, "layout", ""))
+    outputs = graph.outputs(spec)
+    if graph.inputs:
+        raise _unsupported(f"{request.label} with {', '.join(graph.inputs)}")
     return outputs

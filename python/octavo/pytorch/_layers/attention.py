@@ -1,20 +1,26 @@
 """DotProductAttention."""
 
-import warnings
+import os
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from octavo import _checks
-from octavo.pytorch import _fp8_ends
-from octavo.pytorch._collectives import Group
-from octavo.pytorch._inference import InferenceParams
-from octavo.pytorch._module import Device, Module
-from octavo.pytorch._parallel import ContextSplit, Cut, Spread
-from octavo.pytorch._quantized_tensor import QuantizedTensor
-from octavo.pytorch._request import Request, RngTracker
-from octavo.pytorch._shapes import Shapes
+from octavo._spec import ops
+from octavo._spec.attention import LAYOUTS, Scores
+from octavo._spec.blocks import within
+from octavo._spec.masks import window_bounds
+from octavo.pytorch._bridge.collectives import Group
+from octavo.pytorch._call.parallel import ContextSplit
+from octavo.pytorch._call.request import Request, RngTracker
+from octavo.pytorch._call.run import run
+from octavo.pytorch._call.sharding import Cut
+from octavo.pytorch._layers import fp8_ends
+from octavo.pytorch._layers.cache import InferenceParams
+from octavo.pytorch._layers.masks import HostCheck, Lengths, length_inputs, mask_inputs
+from octavo.pytorch._layers.module import Device, Module
+from octavo.pytorch._quantization.tensor import QuantizedTensor
 
 Window = tuple[int, int] | None
 
@@ -32,6 +38,20 @@ _MASK_TYPES = (
 _BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
 
 
+def _is_bottom_right(mask_type: str, bottom_right_diagonal: bool | None) -> bool:
+    if "causal" in mask_type:
+        return mask_type.endswith("bottom_right")
+    return bottom_right_diagonal is None or bool(bottom_right_diagonal)
+
+
+# Transformer Engine's switch for reproducible runs, which must not stop working when the import changes.
+_NONDETERMINISM_FORBIDDEN = os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0"
+
+
+def must_be_deterministic() -> bool:
+    return torch.are_deterministic_algorithms_enabled() or _NONDETERMINISM_FORBIDDEN
+
+
 class Masking(NamedTuple):
     """Which keys a query sees in one call. None stands for the constructor's value."""
 
@@ -46,15 +66,6 @@ class Bias(NamedTuple):
     kind: str
     values: Tensor | None
     alibi_slopes: Tensor | None
-
-
-class Lengths(NamedTuple):
-    """The running sums of the sequences' lengths, and where they start if gaps separate them."""
-
-    q: Tensor | None = None
-    kv: Tensor | None = None
-    q_padded: Tensor | None = None
-    kv_padded: Tensor | None = None
 
 
 class DotProductAttention(Module):
@@ -107,15 +118,15 @@ class DotProductAttention(Module):
         self.attention_type = _checks.one_of(self, "attention_type", attention_type, ("self", "cross"))
         self.qkv_format = qkv_format
         self.attn_mask_type = attn_mask_type
-        self.window_size = window_size
+        # Python's own numbers, since torch.compile takes NumPy's for tensors.
+        self.window_size = None if window_size is None else self._window("no_mask", window_size)
         self.bottom_right_diagonal = bottom_right_diagonal
-        self.softmax_scale = softmax_scale
+        self.softmax_scale = None if softmax_scale is None else float(softmax_scale)
         self.layer_number = layer_number or 1
         self.get_rng_state_tracker = get_rng_state_tracker
-        self._warned_of_mask = False
-        self._shapes = Shapes()
-        _checks.one_of(self, "qkv_format", qkv_format, ("sbhd", "bshd", "thd"))
-        self._band_options("", attn_mask_type, window_size, bottom_right_diagonal)
+        self._host_check = HostCheck()
+        _checks.one_of(self, "qkv_format", qkv_format, LAYOUTS)
+        self._window(attn_mask_type, window_size)
         self._place(None)
         DotProductAttention.set_context_parallel_group(self, cp_group, cp_global_ranks, cp_stream, cp_comm_type)
 
@@ -152,66 +163,53 @@ class DotProductAttention(Module):
         state_dict.pop(prefix + "fused_attention._extra_state", None)  # where Transformer Engine once kept scales
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
-    def _band_options(self, prefix: str, mask_type: str, window: Window, bottom_right: bool | None) -> str:
+    def _window(self, mask_type: str, window: Window) -> tuple[int, int]:
         _checks.one_of(self, "attn_mask_type", mask_type, _MASK_TYPES)
-        left = right = -1
-        if window is not None:
-            _checks.require(len(window) == 2, self, "window_size", "a pair (left, right)", window)
-            left, right = (_checks.size(self, "window_size", side, least=-1) for side in window)
-        if "causal" in mask_type:
-            right, bottom_right = 0, mask_type.endswith("bottom_right")
-        aligned = int(bottom_right is not False)
-        return f"{prefix}window_left={left} {prefix}window_right={right} {prefix}bottom_right={aligned}"
+        return window_bounds(self, mask_type, window)
 
-    def _pads(self, masking: Masking) -> bool:
-        return "padding" in (masking.mask_type or self.attn_mask_type)
+    def _band(self, masking: Masking) -> tuple[int, int, bool]:
+        """How far a query sees to the left and to the right of a diagonal, and whether that is at the bottom right."""
+        mask_type = masking.mask_type or self.attn_mask_type
+        left, right = self._window(mask_type, self.window_size if masking.window is None else masking.window)
+        diagonal = self.bottom_right_diagonal if masking.bottom_right is None else masking.bottom_right
+        return left, right, _is_bottom_right(mask_type, diagonal)
 
-    def _sum_inputs(self, layout: str, lengths: Lengths) -> dict[str, Tensor | None]:
-        """Keys that share the queries' tensors are left out, which tells the core that their lengths are equal."""
-        cross = self.attention_type == "cross"
-        _checks.require(lengths.q is not None, self, "cu_seqlens_q", "given, for thd or along with the others", None)
-        _checks.require(lengths.kv is not None or not cross, self, "cu_seqlens_kv", "given in cross attention", None)
-        if layout != "thd":
-            gaps = lengths.q_padded is not None or lengths.kv_padded is not None
-            _checks.require(not gaps, self, "qkv_format", "thd with padded offsets", layout)
-        inputs = {"cu_seqlens_q": lengths.q, "cu_seqlens_q_padded": lengths.q_padded}
-        same_sums = lengths.kv is None or lengths.kv is lengths.q
-        if cross or not same_sums or not (lengths.kv_padded is None or lengths.kv_padded is lengths.q_padded):
-            inputs["cu_seqlens_kv"] = lengths.q if lengths.kv is None else lengths.kv
-            inputs["cu_seqlens_kv_padded"] = lengths.kv_padded
-        return inputs
+    def _counts_from_the_end(self, masking: Masking, bias: Bias) -> bool:
+        """Whether a query's result depends on how many queries follow it."""
+        left, right, bottom_right = self._band(masking)
+        return bottom_right and (left != -1 or right != -1 or bias.kind == "alibi")
 
-    def _padding_inputs(self, mask_type: str, mask: Any) -> dict[str, Tensor | None]:
-        _checks.require(mask is not None, self, "attention_mask or cu_seqlens_q", f"given for {mask_type}", None)
-        if not isinstance(mask, (tuple, list)):
-            is_self = self.attention_type == "self"
-            _checks.require(is_self, self, "attention_mask", "a (q, kv) pair in cross attention", type(mask))
-            return {"padding_q": mask}
-        whole = len(mask) == 2 and mask[0] is not None and mask[1] is not None
-        _checks.require(whole, self, "attention_mask", "a tensor or a (q, kv) pair", [type(part) for part in mask])
-        return {"padding_q": mask[0], "padding_kv": None if mask[1] is mask[0] else mask[1]}
+    def _add_masks(
+        self,
+        request: Request,
+        name: str,
+        layout: str,
+        masking: Masking,
+        lengths: Lengths,
+        mask_type: str,
+        bottom_right: bool,
+    ) -> bool:
+        """Says whether there is a mask beside what the mask type does."""
+        first, keys = next(iter(request.inputs.values())), request.inputs.get("k")
+        # Few callers who bring keys of another length say that their attention is cross.
+        cross = self.attention_type == "cross" or (keys is not None and keys.shape[:-2] != first.shape[:-2])
+        cached, inputs = masking.cache is not None, {}
+        if cached:
+            inputs = {"cu_seqlens_q": lengths.q, "cu_seqlens_kv": lengths.kv}
+            inputs["cu_seqlens_q_padded"] = lengths.q_padded if layout == "thd" else None
+        elif layout == "thd" or any(sums is not None for sums in lengths):
+            inputs = length_inputs(self, layout, lengths, cross)
+        masks = mask_inputs(self, masking.attention_mask, mask_type, first, layout, lengths, cross, cached)
+        extra = "attention_mask" in masks and mask_type != "arbitrary"
+        if masks and not torch.compiler.is_compiling() and self._context is None:
+            queries = first.shape[1 if layout == "bshd" else 0] if first.dim() > 1 else 1
+            self._host_check.run(masks, extra, cached or bottom_right, queries)
+        for key, tensor in (inputs | masks).items():
+            if tensor is not None:
+                request.inputs[within(name, key)] = tensor
+        return extra
 
-    def _mask_inputs(self, layout: str, mask_type: str, mask: Any, lengths: Lengths) -> dict[str, Tensor | None]:
-        inputs: dict[str, Tensor | None] = {}
-        if layout == "thd" or any(sums is not None for sums in lengths):
-            _checks.require(
-                "padding" in mask_type, self, "attn_mask_type", "a padding type for thd or cu_seqlens_q", mask_type
-            )
-            inputs = self._sum_inputs(layout, lengths)
-        elif "padding" in mask_type:
-            return self._padding_inputs(mask_type, mask)
-        elif mask_type == "arbitrary":
-            _checks.require(mask is not None, self, "attention_mask", "given for the mask type arbitrary", None)
-            return {"attention_mask": mask}
-        self._warn_of_mask(mask, "cu_seqlens_q gives the lengths" if inputs else f"the mask type is {mask_type!r}")
-        return inputs
-
-    def _warn_of_mask(self, mask: Any, reason: str) -> None:
-        if mask is not None and not torch.compiler.is_compiling() and not self._warned_of_mask:
-            self._warned_of_mask = True
-            warnings.warn(f"attention_mask is ignored, since {reason}", stacklevel=2)
-
-    def _add_bias(self, request: Request, prefix: str, bias: Bias) -> None:
+    def _add_bias(self, request: Request, name: str, bias: Bias) -> None:
         kind = _checks.one_of(self, "core_attention_bias_type", bias.kind, _BIAS_TYPES)
         fits = (bias.values is not None) == kind.endswith("scale_bias")
         _checks.require(fits, self, "core_attention_bias", "given exactly for pre_scale_bias and post_scale_bias", kind)
@@ -219,45 +217,46 @@ class DotProductAttention(Module):
             bias.alibi_slopes is None or kind == "alibi", self, "alibi_slopes", "given only for alibi", kind
         )
         if bias.values is not None:
-            request.inputs[prefix + "attention_bias"] = bias.values
+            request.inputs[within(name, "attention_bias")] = bias.values
         if bias.alibi_slopes is not None:
-            request.inputs[prefix + "alibi_slopes"] = bias.alibi_slopes
-        if kind in ("pre_scale_bias", "alibi"):
-            request.options.append(f"{prefix}{kind}=1")
+            request.inputs[within(name, "alibi_slopes")] = bias.alibi_slopes
 
-    def _add_to(
-        self, request: Request, prefix: str, layout: str, masking: Masking, bias: Bias, lengths: Lengths
-    ) -> None:
-        """Adds all but the option `layout`, which the attentions of one request share."""
+    def _describe(
+        self, request: Request, name: str, layout: str, masking: Masking, bias: Bias, lengths: Lengths
+    ) -> Scores:
+        """Adds all its inputs but q, k and v."""
         mask_type = masking.mask_type or self.attn_mask_type
-        window = self.window_size if masking.window is None else masking.window
-        diagonal = self.bottom_right_diagonal if masking.bottom_right is None else masking.bottom_right
-        request.options.append(self._band_options(prefix, mask_type, window, diagonal))
-        if masking.cache is None:
-            for name, tensor in self._mask_inputs(layout, mask_type, masking.attention_mask, lengths).items():
-                if tensor is not None:
-                    request.inputs[prefix + name] = tensor
-        else:
+        left, right, bottom_right = self._band(masking)
+        extra_mask = self._add_masks(request, name, layout, masking, lengths, mask_type, bottom_right)
+        if masking.cache is not None:
             fits = isinstance(masking.cache, InferenceParams) and self.attention_type == "self"
             _checks.require(fits, self, "inference_params", "an InferenceParams, in self attention", masking.cache)
             masking.cache._add_to(request, self, self.layer_number, layout)
-            self._warn_of_mask(masking.attention_mask, "inference_params gives the lengths")
-        self._add_bias(request, prefix, bias)
+        self._add_bias(request, name, bias)
         if self.softmax_type == "learnable":
-            request.inputs[prefix + "softmax_offset"] = self.softmax_offset.to(request.device)
-        elif self.softmax_type == "off-by-one":
-            request.options.append(prefix + "off_by_one=1")
-        if self.softmax_scale is not None:
-            request.options.append(f"{prefix}softmax_scale={float(self.softmax_scale)}")
-        self._shapes.add_to(request, prefix, may_share=layout != "thd" and self._context is None)
+            request.inputs[within(name, "softmax_offset")] = self.softmax_offset.to(request.device)
         if self._context is not None:
-            self._context.add_to(request)
+            request.across_ranks().context = self._context
         if self._split is not None:
-            Spread.of(request).tensor = self._split.group
+            request.across_ranks().tensor = self._split.group
             known = bias.kind != "alibi" or bias.alibi_slopes is not None
             _checks.require(known, self, "alibi_slopes", "given for this rank's heads under tensor parallelism", None)
-        if self.training:
-            request.add_dropout(prefix + "attention_dropout", self.attention_dropout, self.get_rng_state_tracker)
+        dropout = float(self.attention_dropout) if self.training else 0.0
+        if dropout:
+            request.add_seed(self.get_rng_state_tracker)
+        return Scores(
+            left,
+            right,
+            bottom_right,
+            None if self.softmax_scale is None else float(self.softmax_scale),
+            dropout,
+            extra_mask,
+            pre_scale_bias=bias.kind == "pre_scale_bias",
+            alibi=bias.kind == "alibi",
+            off_by_one=self.softmax_type == "off-by-one",
+            deterministic=must_be_deterministic(),
+            varying_lengths=layout != "thd" and self._context is None,
+        )
 
     def _unpack(
         self, name: str, packed: Tensor, count: int, axis: int, replaced: tuple[Any, ...]
@@ -330,9 +329,8 @@ class DotProductAttention(Module):
         request.inputs["v"] = self._checked(
             "value_layer", value_layer, self.num_gqa_groups, self.hidden_size_per_attention_head_v
         )
-        layout = _checks.one_of(self, "qkv_format", qkv_format or self.qkv_format, ("sbhd", "bshd", "thd"))
-        request.options.append(f"layout={layout}")
-        self._add_to(
+        layout = _checks.one_of(self, "qkv_format", qkv_format or self.qkv_format, LAYOUTS)
+        scores = self._describe(
             request,
             "",
             layout,
@@ -340,9 +338,8 @@ class DotProductAttention(Module):
             Bias(core_attention_bias_type, core_attention_bias, alibi_slopes),
             Lengths(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
         )
-        if self.return_max_logit:
-            request.options.append("max_logits=1")
-        out, *max_logits = request.run(self._visits if inference_params is None else None)
+        spec = ops.DotProductAttention(layout, scores, bool(self.return_max_logit), request.label)
+        out, *max_logits = run(request, spec, self._caller if inference_params is None else None)
         if fp8_output:
-            out = _fp8_ends.cast_output(request, out)
+            out = fp8_ends.cast_output(request, out)
         return (out, max_logits[0].detach()) if max_logits else out

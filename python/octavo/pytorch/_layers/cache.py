@@ -2,14 +2,18 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from octavo import _checks
-from octavo.pytorch._module import Device, resolve_device
-from octavo.pytorch._request import Request
+from octavo._spec.attention import Scores
+from octavo._spec.ops import DotProductAttention
+from octavo.pytorch._call.request import Request
+from octavo.pytorch._call.run import run
+from octavo.pytorch._layers.module import Device, resolve_device
 
 _PADDING = 8  # of a head in the cache
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn)
@@ -61,6 +65,7 @@ class InferenceParams:
         self.total_num_pages = _checks.size(self, "total_num_pages", pages)
         self._caches: dict[int, _Cache] = {}
         self._maps: dict[torch.device, tuple[Tensor, Tensor]] = {}
+        self._steps: dict[torch.device, Tensor] = {}  # the spans, and then the running sums of the new tokens
         self.reset()
 
     def reset(self) -> None:
@@ -116,12 +121,13 @@ class InferenceParams:
         raise ValueError(f"InferenceParams: the cache is full: {lack}. It is unchanged; release a sequence to go on")
 
     def _upload(self, device: torch.device, with_table: bool) -> None:
-        spans, table = self._maps[device]
+        _, table = self._maps[device]
         rows, start = [], 0
         for length, count in zip(self.sequences.values(), self._counts, strict=True):
             rows.append((length - count, count, start))
             start += count
-        upload(spans, rows + [(0, 0, start)] * (self.max_batch_size - len(rows)))
+        spans = rows + [(0, 0, start)] * (self.max_batch_size - len(rows))
+        upload(self._steps[device], [*chain.from_iterable(spans), *(span[2] for span in spans), start])
         if with_table and rows:
             pages = [self._pages[key] for key in self.sequences]
             widest = max(map(len, pages))
@@ -143,8 +149,10 @@ class InferenceParams:
             fp8 = self.dtype.itemsize == 1
             scales = torch.zeros(*shape, 2, dtype=torch.float32, device=place) if fp8 else None
             if keys.device not in self._maps:
+                step = torch.zeros(4 * self.max_batch_size + 1, dtype=torch.int32, device=place)
+                self._steps[keys.device] = step
                 self._maps[keys.device] = (
-                    torch.zeros(self.max_batch_size, 3, dtype=torch.int32, device=place),
+                    step[: 3 * self.max_batch_size].view(-1, 3),
                     torch.zeros(self.max_batch_size, self._width, dtype=torch.int32, device=place),
                 )
                 self._upload(keys.device, with_table=True)
@@ -152,6 +160,10 @@ class InferenceParams:
 
     def _device(self) -> torch.device:
         return next(iter(self._maps), resolve_device(None))
+
+    def _new_token_sums(self, device: torch.device) -> Tensor:
+        """The step's `cu_seqlens_q` for `max_batch_size` sequences, as a view that `pre_step` keeps up to date."""
+        return self._steps[device][3 * self.max_batch_size :]
 
     def get_seqlens_pre_step(self) -> Tensor:
         """Each sequence's length before the present step, as int32. It is a view that `pre_step` keeps up to date."""
@@ -190,9 +202,8 @@ class InferenceParams:
         """
         request = Request("cached_attention", "q", new_k)
         request.inputs.update(k=new_k, v=new_v)
-        request.options.append(f"layout={qkv_format} window_left=0 window_right=0")
         self._add_to(request, self, layer_number, qkv_format)
-        request.run()
+        run(request, DotProductAttention(qkv_format, Scores(window_left=0, window_right=0), op="cached_attention"))
         counts = torch.tensor([[0, *self._counts], [0, *self.sequences.values()]], device=new_k.device)
         of_queries, of_keys = counts.cumsum(1, dtype=torch.int32)
         layouts = "bshd" if qkv_format == "bshd" else f"{qkv_format}_2bshd"
@@ -206,7 +217,7 @@ class InferenceParams:
         _checks.require(alone, self, "layer_number", "different for each layer", layer_number)
         _checks.require(bool(self._counts), self, "pre_step", "called first, with at least one sequence", {})
         first = next(iter(request.inputs.values()))
-        tokens = first.shape[: -2 if request.op == "cached_attention" else -1]
+        tokens = first.shape[: -2 if request.label == "cached_attention" else -1]
         if layout == "thd":
             fits, expected = tokens.numel() >= sum(self._counts), f"at least {sum(self._counts)}"
         else:
@@ -218,6 +229,10 @@ class InferenceParams:
             if (angles := request.inputs.get(name)) is not None:
                 longest = max(self.sequences.values())
                 _checks.require(len(angles) >= longest, self, "rotary_pos_emb", f"{longest} or longer", len(angles))
+        if (mask := request.inputs.get("attention_mask")) is not None and mask.dim() > 0 and layout != "thd":
+            longest, keys = max(self.sequences.values()), mask.shape[-1]
+            expected = f"as wide as the {longest} positions of the longest sequence, the cached ones included"
+            _checks.require(keys == 1 or keys >= longest, self, "attention_mask", expected, tuple(mask.shape))
         self.allocate_memory(layer_number, request.device)
         cache = self._caches[layer_number]
         spans, table = self._maps[cache.keys.device]

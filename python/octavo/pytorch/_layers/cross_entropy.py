@@ -6,23 +6,20 @@ import torch
 from torch import Tensor
 
 from octavo import _checks
-from octavo.pytorch._collectives import Group
-from octavo.pytorch._module import Device, InitMethod, Module
-from octavo.pytorch._parallel import Cut, Spread
-from octavo.pytorch._request import Request
+from octavo._spec.ops import CrossEntropy
+from octavo.pytorch._bridge.collectives import Group
+from octavo.pytorch._call.request import Request
+from octavo.pytorch._call.run import run
+from octavo.pytorch._call.sharding import Cut
+from octavo.pytorch._layers.module import Device, InitMethod, Module
 
 
-def _request(op: str, inp: Tensor, target: Tensor, label_smoothing: float, mean: bool, ignore_idx: int) -> Request:
+def _request(op: str, inp: Tensor, target: Tensor, group: Group | None) -> Request:
     request = Request(op, "x", inp)
     request.inputs["target"] = target
-    request.options.append(f"label_smoothing={float(label_smoothing)} mean={int(bool(mean))} ignore_index={ignore_idx}")
-    return request
-
-
-def _share_vocabulary(request: Request, group: Group | None) -> None:
     if group is not None:
-        Spread.of(request)
-        request.options.append(group.options("tensor_parallel"))
+        request.across_ranks()
+    return request
 
 
 def parallel_cross_entropy(
@@ -40,10 +37,10 @@ def parallel_cross_entropy(
     CPU, and on a GPU makes its loss and gradient NaN. Every call can be captured in a CUDA graph.
     With a group, each rank has an equal consecutive part of the vocabulary, and all have the same targets.
     """
-    request = _request("cross_entropy", inp, target, label_smoothing, reduce_loss, ignore_idx)
-    _share_vocabulary(request, Group.of(dist_process_group, "parallel_cross_entropy", "dist_process_group"))
+    group = Group.of(dist_process_group, "parallel_cross_entropy", "dist_process_group")
+    spec = CrossEntropy(float(label_smoothing), ignore_idx, bool(reduce_loss), None, group and group.spec())
     with torch.autocast(inp.device.type, enabled=False):
-        loss: Tensor = request.run()[0]
+        loss: Tensor = run(_request(spec.op, inp, target, group), spec)[0]
     return loss
 
 
@@ -94,14 +91,13 @@ class LinearCrossEntropy(Module):
 
     def forward(self, inp: Tensor, target: Tensor) -> Tensor:
         """As `parallel_cross_entropy`, for `inp` of shape [..., in_features]."""
-        request = _request("linear_cross_entropy", inp, target, self.label_smoothing, self.reduce_loss, self.ignore_idx)
+        group = self._split.group if self._split else None
+        request = _request("linear_cross_entropy", inp, target, group)
         request.inputs["weight"] = self.weight
         if self.use_bias:
             request.inputs["bias"] = self.bias
-        _share_vocabulary(request, self._split.group if self._split else None)
-        request.options.append(f"chunk_logits={self.chunk_logits}")
-        loss: Tensor = request.run()[0]
-        return loss
+        settings = (float(self.label_smoothing), self.ignore_idx, bool(self.reduce_loss), self.chunk_logits)
+        return run(request, CrossEntropy(*settings, group and group.spec(), "linear_cross_entropy"))[0]
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}"

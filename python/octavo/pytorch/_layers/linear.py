@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from octavo import _checks
-from octavo.pytorch import _fp8_ends
-from octavo.pytorch._module import Device, InitMethod, Module, NormedModule, run_branch
-from octavo.pytorch._parallel import Cut
-from octavo.pytorch._request import Request, RngTracker
+from octavo._spec.layers import Branch
+from octavo.pytorch._call.request import LinearLayer, Request, RngTracker
+from octavo.pytorch._call.sharding import Cut
+from octavo.pytorch._layers import fp8_ends
+from octavo.pytorch._layers.module import Device, InitMethod, Module
+from octavo.pytorch._layers.norm import NormedModule
 
 Split = Sequence[str] | Mapping[str, int] | None
 
@@ -87,12 +89,11 @@ class Projection(Module):
     def _biases(self) -> list[Tensor]:
         return [getattr(self, name) for name in self.bias_names]
 
-    def _add_to(self, request: Request, prefix: str, add_bias: bool = True) -> None:
-        weights = [getattr(self, name) for name in self.weight_names]
+    def _describe(self, request: Request, name: str, add_bias: bool = True) -> Branch:
+        weights = [getattr(self, weight) for weight in self.weight_names]
         biases = self._biases() if add_bias and self.use_bias else []
-        request.add_linear(prefix, weights, biases, self._scaling[0], self.fuse_wgrad_accumulation)
-        if self._split is not None:
-            self._split.add_to(request, prefix, str(self.parallel_mode))
+        request.add_linear(LinearLayer(name, weights, self._scaling[0], self.fuse_wgrad_accumulation), biases)
+        return Branch(None, (self._linear(request, name, str(self.parallel_mode)),))
 
     def _returned_bias(self, wanted: bool) -> Tensor | None:
         if not wanted:
@@ -106,11 +107,11 @@ class Projection(Module):
         request = Request("linear", "x", inp, is_first_microbatch)
         if inp.dim() == 0 or inp.shape[-1] != self.in_features:
             _checks.require(False, self, "the input's shape", f"[..., {self.in_features}]", list(inp.shape))
-        self._add_to(request, "", add_bias=not self.return_bias)
+        branch = self._describe(request, "", add_bias=not self.return_bias)
         if fp8_grad:
-            _fp8_ends.cast_input_gradient(request)
-        result = run_branch(request, self, self._returned_bias(self.return_bias), return_normed)
-        return _fp8_ends.cast_output(request, result) if fp8_output else result
+            fp8_ends.cast_input_gradient(request)
+        result = self._run_branch(request, branch.blocks(return_normed), self._returned_bias(self.return_bias))
+        return fp8_ends.cast_output(request, result) if fp8_output else result
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}"
@@ -214,9 +215,8 @@ class LayerNormLinear(Projection, NormedModule):
         self._initialize_norm()
         super()._initialize()
 
-    def _add_to(self, request: Request, prefix: str, add_bias: bool = True) -> None:
-        self._add_norm(request, prefix)
-        super()._add_to(request, prefix, add_bias)
+    def _describe(self, request: Request, name: str, add_bias: bool = True) -> Branch:
+        return Branch(self._describe_norm(request, name), super()._describe(request, name, add_bias).body)
 
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False

@@ -7,13 +7,12 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from octavo import _checks
-from octavo.pytorch._module import Device, InitMethod, NormedModule, run_branch
-from octavo.pytorch._parallel import Cut
-from octavo.pytorch._request import Request, RngTracker
-
-_UNGATED = ("gelu", "qgelu", "relu", "srelu", "silu")
-_GATED = ("geglu", "qgeglu", "reglu", "sreglu", "swiglu", "glu", "clamped_swiglu")
-_CLAMP_PARAMETERS = ("limit", "alpha", "glu_linear_offset")
+from octavo._spec.blocks import GATED, activation_block, check_activation
+from octavo._spec.layers import Branch
+from octavo.pytorch._call.request import LinearLayer, Request, RngTracker
+from octavo.pytorch._call.sharding import Cut
+from octavo.pytorch._layers.module import Device, InitMethod
+from octavo.pytorch._layers.norm import NormedModule
 
 
 class LayerNormMLP(NormedModule):
@@ -72,11 +71,9 @@ class LayerNormMLP(NormedModule):
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self.hidden_size = _checks.size(self, "hidden_size", hidden_size)
         self.ffn_hidden_size = _checks.size(self, "ffn_hidden_size", ffn_hidden_size)
-        self.activation = _checks.one_of(self, "activation", activation, _UNGATED + _GATED)
-        self.activation_params = dict(activation_params or {})
-        allowed = _CLAMP_PARAMETERS if activation == "clamped_swiglu" else ()
-        known = all(key in allowed for key in self.activation_params)
-        _checks.require(known, self, "activation_params", f"among {allowed} for {activation}", activation_params)
+        check_activation(self, activation, activation_params)
+        self.activation = activation
+        self.activation_params = {key: float(value) for key, value in (activation_params or {}).items()}
         self.use_bias = bias
         self.return_bias = return_bias
         self.return_layernorm_output = return_layernorm_output
@@ -88,7 +85,7 @@ class LayerNormMLP(NormedModule):
         self.get_rng_state_tracker = get_rng_state_tracker
 
         ffn_hidden_size = self._share("ffn_hidden_size", ffn_hidden_size)
-        fc1 = Cut(0, (ffn_hidden_size,) * (2 if activation in _GATED else 1))
+        fc1 = Cut(0, (ffn_hidden_size,) * (2 if activation in GATED else 1))
         self._cut(fc1_weight=fc1, fc1_bias=fc1, fc2_weight=Cut(1, (ffn_hidden_size,)))
         fc1_rows = sum(fc1.sections)
         self._new_norm(hidden_size, normalization, eps, zero_centered_gamma, params_dtype, device)
@@ -105,22 +102,20 @@ class LayerNormMLP(NormedModule):
         self.fc1_bias.zero_()
         self.fc2_bias.zero_()
 
-    def _add_to(self, request: Request, add_bias: bool = True) -> None:
-        self._add_norm(request, "fc1.")
+    def _describe(self, request: Request, add_bias: bool = True) -> Branch:
+        norm, accumulates = self._describe_norm(request, "fc1"), self.fuse_wgrad_accumulation
         fc1_biases = [self.fc1_bias] if self.use_bias else ()
         fc2_biases = [self.fc2_bias] if self.use_bias and add_bias else ()
-        request.add_linear("fc1.", [self.fc1_weight], fc1_biases, self._scaling[0], self.fuse_wgrad_accumulation)
-        request.add_linear("fc2.", [self.fc2_weight], fc2_biases, self._scaling[1], self.fuse_wgrad_accumulation)
-        if self._split is not None:
-            self._split.add_to(request, "fc1.", "column")
-            self._split.add_to(request, "fc2.", "row")
-        request.options.append(f"activation={self.activation} save_hidden_in_fp8={bool(self.save_hidden_in_fp8):d}")
-        request.options += [f"{key}={float(value)}" for key, value in self.activation_params.items()]
+        request.add_linear(LinearLayer("fc1", [self.fc1_weight], self._scaling[0], accumulates), fc1_biases)
+        request.add_linear(LinearLayer("fc2", [self.fc2_weight], self._scaling[1], accumulates), fc2_biases)
+        activation = activation_block(self.activation, self.activation_params, "", bool(self.save_hidden_in_fp8))
+        return Branch(norm, (self._linear(request, "fc1", "column"), activation, self._linear(request, "fc2", "row")))
 
     def _forward(self, inp: Tensor, is_first_microbatch: bool | None) -> Any:
         request = Request("mlp", "x", inp, is_first_microbatch)
-        self._add_to(request, add_bias=not self.return_bias)
-        return run_branch(request, self, self.fc2_bias if self.return_bias else None, self.return_layernorm_output)
+        branch = self._describe(request, add_bias=not self.return_bias)
+        blocks = branch.blocks(self.return_layernorm_output)
+        return self._run_branch(request, blocks, self.fc2_bias if self.return_bias else None)
 
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         if self.checkpoint and torch.is_grad_enabled():

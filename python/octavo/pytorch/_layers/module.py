@@ -1,27 +1,36 @@
 """What Octavo's modules share: parameter creation, scaling state, and their place in a state dict."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from octavo import _checks
-from octavo.pytorch import _extra_state, _parallel, _weights
-from octavo.pytorch._backlog import Backlog
-from octavo.pytorch._collectives import Group
-from octavo.pytorch._quantized_tensor import QuantizedTensor
-from octavo.pytorch._recompute import Visits
-from octavo.pytorch._request import Request, RngTracker, forked
-from octavo.pytorch._scaling import ScalingState
-from octavo.pytorch._sharded_matrices import is_dtensor
+from octavo._spec.blocks import Blocks, Linear
+from octavo._spec.ops import Sequential
+from octavo.pytorch import _torch
+from octavo.pytorch._bridge.collectives import Group
+from octavo.pytorch._bridge.delayed_wgrad import DelayedWgrads
+from octavo.pytorch._call import sharding
+from octavo.pytorch._call.request import Request, RngTracker, forked
+from octavo.pytorch._call.run import run
+from octavo.pytorch._layers import data_parallel, dcp
+from octavo.pytorch._quantization import autocast, decoded, extra_state, recompute, views
+from octavo.pytorch._quantization import weights as _weights
+from octavo.pytorch._quantization.recompute import Caller
+from octavo.pytorch._quantization.scaling import ScalingState
+from octavo.pytorch._quantization.scope import Scope
+from octavo.pytorch._quantization.tensor import QuantizedTensor
+from octavo.pytorch._torch import is_dtensor
 from octavo.recipe import Recipe
 
 Device = torch.device | str | int | None
 InitMethod = Callable[[Tensor], object] | None
 
-_EXTRA_STATE = "_extra_state"
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _Part = TypeVar("_Part", bound="Module")
 
 
@@ -33,20 +42,61 @@ def resolve_device(device: Device) -> torch.device:
     return torch.device("cuda") if default.type == "cpu" and torch.cuda.is_available() else default
 
 
+@contextlib.contextmanager
+def _unless_in_a_scope(scope: Scope) -> Iterator[None]:
+    outer = autocast.local.scope
+    autocast.local.scope = outer or scope
+    try:
+        yield
+    finally:
+        autocast.local.scope = outer
+
+
 class Module(nn.Module):
     """A module whose `gemms` linear layers each have a scaling state."""
 
     delay_wgrad_compute = False
     tp_size = 1
-    _split: _parallel.TensorSplit | None = None  # if the ranks of tensor parallelism each hold a part
+    _keeps_empty_extra_state = False
+    _defers_quantizing = False  # built on the meta device under quantized_model_init, and not yet filled
+    _split: sharding.TensorSplit | None = None  # if the ranks of tensor parallelism each hold a part
+    _stock_forward: ClassVar[Callable[..., Any]]  # as Octavo defines it, whatever is put on the class later
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith("octavo."):
+            cls._stock_forward = cls.forward
 
     def __init__(self, gemms: int = 0, name: str | None = None) -> None:
         super().__init__()
         self.name = name
         self._scaling = [ScalingState() for _ in range(gemms)]
-        self._visits = Visits()
-        self._backlog = Backlog()
+        self._caller = Caller()
+        self._delayed_wgrads = DelayedWgrads()
         self._storage = _weights.local.storage if gemms else None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`fully_shard` passes here before it replaces a parameter, and again in each step once it manages it."""
+        if is_dtensor(value) and not _torch.is_fsdp_managed(self):
+            data_parallel.check_sharded(self, self._split, name, value.device_mesh)
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._cut()
+
+    def _replicate_for_data_parallel(self) -> Self:
+        """`nn.DataParallel` runs each replica once, on a thread and a device of its own, and then drops it."""
+        recompute.enclosing_checkpoints()  # the replica's thread cannot see those of this one
+        replica: Self = super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
+        # Delayed scales would never be updated, so a replica that trains scales each tensor from its own values.
+        replica._scaling = [
+            ScalingState(state.groups) if torch.is_grad_enabled() else copy.copy(state) for state in self._scaling
+        ]
+        replica._caller = Caller()
+        if (scope := autocast.local.scope) is not None:
+            _torch.call_around(replica, lambda: _unless_in_a_scope(scope))
+        return replica
 
     def _join(self, tp_group: Any, tp_size: int, sequence_parallel: bool, splits: bool = True) -> None:
         """A group's size comes before `tp_size`. With a single rank the module is as on one device."""
@@ -55,14 +105,16 @@ class Module(nn.Module):
         shared = group is not None or self.tp_size > 1
         self.sequence_parallel = bool(sequence_parallel) and shared
         if shared and splits:
-            self._split = _parallel.TensorSplit(self.tp_size, self.sequence_parallel, group)
+            self._split = sharding.TensorSplit(self.tp_size, self.sequence_parallel, group)
 
     def _share(self, argument: str, size: int) -> int:
         return size if self._split is None else self._split.share(self, argument, size)
 
-    def _cut(self, **cuts: _parallel.Cut) -> None:
+    def _cut(self, **cuts: sharding.Cut) -> None:
         if self._split is not None:
             self._split.cuts.update(cuts)
+            sharding.split_modules[self] = self._split
+            dcp.watch_optimizers(Module)
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
         """Gives this module and its parts the group that `tp_size` announced."""
@@ -72,6 +124,7 @@ class Module(nn.Module):
         for part in self.modules():
             if isinstance(part, Module) and part._split is not None and part.tp_size == ranks and group is not None:
                 part._split.group = group
+                sharding.take_own_draws(part._split, part._parameters)
 
     def _mark_parameters(self) -> None:
         """The attributes by which a trainer tells sharded parameters, and those whose gradients it must sum."""
@@ -82,7 +135,7 @@ class Module(nn.Module):
                 vars(parameter).update(sequence_parallel=True)
 
     def _new_parameter(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None, device: Device) -> None:
-        floats = (None, torch.float32, torch.float16, torch.bfloat16)
+        floats = (None, *_FLOATS)
         _checks.require(dtype in floats, self, "the parameters' dtype", "float32, float16 or bfloat16", dtype)
         self.register_parameter(name, nn.Parameter(torch.empty(shape, dtype=dtype, device=resolve_device(device))))
 
@@ -95,6 +148,7 @@ class Module(nn.Module):
 
     def reset_parameters(self, defer_init: bool = False) -> None:
         """Initializes the parameters, those of its parts too, and forgets the scales. Meta ones get a real device."""
+        self._defers_quantizing = defer_init and self._storage is not None
         if defer_init:
             self._mark_parameters()
             return
@@ -124,7 +178,22 @@ class Module(nn.Module):
         _checks.require(whole, self, "quantized weights", "whole, as with fuse_qkv_params=True", list(weights))
         for name, weight in weights.items():
             if not isinstance(weight, QuantizedTensor) and not is_dtensor(weight):
-                setattr(self, name, storage.quantize(weight, self.name, name.removesuffix("weight").replace("_", ".")))
+                setattr(self, name, storage.quantize(weight, self.name, name.removesuffix("weight").rstrip("_")))
+
+    def _quantize_deferred_weights(self) -> None:
+        """For a load in place of `reset_parameters`. The parameters stay the objects that an optimizer may have."""
+        plain = dict(self.named_parameters(recurse=False))
+        waits = self._defers_quantizing and not _torch.is_fsdp_managed(self)
+        if not waits or self._storage is None or any(parameter.is_meta for parameter in plain.values()):
+            return
+        with torch.no_grad():
+            self._quantize_weights(self._storage)
+        for name, parameter in plain.items():
+            if (quantized := getattr(self, name)) is not parameter:
+                vars(quantized).update(vars(parameter))
+                torch.utils.swap_tensors(parameter, quantized)
+                setattr(self, name, parameter)
+        self._defers_quantizing = False
 
     def _finish_construction(self, device: Device) -> None:
         self.reset_parameters(defer_init=resolve_device(device).type == "meta")
@@ -135,62 +204,153 @@ class Module(nn.Module):
         own = next((key for key, parameter in self._parameters.items() if parameter is weight), "")
         with forked(tracker, name):
             fill = method or (lambda values: values.normal_(0, 0.023))
-            _parallel.initialize(weight, self._split, own, tracker is not None, fill)
+            sharding.initialize(weight, self._split, own, tracker is not None, fill)
+
+    def _why_not_fused(self, name: str, kind: type["Module"]) -> str | None:
+        """Why a child's work cannot be done in this module's native call, where its own `forward` never runs."""
+        part = self._modules[name]
+        if (
+            not isinstance(part, kind)
+            or type(part).forward is not kind._stock_forward
+            or type(part).__call__ is not kind.__call__
+            or "forward" in part.__dict__
+        ):
+            return f"Octavo does not support replacing {name} yet"
+        if _torch.has_call_hooks(part):
+            return f"Octavo does not support hooks on {name} yet"
+        if _torch.has_foreign_global_hooks():
+            return (
+                f"global module hooks would miss {name}, which runs inside this layer's call; "
+                "register them on the layer itself"
+            )
+        return None
 
     def _part(self, name: str, kind: type[_Part]) -> _Part:
-        """A child whose work is done in this module's native call, so that its own `forward` never runs."""
-        part = self._modules[name]
-        if not isinstance(part, kind) or type(part).forward is not kind.forward or "forward" in part.__dict__:
-            raise NotImplementedError(f"{type(self).__name__}: Octavo does not support replacing {name} yet")
-        if part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks:
-            raise NotImplementedError(f"{type(self).__name__}: Octavo does not support hooks on {name} yet")
-        return part
+        """A child whose work is done in this module's native call."""
+        if (reason := self._why_not_fused(name, kind)) is not None:
+            raise NotImplementedError(f"{type(self).__name__}: {reason}")
+        return cast(_Part, self._modules[name])
 
-    def _delaying_backlog(self) -> Backlog:
+    def _linear(self, request: Request, name: str, split: str) -> Linear:
+        """The block of one of its linear layers, which tensor parallelism would `split` by column or by row."""
+        if self._split is None:
+            return Linear(name)
+        request.across_ranks().add_linear(request.label, self._split, split)
+        return Linear(name, split)
+
+    def _run(self, request: Request, blocks: Blocks, layout: str = "") -> Sequence[Tensor]:
+        """Runs a description as this module's call, quantized as `autocast` says."""
+        request.module_name = self.name
+        if self.delay_wgrad_compute:
+            request.delayed_wgrads = self._checked_delayed_wgrads()
+        return run(request, Sequential(blocks, layout, request.label), self._caller)
+
+    def _run_branch(self, request: Request, blocks: Blocks, bias: Tensor | None, layout: str = "") -> Any:
+        """Gives `out`, or `(out, [bias], [normed])` if there is a bias to return or the blocks give that output."""
+        out, *rest = self._run(request, blocks, layout)
+        if request.parallelism is not None:
+            gathers = getattr(self, "return_layernorm_output_gathered", False)
+            bias, rest = request.parallelism.returned(bias, rest, gathers)
+        if bias is not None:
+            rest.insert(0, bias.to(out.dtype))
+        return (out, *rest) if rest else out
+
+    def _checked_delayed_wgrads(self) -> DelayedWgrads:
         """DDP and FSDP reduce gradients in the backward pass, and would never see those that come after it."""
-        reduces = (
-            getattr(self, "_is_fsdp_managed_module", False) or DistributedDataParallel._active_ddp_module is not None
-        )
+        reduces = _torch.is_fsdp_managed(self) or _torch.is_inside_ddp()
         if reduces and torch.is_grad_enabled() and not getattr(self, "fuse_wgrad_accumulation", False):
             raise NotImplementedError(
                 f"{type(self).__name__}: DDP and FSDP would miss the gradients of delay_wgrad_compute; switch it off, "
                 "or use fuse_wgrad_accumulation and reduce each main_grad after backward_dw()"
             )
-        return self._backlog
+        return self._delayed_wgrads
 
     def backward_dw(self) -> None:
         """With `delay_wgrad_compute`, computes the weight gradients of the oldest backward pass that left them out."""
         if self.delay_wgrad_compute:
-            self._backlog.finish_oldest(type(self).__name__)
+            self._delayed_wgrads.finish_oldest(type(self).__name__)
 
     def get_extra_state(self) -> Tensor:
-        return _extra_state.encode(self._scaling)
+        return extra_state.encode(self._scaling)
 
     def set_extra_state(self, state: object) -> None:
-        stored = _extra_state.decode(state, self._scaling, _EXTRA_STATE)
+        stored = extra_state.decode(state, self._scaling, extra_state.KEY)
         for scaling, values in zip(self._scaling, stored, strict=True):
             scaling.load(*values)
 
+    def _share_place(self) -> extra_state.Place | None:
+        """None unless the ranks hold different shares of this module's own parameters."""
+        split = self._split
+        if split is None or split.group is None or split.cuts.keys().isdisjoint(self._parameters):
+            return None
+        return extra_state.Place(split.group.rank, split.ranks)
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, parameter in self._parameters.items():
-            if isinstance(parameter, QuantizedTensor) and not keep_vars:
-                destination[prefix + name] = parameter.detach().dequantize()
+        dcp.adapt(Module)
+        key = prefix + extra_state.KEY
+        # Megatron-Core takes the variables and describes their shards itself, with one entry for all ranks.
+        if not keep_vars:
+            for name, parameter in self._parameters.items():
+                if isinstance(parameter, QuantizedTensor):
+                    destination[prefix + name] = views.state_dict_entry(parameter)
+            if place := self._share_place():
+                destination[key] = extra_state.encode(self._scaling, place)
         # Without scales the keys are those of PyTorch's own layers, which can then load them strictly.
-        if destination[prefix + _EXTRA_STATE].numel() == 0:
-            del destination[prefix + _EXTRA_STATE]
+        if destination[key].numel() == 0 and not self._keeps_empty_extra_state:
+            del destination[key]
+        if self._scaling and not keep_vars:  # a weak reference to a parameter would keep `.to()` from swapping it
+            keys = [key] if key in destination else [prefix + name for name in self._parameters]
+            dcp.watch(self, [destination[key] for key in keys if key in destination])
+
+    def _check_extra_state(self, value: object, key: str) -> None:
+        extra_state.decode(value, self._scaling, key)
+        own, stored = self._share_place(), extra_state.place_of(value)
+        if own and stored and own.ranks == stored.ranks and own.rank != stored.rank:
+            raise ValueError(
+                f"cannot load {key}: it comes with the share of rank {stored.rank} of {stored.ranks}, and this is "
+                f"rank {own.rank}; load each rank's own, or use save_checkpoint and load_checkpoint"
+            )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         # All states below are read first, so that a bad one leaves every parameter as it was.
         for name, module in self.named_modules():
-            key = f"{prefix}{name}.{_EXTRA_STATE}" if name else prefix + _EXTRA_STATE
-            if isinstance(module, Module) and key in state_dict:
-                _extra_state.decode(state_dict[key], module._scaling, key)
-        if prefix + _EXTRA_STATE not in state_dict:
+            key = f"{prefix}{name}.{extra_state.KEY}" if name else prefix + extra_state.KEY
+            if (
+                isinstance(module, Module)
+                and key in state_dict
+                and not _torch.is_extra_state_placeholder(state_dict[key])
+            ):
+                module._check_extra_state(state_dict[key], key)
+        given = {name: state_dict[prefix + name] for name in self._parameters if prefix + name in state_dict}
+        key = prefix + extra_state.KEY
+        if key not in state_dict or _torch.is_extra_state_placeholder(state_dict[key]):
             # New weights start with fresh scales. A partial load that leaves the weights alone leaves them too.
-            replaced = any(prefix + name in state_dict for name in self._parameters)
-            state_dict[prefix + _EXTRA_STATE] = None if replaced else self.get_extra_state()
+            # `set_model_state_dict` passes the parameter itself for one that it lacks, or a shard that it filled.
+            replaced = any(is_dtensor(value) or value is not self._parameters[name] for name, value in given.items())
+            state_dict[key] = dcp.take_found_scales(given.values()) if replaced else self.get_extra_state()
+        if given:
+            self._quantize_deferred_weights()
+        for name, entry in given.items():
+            weight = self._parameters[name]
+            values = state_dict[prefix + name] = views.unlinked(entry)
+            plain = type(values) in (Tensor, nn.Parameter) and values.dtype in _FLOATS and not values.is_meta
+            if isinstance(weight, QuantizedTensor) and plain and values.shape == weight.shape and not weight.is_meta:
+                state_dict[prefix + name] = decoded.restored(weight, values)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+def _on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """DDP, FSDP and `torch.compile` tell the module that they wrap nothing, but register it under these names."""
+    wraps = name in ("module", _torch.FSDP1_CHILD, _torch.COMPILED_CHILD)
+    if wraps and isinstance(child, nn.ParameterList):  # all that the composable `replicate` hands to DDP
+        data_parallel.check_wrapper(parent, child)
+    elif wraps and child is not None and any(isinstance(part, Module) for part in child.modules()):
+        data_parallel.check_wrapper(parent, child)
+        dcp.adapt(Module)
+
+
+nn.modules.module.register_module_module_registration_hook(_on_wrapping)
 
 
 def allocate_scaling_state(model: nn.Module, recipe: Recipe) -> None:
@@ -204,59 +364,3 @@ def allocate_scaling_state(model: nn.Module, recipe: Recipe) -> None:
             for state in module._scaling:
                 device = next(module.parameters()).device
                 state.for_training(history, torch.device("cpu") if device.type == "meta" else device)
-
-
-class NormedModule(Module):
-    """A module that begins with a norm, whose parameters are `layer_norm_weight` and `layer_norm_bias`."""
-
-    layer_norm_weight: Tensor
-    layer_norm_bias: Tensor | None
-
-    def _new_norm(
-        self, size: int, kind: str, eps: float, zero_centered_gamma: bool, dtype: torch.dtype | None, device: Device
-    ) -> None:
-        self.normalization = _checks.one_of(self, "normalization", kind, ("LayerNorm", "RMSNorm"))
-        self.eps = eps
-        self.zero_centered_gamma = zero_centered_gamma
-        self._new_parameter("layer_norm_weight", (size,), dtype, device)
-        if kind == "LayerNorm":
-            self._new_parameter("layer_norm_bias", (size,), dtype, device)
-        else:
-            self.layer_norm_bias = None
-
-    def _initialize_norm(self) -> None:
-        initialize_norm(self.layer_norm_weight, self.layer_norm_bias, self.zero_centered_gamma)
-
-    def _add_norm(self, request: Request, prefix: str) -> None:
-        add_norm(request, prefix, self, self.layer_norm_weight, self.layer_norm_bias)
-
-
-def initialize_norm(gamma: Tensor, beta: Tensor | None, zero_centered_gamma: bool) -> None:
-    gamma.fill_(0 if zero_centered_gamma else 1)
-    if beta is not None:
-        beta.zero_()
-
-
-def add_norm(request: Request, prefix: str, norm: Any, gamma: Tensor, beta: Tensor | None) -> None:
-    request.inputs[prefix + "gamma"] = gamma
-    if beta is not None:
-        request.inputs[prefix + "beta"] = beta
-    request.options.append(
-        f"{prefix}normalization={norm.normalization} {prefix}eps={float(norm.eps)} "
-        f"{prefix}zero_centered_gamma={bool(norm.zero_centered_gamma):d}"
-    )
-
-
-def run_branch(request: Request, module: Module, bias: Tensor | None, return_normed: bool) -> Any:
-    """Gives `out`, or `(out, [bias], [normed])` if there is a bias to return or the norm's output is wanted."""
-    if return_normed:
-        request.options.append("return_normed=1")
-    request.name = module.name
-    if module.delay_wgrad_compute:
-        request.backlog = module._delaying_backlog()
-    out, *rest = request.run(module._visits)
-    if request.spread is not None:
-        bias, rest = request.spread.returned(bias, rest, getattr(module, "return_layernorm_output_gathered", False))
-    if bias is not None:
-        rest.insert(0, bias.to(out.dtype))
-    return (out, *rest) if rest else out

@@ -6,11 +6,15 @@ import torch
 from torch import Tensor
 
 from octavo import _checks
-from octavo.pytorch._attention import Bias, DotProductAttention, Lengths, Masking, Window
-from octavo.pytorch._linear import LayerNormLinear, Linear, Projection
-from octavo.pytorch._module import Device, InitMethod, Module, run_branch
-from octavo.pytorch._norm import LayerNorm, RMSNorm, _Norm
-from octavo.pytorch._request import Request, RngTracker
+from octavo._spec.blocks import Attention, Blocks, ClearPadding, within
+from octavo._spec.layers import Branch
+from octavo.pytorch._call.request import Request, RngTracker
+from octavo.pytorch._layers.attention import Bias, DotProductAttention, Masking, Window
+from octavo.pytorch._layers.linear import LayerNormLinear, Linear, Projection
+from octavo.pytorch._layers.masks import Lengths
+from octavo.pytorch._layers.module import Device, InitMethod, Module
+from octavo.pytorch._layers.norm import LayerNorm, NormModule, RMSNorm
+from octavo.pytorch._layers.padding import clear_own, clear_unseen
 
 Angles = Tensor | tuple[Tensor, Tensor] | None
 
@@ -20,7 +24,15 @@ class _L2Normalization(Module):
 
     def __init__(self, eps: float) -> None:
         super().__init__()
-        self.eps = eps
+        self.eps = float(eps)
+
+
+def setting_of(part: str, name: str) -> property:
+    """An attribute that Transformer Engine's layer has, and that only a part reads here."""
+    return property(
+        lambda layer: getattr(getattr(layer, part), name),
+        lambda layer, value: setattr(getattr(layer, part), name, value),
+    )
 
 
 class MultiheadAttention(Module):
@@ -32,6 +44,11 @@ class MultiheadAttention(Module):
 
     q_norm: Module
     k_norm: Module
+
+    attn_mask_type = setting_of("core_attention", "attn_mask_type")
+    window_size = setting_of("core_attention", "window_size")
+    bottom_right_diagonal = setting_of("core_attention", "bottom_right_diagonal")
+    qkv_format = setting_of("core_attention", "qkv_format")
 
     def __init__(
         self,
@@ -165,46 +182,55 @@ class MultiheadAttention(Module):
         """As in `DotProductAttention`."""
         self.core_attention.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
 
-    def _add_qk_norm(self, request: Request, prefix: str) -> None:
-        if self.qk_norm_type == "L2Normalization":
-            request.options.append(f"{prefix}qk_l2_eps={float(self._part('q_norm', _L2Normalization).eps)}")
-        else:
-            for name in ("q_norm", "k_norm"):
-                self._part(name, _Norm)._add_to(request, f"{prefix}{name}.")
-        if self.qk_norm_before_rope:
-            request.options.append(prefix + "qk_norm_before_rope=1")
-
-    def _add_to(
+    def _describe(
         self,
         request: Request,
-        prefix: str,
+        name: str,
         rotary_pos_emb: Angles,
         masking: Masking,
         bias: Bias,
         lengths: Lengths,
         add_bias: bool = True,
-    ) -> None:
-        """Adds all but `encoder_output` and the option `layout`."""
+    ) -> Branch:
+        """Adds all its inputs but `encoder_output`."""
         cross = self.attention_type == "cross"
         first: Projection = self._part(self._first, LayerNormLinear if self.input_layernorm else Linear)
-        first._add_to(request, prefix + ("query." if cross else "qkv."))
+        norm, projection = first._describe(request, within(name, "query" if cross else "qkv"))
+        key_value: Blocks | None = None
         if cross:
-            self._part("key_value", Linear)._add_to(request, prefix + "key_value.")
+            key_value = self._part("key_value", Linear)._describe(request, within(name, "key_value")).body
         if isinstance(rotary_pos_emb, (tuple, list)):
-            request.inputs[prefix + "query_angles"], request.inputs[prefix + "key_angles"] = rotary_pos_emb
+            request.inputs[within(name, "query_angles")], request.inputs[within(name, "key_angles")] = rotary_pos_emb
         elif rotary_pos_emb is not None:
-            request.inputs[prefix + "query_angles"] = rotary_pos_emb
+            request.inputs[within(name, "query_angles")] = rotary_pos_emb
         core_attention = self._part("core_attention", DotProductAttention)
-        core_attention._add_to(request, prefix, core_attention.qkv_format, masking, bias, lengths)
-        self._part("proj", Linear)._add_to(request, prefix + "proj.", add_bias)
-        request.options.append(
-            f"{prefix}heads={self.num_attention_heads} {prefix}groups={self.num_gqa_groups} "
-            f"{prefix}head_size={self.hidden_size_per_attention_head} "
-            f"{prefix}interleaved={int(self.qkv_weight_interleaved)} "
-            f"{prefix}rope_interleaved={int(self.rotary_pos_interleaved)}"
+        layout = core_attention.qkv_format
+        scores = core_attention._describe(request, name, layout, masking, bias, lengths)
+        if key_value is not None:
+            key_value = (ClearPadding(key_value, name, "clear_key_padding"),)
+            key_value = clear_unseen(request, name, key_value, "encoder_output", layout)
+        proj = self._part("proj", Linear)._describe(request, within(name, "proj"), add_bias).body
+        q_norm = k_norm = l2_eps = None
+        if self.qk_norm_type == "L2Normalization":
+            l2_eps = float(self._part("q_norm", _L2Normalization).eps)
+        elif self.qk_norm_type is not None:
+            q_norm = self._part("q_norm", NormModule)._describe(request, within(name, "q_norm"))
+            k_norm = self._part("k_norm", NormModule)._describe(request, within(name, "k_norm"))
+        attention = Attention(
+            self.num_attention_heads,
+            self.num_gqa_groups,
+            self.hidden_size_per_attention_head,
+            scores,
+            name,
+            interleaved=bool(self.qkv_weight_interleaved),
+            rope_interleaved=bool(self.rotary_pos_interleaved),
+            q_norm=q_norm,
+            k_norm=k_norm,
+            qk_l2_eps=l2_eps,
+            qk_norm_before_rope=self.qk_norm_type is not None and bool(self.qk_norm_before_rope),
+            key_value=key_value,
         )
-        if self.qk_norm_type is not None:
-            self._add_qk_norm(request, prefix)
+        return Branch(norm, (*projection, attention, *proj))
 
     def forward(
         self,
@@ -235,8 +261,7 @@ class MultiheadAttention(Module):
         _checks.require(fits, self, "encoder_output", "given exactly if attention_type is cross", self.attention_type)
         if encoder_output is not None:
             request.inputs["encoder_output"] = encoder_output
-        request.options.append(f"layout={self.core_attention.qkv_format}")
-        self._add_to(
+        branch = self._describe(
             request,
             "",
             rotary_pos_emb,
@@ -246,4 +271,11 @@ class MultiheadAttention(Module):
             add_bias=not self.return_bias,
         )
         bias = self.proj._returned_bias(self.return_bias)
-        return run_branch(request, self, bias, self.return_layernorm_output and self.input_layernorm)
+        blocks = branch.blocks(self.return_layernorm_output and self.input_layernorm)
+        layout = self.core_attention.qkv_format
+        if encoder_output is None:
+            blocks = clear_unseen(request, "", (ClearPadding(blocks),), "x", layout, inference_params)
+        else:
+            blocks = (ClearPadding(blocks, "", "clear_query_padding"),)
+            blocks = clear_own(request, "", blocks, "x", layout, by_mask=False)
+        return self._run_branch(request, blocks, bias, layout)

@@ -8,12 +8,54 @@ import torch
 from torch import Tensor
 
 from octavo import _checks
-from octavo.pytorch._module import Device, Module, add_norm, initialize_norm
-from octavo.pytorch._parallel import Spread
-from octavo.pytorch._request import Request
+from octavo._spec.blocks import NORMALIZATIONS, Norm, within
+from octavo._spec.ops import Sequential
+from octavo.pytorch._call.request import Request
+from octavo.pytorch._call.run import run
+from octavo.pytorch._layers.module import Device, Module
 
 
-class _Norm(Module):
+def describe_norm(request: Request, norm: Norm, gamma: Tensor, beta: Tensor | None) -> Norm:
+    """Adds a norm's parameters to the request."""
+    request.inputs[within(norm.name, "gamma")] = gamma
+    if beta is not None:
+        request.inputs[within(norm.name, "beta")] = beta
+    return norm
+
+
+def _initialize_norm(gamma: Tensor, beta: Tensor | None, zero_centered_gamma: bool) -> None:
+    gamma.fill_(0 if zero_centered_gamma else 1)
+    if beta is not None:
+        beta.zero_()
+
+
+class NormedModule(Module):
+    """A module that begins with a norm, whose parameters are `layer_norm_weight` and `layer_norm_bias`."""
+
+    layer_norm_weight: Tensor
+    layer_norm_bias: Tensor | None
+
+    def _new_norm(
+        self, size: int, kind: str, eps: float, zero_centered_gamma: bool, dtype: torch.dtype | None, device: Device
+    ) -> None:
+        self.normalization = _checks.one_of(self, "normalization", kind, NORMALIZATIONS)
+        self.eps = float(eps)
+        self.zero_centered_gamma = zero_centered_gamma
+        self._new_parameter("layer_norm_weight", (size,), dtype, device)
+        if kind == "LayerNorm":
+            self._new_parameter("layer_norm_bias", (size,), dtype, device)
+        else:
+            self.layer_norm_bias = None
+
+    def _initialize_norm(self) -> None:
+        _initialize_norm(self.layer_norm_weight, self.layer_norm_bias, self.zero_centered_gamma)
+
+    def _describe_norm(self, request: Request, name: str) -> Norm:
+        norm = Norm(name, self.normalization, float(self.eps), bool(self.zero_centered_gamma))
+        return describe_norm(request, norm, self.layer_norm_weight, self.layer_norm_bias)
+
+
+class NormModule(Module):
     normalization: str
     weight: Tensor
     bias: Tensor
@@ -38,7 +80,7 @@ class _Norm(Module):
         sizes = [given[0]] if isinstance(given[0], int | numbers.Number) else list(given[0])
         _checks.require(bool(sizes), self, "normalized_shape", "at least one size", given[0])
         self.normalized_shape = tuple(_checks.size(self, "normalized_shape", size) for size in sizes)
-        self.eps = eps
+        self.eps = float(eps)
         self.zero_centered_gamma = zero_centered_gamma
         self.sequence_parallel = bool(sequence_parallel)
         for name in ("weight", "bias") if self.normalization == "LayerNorm" else ("weight",):
@@ -57,11 +99,11 @@ class _Norm(Module):
         return self.bias if self.normalization == "LayerNorm" else None
 
     def _initialize(self) -> None:
-        initialize_norm(self.weight, self._beta, self.zero_centered_gamma)
+        _initialize_norm(self.weight, self._beta, self.zero_centered_gamma)
 
-    def _add_to(self, request: Request, prefix: str) -> None:
-        beta = self._beta
-        add_norm(request, prefix, self, self.weight.flatten(), None if beta is None else beta.flatten())
+    def _describe(self, request: Request, name: str) -> Norm:
+        norm, beta = Norm(name, self.normalization, float(self.eps), bool(self.zero_centered_gamma)), self._beta
+        return describe_norm(request, norm, self.weight.flatten(), None if beta is None else beta.flatten())
 
     def forward(self, input: Tensor) -> Tensor:
         request = Request("norm", "x", input)
@@ -70,24 +112,23 @@ class _Norm(Module):
             _checks.require(False, self, "the input's last axes", str(self.normalized_shape), tuple(input.shape))
         if axes > 1:
             request.inputs["x"] = input.flatten(-axes)
-        self._add_to(request, "")
         if self._split is not None and self.sequence_parallel:
-            spread = Spread.of(request)
-            spread.tensor, spread.sequence_parallel = self._split.group, True
-        (out,) = request.run()
+            parallelism = request.across_ranks()
+            parallelism.tensor, parallelism.sequence_parallel = self._split.group, True
+        (out,) = run(request, Sequential((self._describe(request, ""),), label="norm"))
         return out.view(input.shape) if axes > 1 else out
 
     def extra_repr(self) -> str:
         return f"{self.normalized_shape}, eps={self.eps}"
 
 
-class LayerNorm(_Norm):
+class LayerNorm(NormModule):
     """(x - mean) / sqrt(variance + eps) * weight + bias. With `zero_centered_gamma` the factor is 1 + weight."""
 
     normalization = "LayerNorm"
 
 
-class RMSNorm(_Norm):
+class RMSNorm(NormModule):
     """x / sqrt(mean(x^2) + eps) * weight. With `zero_centered_gamma` the factor is 1 + weight."""
 
     normalization = "RMSNorm"

@@ -1,15 +1,16 @@
 """Rotary position embedding."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from octavo import _checks
-from octavo.pytorch._collectives import Group
-from octavo.pytorch._module import resolve_device
-from octavo.pytorch._request import Request
+from octavo._spec.ops import GroupSpec, Rope
+from octavo.pytorch._call.request import Request
+from octavo.pytorch._call.run import run
+from octavo.pytorch._layers.module import resolve_device
 
 
 class RotaryPositionEmbedding(nn.Module):
@@ -29,6 +30,13 @@ class RotaryPositionEmbedding(nn.Module):
         super().__init__()
         self._width = int(_checks.size(self, "dim", dim) * _checks.rate(self, "rotary_percent", rotary_percent))
         _checks.require(rotary_base > 0, self, "rotary_base", "positive", rotary_base)
+        _checks.require(
+            seq_len_interpolation_factor in (None, 1) or pretrained_max_position_embeddings is not None,
+            self,
+            "pretrained_max_position_embeddings",
+            "given beside seq_len_interpolation_factor, which has no effect alone",
+            None,
+        )
         self.seq_len_interpolation_factor = seq_len_interpolation_factor
         self.pretrained_max_position_embeddings = pretrained_max_position_embeddings
         self.rotary_base = rotary_base
@@ -39,6 +47,20 @@ class RotaryPositionEmbedding(nn.Module):
         exponents = torch.arange(0, self._width, 2, dtype=torch.float32, device=device) / self._width
         frequencies: Tensor = 1.0 / self.rotary_base**exponents
         return frequencies
+
+    def _unrounded(self, frequencies: Tensor) -> Tensor:
+        """In FP32, with the exact value of each that is only the rounding of its own."""
+        if frequencies.dtype == torch.float32:
+            return frequencies
+        exact = self._frequencies(frequencies.device)
+        if exact.shape != frequencies.shape:
+            return frequencies.float()
+        return exact.where(exact.to(frequencies.dtype) == frequencies, frequencies.float())
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        if isinstance(stored := state_dict.get(prefix + "inv_freq"), Tensor):
+            state_dict[prefix + "inv_freq"] = self._unrounded(stored)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def reset_parameters(self) -> None:
         """Computes the frequencies again, as is needed after construction on the meta device."""
@@ -61,7 +83,7 @@ class RotaryPositionEmbedding(nn.Module):
         factor, pretrained = self.seq_len_interpolation_factor, self.pretrained_max_position_embeddings
         if factor is not None and pretrained is not None:
             positions = positions / max(factor, max_seq_len / pretrained)
-        angles = positions[:, None] * self.inv_freq.float()
+        angles = positions[:, None] * self._unrounded(self.inv_freq)  # FSDP casts buffers behind `_apply`'s back
         pairs = angles.repeat_interleave(2, dim=1) if self.interleaved else angles.repeat(1, 2)
         return pairs[:, None, None, :]
 
@@ -84,17 +106,15 @@ def apply_rotary_pos_emb(
     """
     owner = "apply_rotary_pos_emb"
     _checks.one_of(owner, "tensor_format", tensor_format, ("sbhd", "bshd", "thd"))
-    fits = (cu_seqlens is not None) == (tensor_format == "thd")
-    _checks.require(fits, owner, "cu_seqlens", "given exactly if tensor_format is thd", tensor_format)
+    _checks.require(cu_seqlens is not None or tensor_format != "thd", owner, "cu_seqlens", "given for thd", None)
     request = Request("rope", "x", t)
     request.inputs["angles"] = freqs
     if cu_seqlens is not None:
         request.inputs["cu_seqlens"] = cu_seqlens
     if start_positions is not None:
         request.inputs["start_positions"] = start_positions
-    request.options.append(f"layout={tensor_format} rope_interleaved={bool(interleaved):d}")
     if cp_size != 1:
         _checks.require(0 <= cp_rank < cp_size, owner, "cp_rank", f"from 0 to cp_size - 1 = {cp_size - 1}", cp_rank)
-        request.options.append(Group(0, cp_size, cp_rank).options("context_parallel"))  # it exchanges nothing
+    group = None if cp_size == 1 else GroupSpec(0, cp_size, cp_rank)  # it exchanges nothing
     with torch.autocast(t.device.type, enabled=False):
-        return request.run()[0]
+        return run(request, Rope(tensor_format, bool(interleaved), group))[0]

@@ -7,13 +7,30 @@ import torch
 from torch import Tensor
 
 from octavo import _checks
-from octavo.pytorch._attention import Bias, Lengths, Masking, Window
-from octavo.pytorch._mlp import LayerNormMLP
-from octavo.pytorch._module import Device, InitMethod, Module
-from octavo.pytorch._moe import LayerNormMoE
-from octavo.pytorch._multihead import Angles, MultiheadAttention
-from octavo.pytorch._norm import LayerNorm, RMSNorm, _Norm
-from octavo.pytorch._request import Request, RngTracker
+from octavo._spec.layers import Branch, transformer_layer
+from octavo.pytorch._call.request import Request, RngTracker
+from octavo.pytorch._layers.attention import Bias, Masking, Window
+from octavo.pytorch._layers.experts.moe import LayerNormMoE
+from octavo.pytorch._layers.masks import Lengths
+from octavo.pytorch._layers.mlp import LayerNormMLP
+from octavo.pytorch._layers.module import Device, InitMethod, Module
+from octavo.pytorch._layers.multihead import Angles, MultiheadAttention, setting_of
+from octavo.pytorch._layers.norm import LayerNorm, NormModule, RMSNorm
+from octavo.pytorch._layers.padding import clear_unseen
+
+
+def _lengths_over_whole_memory(
+    attention: MultiheadAttention, masking: Masking, bias: Bias, lengths: Lengths, memory: Tensor
+) -> Lengths:
+    """For cross attention without `cu_seqlens_kv`. The queries' lengths are left out where they change no token."""
+    core = attention.core_attention
+    paired = isinstance(masking.attention_mask, (tuple, list))
+    if lengths.q is None or paired or not core._counts_from_the_end(masking, bias):
+        return Lengths()
+    if core.qkv_format == "thd":
+        return lengths
+    sequences = torch.arange(len(lengths.q), dtype=torch.int32, device=memory.device)
+    return Lengths(lengths.q, sequences * memory.shape[1 if core.qkv_format == "bshd" else 0])
 
 
 class TransformerLayer(Module):
@@ -22,6 +39,13 @@ class TransformerLayer(Module):
     A decoder puts cross attention to `encoder_output` between the two.
     With `moe`, the arguments of a `MoE`, that is the MLP, and the layer gives what it does.
     """
+
+    self_attn_mask_type = setting_of("self_attention", "attn_mask_type")
+    window_size = setting_of("self_attention", "window_size")
+    bottom_right_diagonal = setting_of("self_attention", "bottom_right_diagonal")
+    enc_dec_attn_mask_type = setting_of("inter_attention", "attn_mask_type")
+    enc_dec_window_size = setting_of("inter_attention", "window_size")
+    enc_dec_bottom_right_diagonal = setting_of("inter_attention", "bottom_right_diagonal")
 
     def __init__(
         self,
@@ -208,36 +232,48 @@ class TransformerLayer(Module):
         fits = encoder_output is not None if decoder else encoder_output is None and enc_dec_attn_mask is None
         expected = "given to a decoder, and neither it nor enc_dec_attn_mask to an encoder"
         _checks.require(fits, self, "encoder_output", expected, self.layer_type)
-        if self.training:
-            request.add_dropout("hidden_dropout", self.hidden_dropout)
-            request.add_dropout("drop_path", self.drop_path_rate)
-        attention = self._part("self_attention", MultiheadAttention)
-        request.options.append(f"layout={attention.core_attention.qkv_format}")
+        dropout, drop_path = (float(self.hidden_dropout), float(self.drop_path_rate)) if self.training else (0.0, 0.0)
+        if dropout or drop_path:
+            request.add_seed()
+        self_attention = self._part("self_attention", MultiheadAttention)
         masking = Masking(attention_mask, self_attn_mask_type, window_size, bottom_right_diagonal, inference_params)
         bias = Bias(core_attention_bias_type, core_attention_bias, alibi_slopes)
         lengths = Lengths(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded)
-        if encoder_output is None:
-            attention._add_to(request, "", rotary_pos_emb, masking, bias, lengths)
-        else:
-            # The keys' lengths are the encoder's. A causal self attention can do without the queries'.
-            pads = attention.core_attention._pads(masking)
-            own = Lengths(q=cu_seqlens_q, q_padded=cu_seqlens_q_padded) if pads else Lengths()
-            attention._add_to(request, "", rotary_pos_emb, masking, bias, own)
+        # In a decoder, the keys' lengths are the encoder's.
+        own = Lengths(q=cu_seqlens_q, q_padded=cu_seqlens_q_padded) if decoder else lengths
+        attention, cross = self_attention._describe(request, "", rotary_pos_emb, masking, bias, own), None
+        if encoder_output is not None:
             request.inputs["encoder_output"] = encoder_output
-            cross = self._part("inter_attention", MultiheadAttention)
             masking = Masking(
                 enc_dec_attn_mask, enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal
             )
-            unused = pads and cu_seqlens_kv is None and cu_seqlens_kv_padded is None
-            cross._add_to(request, "cross.", rotary_pos_emb, masking, bias, Lengths() if unused else lengths)
-        if "layernorm_moe" in self._modules:
-            return self._part("layernorm_moe", LayerNormMoE)._finish(self, request)
-        self._part("layernorm_mlp", LayerNormMLP)._add_to(request)
-        if self.output_layernorm:
-            self._part("layernorm", _Norm)._add_to(request, "output.")
-        if self.parallel_attention_mlp:
-            request.options.append("parallel=1")
-        if self.apply_residual_connection_post_layernorm:
-            request.options.append("normed_residual=1")
-        request.name = self.name
-        return request.run(self._visits)[0]
+            inter_attention = self._part("inter_attention", MultiheadAttention)
+            if cu_seqlens_kv is None and cu_seqlens_kv_padded is None:
+                lengths = _lengths_over_whole_memory(inter_attention, masking, bias, lengths, encoder_output)
+            cross = inter_attention._describe(request, "cross", rotary_pos_emb, masking, bias, lengths)
+        experts = self._part("layernorm_moe", LayerNormMoE) if "layernorm_moe" in self._modules else None
+        if experts is None:
+            mlp: Branch | None = self._part("layernorm_mlp", LayerNormMLP)._describe(request)
+        else:
+            mlp = experts._describe(request) if experts._can_fuse() and self._fuses_output_norm() else None
+        normed = self.output_layernorm and mlp is not None
+        blocks = transformer_layer(
+            attention,
+            mlp,
+            cross_attention=cross,
+            output_norm=self._part("layernorm", NormModule)._describe(request, "output") if normed else None,
+            dropout=dropout,
+            drop_path=drop_path,
+            parallel=bool(self.parallel_attention_mlp),
+            normed_residual=bool(self.apply_residual_connection_post_layernorm),
+        )
+        layout = self_attention.core_attention.qkv_format
+        outputs = self._run(request, clear_unseen(request, "", blocks, "x", layout, inference_params), layout)
+        if experts is None:
+            return outputs[0]
+        if mlp is None:
+            return experts._after_attention(self, outputs[0], is_first_microbatch)
+        return experts.moe._results(outputs)
+
+    def _fuses_output_norm(self) -> bool:
+        return not self.output_layernorm or self._why_not_fused("layernorm", NormModule) is None

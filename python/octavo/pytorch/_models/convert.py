@@ -1,38 +1,29 @@
 """convert: puts Octavo's layers in place of a model's own."""
 
 import logging
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from octavo import _checks
-from octavo.pytorch import _block_weights
-from octavo.pytorch._converted import Converted, ConvertedConv1D, ConvertedLinear, ConvertedNorm, become
-from octavo.pytorch._llama import ACTIVATIONS, FAMILIES, FusedLayer
-from octavo.pytorch._module import Module
-from octavo.pytorch._quantized_tensor import QuantizedTensor
-from octavo.pytorch._shapes import Shapes
+from octavo.pytorch import _torch
+from octavo.pytorch._layers.module import Module
+from octavo.pytorch._models import stock
+from octavo.pytorch._models.converted import Converted, ConvertedConv1D, ConvertedLinear, ConvertedNorm, become
+from octavo.pytorch._models.families.llama import FusedLayer
+from octavo.pytorch._quantization import block_weights
+from octavo.pytorch._quantization.tensor import QuantizedTensor
 from octavo.recipe import Float8BlockScaling, Recipe
 
 _Model = TypeVar("_Model", bound=nn.Module)
 Filter = Callable[[str, nn.Module], bool]
 
-_TORCH: dict[type, type[Converted]] = {
-    nn.Linear: ConvertedLinear,
-    nn.LayerNorm: ConvertedNorm,
-    nn.RMSNorm: ConvertedNorm,
-}
-# By name, since other families' norms differ: Gemma's multiplies by 1 + weight.
-_TRANSFORMERS: dict[str, type[Converted]] = {
-    "Conv1D": ConvertedConv1D,
-    **{f"{family}RMSNorm": ConvertedNorm for family in (*FAMILIES, "Mixtral", "Phi3", "Qwen2Moe", "Qwen3Moe")},
-}
+_KINDS: dict[str, type[Converted]] = {"linear": ConvertedLinear, "conv1d": ConvertedConv1D, "norm": ConvertedNorm}
 _HEADS = ("lm_head", "head", "score", "classifier")
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @dataclass
@@ -58,53 +49,61 @@ def _heads(model: nn.Module) -> set[nn.Module]:
     for name, module in model.named_modules():
         if _transformers_name(module) and hasattr(module, "get_output_embeddings"):
             found.add(getattr(module, "get_output_embeddings")())  # noqa: B009
-        if name in _HEADS or module._parameters.get("weight") in embeddings:
+        if name in _HEADS or _torch.own_parameters(module).get("weight") in embeddings:
             found.add(module)
+    return found | {head.get_base_layer() for head in found if hasattr(head, "get_base_layer")}  # under PEFT
+
+
+def _adapters(model: nn.Module) -> set[nn.Module]:
+    """What PEFT has added. In FP8 it would be rounded, and with `fp8_weights` frozen."""
+    found: set[nn.Module] = set()
+    for module in model.modules():
+        for name, child in module.named_children():
+            if name in getattr(type(module), "adapter_layer_names", ()) or (
+                name == "prompt_encoder" and hasattr(module, "peft_config")
+            ):
+                found.update(child.modules())
     return found
 
 
-def _refusal(module: nn.Module, kind: type[Converted] | None) -> str | None:
+def _refusal(module: nn.Module, code: stock.Code | None) -> str | None:
     """Why a module that looks like a linear layer or a norm stays. None if it may go, or is neither."""
     name = type(module).__name__
-    if kind is None:
+    if code is None or code.role not in _KINDS:
         if isinstance(module, nn.Embedding):
             return "it is an embedding"
-        related = isinstance(module, tuple(_TORCH)) or name.endswith(("Norm", "Linear", "Experts"))
-        return f"Octavo does not know what {name} computes" if related and module._parameters else None
-    weight = module._parameters.get("weight")
+        related = isinstance(module, (nn.Linear, nn.LayerNorm, nn.RMSNorm)) or name.endswith(
+            ("Norm", "Linear", "Experts")
+        )
+        return f"Octavo does not know what {name} computes" if related and _torch.own_parameters(module) else None
+    weight = _torch.own_parameters(module).get("weight")
     if weight is None:
         return "it has no weight parameter"
-    if "forward" in vars(module):
+    if "forward" in vars(module) or not code.is_stock():
         return "its forward has been replaced"
-    if type(weight) is not nn.Parameter or weight.dtype not in _FLOATS:
+    if type(weight) is not nn.Parameter or weight.dtype not in stock.FLOATS:
         return f"its weight is a {type(weight).__name__} of {weight.dtype}"
     return None
 
 
 def _fuse(model: nn.Module, recipe: Recipe | None, report: Report) -> None:
-    for prefix, parent in model.named_modules():
-        if _transformers_name(parent) not in [f"{family}Model" for family in FAMILIES]:
+    for name, layer in model.named_modules():
+        code = stock.code_of(type(layer))
+        if code is None or code.role != "layer" or isinstance(layer, FusedLayer):
             continue
-        owner: Any = parent
-        for name, layer in owner.layers.named_modules(prefix=f"{prefix}.layers".lstrip(".")):
-            if _transformers_name(layer) not in [f"{family}DecoderLayer" for family in FAMILIES]:
-                continue
-            if not hasattr(owner.config, "rope_parameters"):
-                report.skipped[name] = "fused blocks need Transformers 5"
-            elif owner.config.hidden_act not in ACTIVATIONS:
-                report.skipped[name] = f"no fused block has the activation {owner.config.hidden_act}"
-            elif "forward" in vars(layer):
-                report.skipped[name] = "its forward has been replaced"
-            else:
-                become(layer, FusedLayer, name, recipe)
-                vars(layer).update(_rotary=owner.rotary_emb, _shapes=Shapes())
+        if sys.modules["transformers"].__version__.startswith("4."):
+            report.skipped[name] = "fused blocks need Transformers 5"
+        elif "forward" in vars(layer):
+            report.skipped[name] = "its forward has been replaced"
+        else:
+            become(layer, FusedLayer, name, recipe)
 
 
 def store_weights(model: nn.Module, make: Callable[[ConvertedLinear], QuantizedTensor | None]) -> list[str]:
     """Replaces weights by what `make` gives as [out, in]. Returns the layers whose weight other modules need."""
     users: dict[int, list[nn.Module]] = defaultdict(list)  # by id, so that each old weight is freed at once
     for module in model.modules():
-        for parameter in module._parameters.values():
+        for parameter in _torch.own_parameters(module).values():
             users[id(parameter)].append(module)
     tied = []
     for name, linear in model.named_modules():
@@ -114,7 +113,7 @@ def store_weights(model: nn.Module, make: Callable[[ConvertedLinear], QuantizedT
         if any(type(module) is not type(linear) for module in sharing):
             tied.append(name)
         elif (matrix := make(linear)) is not None:
-            weight: Tensor = _block_weights.transposed(matrix) if linear._transposed else matrix
+            weight: Tensor = block_weights.transposed(matrix) if linear._transposed else matrix
             stored = nn.Parameter(weight, requires_grad=False)
             for module in sharing:
                 module.weight = stored
@@ -144,11 +143,16 @@ def convert(
     real = not fp8_weights or not any(parameter.is_meta for parameter in model.parameters())
     _checks.require(real, "convert", "fp8_weights", "False for a model on the meta device", fp8_weights)
 
-    report, heads, chosen = Report(), set() if head else _heads(model), []
+    report, heads, adapters, chosen = Report(), set() if head else _heads(model), _adapters(model), []
     for name, module in model.named_modules():
-        kind = _TORCH.get(type(module)) or _TRANSFORMERS.get(_transformers_name(module))
-        if reason := None if isinstance(module, Module) else _refusal(module, kind):
+        if isinstance(module, Module):
+            continue
+        code = stock.code_of(type(module))
+        kind = None if code is None else _KINDS.get(code.role)
+        if reason := _refusal(module, code):
             report.skipped[name] = reason
+        elif kind is not None and module in adapters:
+            report.skipped[name] = "it belongs to an adapter"
         elif kind is not None and module in heads:
             report.skipped[name] = "it is the head; pass head=True to convert it"
         elif kind is not None and filter is not None and not filter(name, module):
@@ -166,7 +170,7 @@ def convert(
         elif isinstance(module, nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0  # or its own fast path would go around its children in evaluation
     if fp8_weights:
-        for name in store_weights(model, lambda linear: _block_weights.quantize(linear._matrix(), power_of_two)):
+        for name in store_weights(model, lambda linear: block_weights.quantize(linear._matrix(), power_of_two)):
             report.skipped[f"{name}.weight"] = "another kind of module shares it, so it is not stored in FP8"
     vars(model)["conversion_report"] = report
     logging.getLogger("octavo").info("%s", report)
@@ -177,7 +181,7 @@ def stored_scales(recipe: Recipe | None, owner: str) -> bool:
     """Whether stored weights need scales that are powers of two, for this recipe to take them as they are."""
     if recipe is None:
         return False
-    options = recipe._settings().options.split()
-    fits = isinstance(recipe, Float8BlockScaling) and {"weight.square=1", "weight.format=e4m3"} <= set(options)
+    weight = recipe._settings().recipe.of_layer("").weight if isinstance(recipe, Float8BlockScaling) else None
+    fits = weight is not None and weight.square and weight.format == "e4m3"
     _checks.require(fits, owner, "the recipe of FP8 weights", "None, or block scaling with square weights", recipe)
-    return "weight.power_of_two=1" in options
+    return weight is not None and weight.power_of_two

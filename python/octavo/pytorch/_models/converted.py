@@ -1,15 +1,21 @@
 """What a model's own layers become. Each stays the same object and an instance of its class, so that its parameters,
 hooks and keys stay too, and tools that look for `nn.Linear` still find it."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from octavo.pytorch import _autocast, _block_weights
-from octavo.pytorch._module import Module, add_norm
-from octavo.pytorch._quantized_tensor import QuantizedTensor
-from octavo.pytorch._request import Request
+from octavo._spec.blocks import Blocks, Linear, Norm
+from octavo._spec.ops import Sequential
+from octavo.pytorch._call.request import LinearLayer, Request
+from octavo.pytorch._call.run import run
+from octavo.pytorch._layers.module import Module
+from octavo.pytorch._layers.norm import describe_norm
+from octavo.pytorch._models import stock
+from octavo.pytorch._quantization import autocast, block_weights
+from octavo.pytorch._quantization.tensor import QuantizedTensor
 from octavo.recipe import Recipe
 
 
@@ -18,6 +24,14 @@ class Converted(Module):
 
     _gemms = 0
     _recipe: Recipe | None
+    _original: ClassVar[stock.Code]  # what the class that it came from runs
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        """For `type(layer)(...)`, which takes the original's arguments."""
+        own = Module(self._gemms)
+        self._scaling = []  # the original's constructor may call `reset_parameters`
+        super(Module, self).__init__(*arguments, **options)
+        vars(self).update(vars(own) | vars(self), _scaling=own._scaling, _recipe=None)
 
     def reset_parameters(self, defer_init: bool = False) -> None:
         original = getattr(super(Module, self), "reset_parameters", None)
@@ -27,32 +41,35 @@ class Converted(Module):
             state.assign(None, (0, 0))
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        kind, original = type(self).__bases__
-        return _new, (kind, original), self.__getstate__()
+        """No name leads to a derived class. A subclass of one is the user's, and is found as usual."""
+        if _CLASSES.get(type(self).__bases__) is type(self):
+            return _new, type(self).__bases__, self.__getstate__()
+        return object.__new__, (type(self),), self.__getstate__()
 
     def _get_name(self) -> str:
         return "Octavo" + type(self).__name__
 
-    def _run(self, request: Request) -> Tensor:
-        """The model's own recipe yields to an enclosing `autocast`, and a recomputation repeats its first pass."""
-        request.name = self.name
-        eager = not torch.compiler.is_compiling()
-        recomputing = eager and torch._C._current_graph_task_id() != -1
-        if self._recipe is None or _autocast.local.scope is not None or recomputing:
-            return request.run(self._visits)[0]
-        with _autocast.autocast(recipe=self._recipe):
-            if eager and self.training and (scope := _autocast.local.scope) is not None:
-                scope.grad_enabled = True  # or a reentrant checkpoint's first pass would count as validation
-            return request.run(self._visits)[0]
+    def _may_stand_in(self, x: object) -> bool:
+        """Whether the original's `forward` would run stock code alone on this input."""
+        return self._original.is_stock() and stock.is_plain(x) and not stock.has_function_modes()
+
+    def _run(self, request: Request, blocks: Blocks, layout: str = "") -> Sequence[Tensor]:
+        """The model's own recipe yields to an enclosing `autocast`."""
+        if self._recipe is None or autocast.local.scope is not None:
+            return Module._run(self, request, blocks, layout)
+        with autocast.autocast(recipe=self._recipe):
+            return Module._run(self, request, blocks, layout)
 
 
-_CLASSES: dict[tuple[type, type], type[Converted]] = {}
+_CLASSES: dict[tuple[type, ...], type[Converted]] = {}
 
 
 def _derive(kind: type[Converted], original: type[nn.Module]) -> type[Converted]:
     # Transformers and FSDP pick layers by the name of their class.
     if (kind, original) not in _CLASSES:
-        _CLASSES[kind, original] = type(original.__name__, (kind, original), {"__module__": kind.__module__})
+        members = {"__module__": kind.__module__, "_original": stock.Code(original)}
+        _CLASSES[kind, original] = type(original.__name__, (kind, original), members)
+        stock.adopt(_CLASSES[kind, original], kind, original)
     return _CLASSES[kind, original]
 
 
@@ -65,6 +82,21 @@ def become(module: nn.Module, kind: type[Converted], name: str, recipe: Recipe |
     module.__class__ = _derive(kind, type(module))
 
 
+def takes(x: Tensor, weight: Any, bias: Any = None) -> bool:
+    """Whether the core computes with these parameters what PyTorch would. It has its own rules for mixed dtypes."""
+    if not stock.is_plain(weight) or not (bias is None or stock.is_plain(bias)):
+        return False
+    alike = weight.dtype == x.dtype and (bias is None or bias.dtype == x.dtype)
+    return alike or torch.is_autocast_enabled(x.device.type)
+
+
+def _over_rows(forward: Callable[[Tensor], Tensor], nested: Tensor) -> Tensor:
+    """For the nested tensors that `nn.TransformerEncoder` makes of a padded batch."""
+    parts = nested.unbind()
+    rows = forward(torch.cat(parts)).split([len(part) for part in parts])
+    return torch.nested.as_nested_tensor(list(rows))
+
+
 class ConvertedLinear(Converted):
     _gemms = 1
     _transposed = False
@@ -73,17 +105,23 @@ class ConvertedLinear(Converted):
 
     def _matrix(self) -> Tensor:
         """The weight as [out, in]."""
-        if not self._transposed:
-            return self.weight
-        return _block_weights.transposed(self.weight) if isinstance(self.weight, QuantizedTensor) else self.weight.T
+        return self._oriented(self.weight)
 
-    def _add_to(self, request: Request, prefix: str) -> None:
-        request.add_linear(prefix, [self._matrix()], [] if self.bias is None else [self.bias], self._scaling[0])
+    def _oriented(self, weight: Tensor) -> Tensor:
+        if not self._transposed:
+            return weight
+        return block_weights.transposed(weight) if isinstance(weight, QuantizedTensor) else weight.T
 
     def forward(self, input: Tensor) -> Tensor:
+        if type(input) is Tensor and input.is_nested and input.dim() == 3:
+            return _over_rows(lambda rows: ConvertedLinear.forward(self, rows), input)
+        weight, bias = self.weight, self.bias  # once, since a parametrization runs at each reading
+        if not (self._may_stand_in(input) and takes(input, weight, bias)):
+            result: Tensor = super().forward(input)
+            return result
         request = Request("linear", "x", input)
-        self._add_to(request, "")
-        return self._run(request)
+        request.add_linear(LinearLayer("", [self._oriented(weight)], self._scaling[0]), [] if bias is None else [bias])
+        return self._run(request, (Linear(),))[0]
 
 
 class ConvertedConv1D(ConvertedLinear):
@@ -95,27 +133,37 @@ class ConvertedConv1D(ConvertedLinear):
 class ConvertedNorm(Converted):
     weight: Tensor
 
-    def _add_to(self, request: Request, prefix: str) -> None:
-        beta = self._parameters.get("bias")
-        add_norm(request, prefix, _Settings(self), self.weight.flatten(), None if beta is None else beta.flatten())
+    def _beta(self) -> Tensor | None:
+        return self.bias if isinstance(self, nn.LayerNorm) else None
+
+    def _describe(self, request: Request, name: str, gamma: Tensor, beta: Tensor | None) -> Norm:
+        eps = getattr(self, "variance_epsilon", getattr(self, "eps", None))
+        kind = "LayerNorm" if isinstance(self, nn.LayerNorm) else "RMSNorm"
+        norm = Norm(name, kind, torch.finfo(torch.float32).eps if eps is None else float(eps))
+        return describe_norm(request, norm, gamma.flatten(), None if beta is None else beta.flatten())
+
+    def _keeps_dtype(self, x: Tensor, gamma: Tensor, beta: Tensor | None) -> bool:
+        """Whether the original's result has the input's dtype. Autocast may widen those of PyTorch's norms."""
+        if gamma.dtype != x.dtype or (beta is not None and beta.dtype != x.dtype):
+            return False
+        widens = isinstance(self, (nn.LayerNorm, nn.RMSNorm)) and torch.is_autocast_enabled(x.device.type)
+        return not widens or x.dtype == torch.float32
 
     def forward(self, input: Tensor) -> Tensor:
-        axes = self.weight.dim()
-        mixed = input.dtype != self.weight.dtype and not torch.is_autocast_enabled(input.device.type)
-        if mixed or input.shape[-axes:] != self.weight.shape:
-            result: Tensor = super().forward(input)  # the original has its own rules for those
+        if type(input) is Tensor and input.is_nested and input.dim() == 3 and self.weight.dim() == 1:
+            return _over_rows(lambda rows: ConvertedNorm.forward(self, rows), input)
+        gamma, beta = self.weight, self._beta()
+        if not (
+            self._may_stand_in(input)
+            and takes(input, gamma, beta)
+            and self._keeps_dtype(input, gamma, beta)
+            and input.shape[-gamma.dim() :] == gamma.shape
+        ):
+            result: Tensor = super().forward(input)
             return result
-        request = Request("norm", "x", input.flatten(-axes))
-        self._add_to(request, "")
-        return request.run()[0].view(input.shape)
-
-
-class _Settings:
-    """A norm's settings under the names that Octavo's own have."""
-
-    zero_centered_gamma = False
-
-    def __init__(self, norm: nn.Module) -> None:
-        self.normalization = "LayerNorm" if isinstance(norm, nn.LayerNorm) else "RMSNorm"
-        eps = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
-        self.eps = torch.finfo(torch.float32).eps if eps is None else eps
+        request = Request("norm", "x", input.flatten(-gamma.dim()))
+        spec = Sequential((self._describe(request, "", gamma, beta),), label="norm")
+        if not torch.is_autocast_enabled(input.device.type):
+            return run(request, spec)[0].view(input.shape)
+        with torch.autocast(input.device.type, enabled=False):  # the result may be a residual stream
+            return run(request, spec)[0].view(input.shape)

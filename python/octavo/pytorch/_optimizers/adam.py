@@ -7,20 +7,17 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from octavo import _checks
-from octavo.pytorch._sharded_matrices import local, shaped_like
-from octavo.pytorch.optimizers._base import FLOATS, MASTER, Group, Optimizer, is_quantized, precise_values, zeros_like
-from octavo.pytorch.optimizers._multi_tensor import Entry, Settings
+from octavo._spec.optimizers import Update
+from octavo.pytorch._optimizers.base import FLOATS, MASTER, Group, Optimizer, zeros_like
+from octavo.pytorch._optimizers.masters import is_quantized, precise_values, write
+from octavo.pytorch._optimizers.multi_tensor import Entry
+from octavo.pytorch._torch import local, shaped_like
 
 _PARTS = {"exp_avg": "first", "exp_avg_sq": "second", MASTER: "master"}
 _SCALE_INV = ".scale_inv"
 _BLOCK = 256
 # As the kernels store state with scales: the format, the exponent of a block's amax, and the least positive value.
 _SCALED = {torch.float16: (torch.float16, 14, 2.0**-24), torch.uint8: (torch.float8_e4m3fn, 7, 2.0**-9)}
-
-
-def adam_settings(group: Group, step: int | Tensor) -> Settings:
-    beta1, beta2 = group["betas"]
-    return {"step": step, "beta1": beta1, "beta2": beta2, **{key: group[key] for key in ("lr", "eps", "weight_decay")}}
 
 
 def _blocks(values: Tensor) -> Tensor:
@@ -91,7 +88,14 @@ class FusedAdam(Optimizer):
 
     def initialize_state(self, param: Tensor, store_param_remainders: bool | None = None) -> None:
         """Gives a parameter the state that it starts with. Its first step does so too."""
+        self._start(param, self._group_of(param), store_param_remainders)
+
+    def _group_of(self, param: Tensor) -> Group:
+        return next((group for group in self.param_groups if any(param is each for each in group["params"])), {})
+
+    def _start(self, param: Tensor, group: Group, store_param_remainders: bool | None = None) -> None:
         self._before_new_state(param)
+        self._missed.assign(param, group.get("step", 0))
         for name in ("exp_avg", "exp_avg_sq"):
             self.state[param][name] = zeros_like(param, self._dtypes[name])
             if self._dtypes[name] in _SCALED:
@@ -112,17 +116,40 @@ class FusedAdam(Optimizer):
 
     @torch.no_grad()
     def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
-        """Takes what `get_unscaled_state` gives, and writes it in place."""
-        codes, scale_inv = self._encode(param, state_name, unscaled_state)
+        """Takes what `get_unscaled_state` gives, and writes it in place. A master is written to its parameter too."""
+        self._store(param, state_name, unscaled_state)
+        # Moments that are set before a parameter's first step come from a run that has had the group's steps.
+        if (
+            state_name != MASTER
+            and self._missed.are_behind([param])
+            and self._missed.own_step(self._group_of(param), param) == 0
+        ):
+            self._missed.assign(param, 0)
+        if state_name == MASTER and unscaled_state.is_floating_point():
+            self._write_param(param)
+
+    def _write_param(self, param: Tensor) -> None:
+        """Otherwise the next step would take the parameter for the later write."""
+        master = self._stored(param, MASTER)
+        if self._dtypes[MASTER] in _SCALED and not is_quantized(param):
+            # The parameter was rounded from a value up to one of the master's last places away.
+            values, slack = local(master), local(master).abs() * 2**-10
+            least, most = ((values + side * slack).to(param.dtype) for side in (-1, 1))
+            master = local(param).where((least <= local(param)) & (local(param) <= most), values)
+        write(param, master)
+        torch.autograd.graph.increment_version(param)
+
+    def _store(self, param: Tensor, name: str, shard: Tensor) -> None:
+        codes, scale_inv = self._encode(param, name, shard)
         if "exp_avg" not in self.state[param]:
-            self.initialize_state(param)
-        old = self.state[param].get(state_name)
+            self._start(param, {})
+        old = self.state[param].get(name)
         if old is not None and old.dtype == codes.dtype:
             local(old).copy_(codes)
         else:
-            self.state[param][state_name] = shaped_like(param, codes)
+            self.state[param][name] = shaped_like(param, codes)
         if scale_inv is not None:
-            self._scale_invs.setdefault((param, state_name), scale_inv).copy_(scale_inv)
+            self._scale_invs.setdefault((param, name), scale_inv).copy_(scale_inv)
 
     def state_dict(self) -> dict[str, Any]:
         """It holds unscaled values, so an optimizer with other dtypes can load it."""
@@ -132,9 +159,30 @@ class FusedAdam(Optimizer):
                 for param, number in zip(own["params"], theirs["params"], strict=True):
                     if number in saved["state"]:
                         saved["state"][number] = {key: self.get_unscaled_state(param, key) for key in self.state[param]}
+                if self._missed.are_behind(own["params"]):
+                    self._save_steps(own, theirs)
 
         with self.register_state_dict_post_hook(unscale, prepend=True):
             return super().state_dict()
+
+    def _save_steps(self, group: Group, saved_group: Group) -> None:
+        """Only if a parameter has missed steps. Otherwise the state is the same as Transformer Engine's.
+
+        They get no key of their own, since torch.distributed.checkpoint needs the same keys in a run and in its files.
+        """
+        whole = int(group.get("step", 0))
+        steps = tuple(self._missed.own_step(group, p) if self.state.get(p) else whole for p in group["params"])
+        if set(steps) != {whole} and group["bias_correction"]:
+            saved_group["bias_correction"] = steps
+
+    def _take_steps(self, group: Group, states: list[dict[str, Any]]) -> dict[int, int]:
+        steps, listed = super()._take_steps(group, states), group["bias_correction"]
+        if not isinstance(listed, (tuple, list)):
+            return steps
+        group["bias_correction"] = True
+        fits = bool(steps) or len(listed) == len(states)
+        _checks.require(fits, self, "the saved steps of a group", f"one for each of {len(states)} parameters", listed)
+        return steps or dict(enumerate(listed))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         old = self._scale_invs
@@ -200,9 +248,7 @@ class FusedAdam(Optimizer):
 
     def _entry(self, param: Tensor) -> Entry:
         state, quantized = self.state[param], is_quantized(param)
-        if "exp_avg" not in state:
-            self.initialize_state(param)
-        elif (self.master_weights or quantized) and MASTER not in state:  # it was loaded without one
+        if (self.master_weights or quantized) and MASTER not in state:  # it was loaded without one
             self._add_master(param, self.store_param_remainders)
         entry = {"gradient": self._gradient(param)}
         if not quantized:
@@ -217,8 +263,10 @@ class FusedAdam(Optimizer):
         return entry
 
     def _step_group(self, group: Group, params: list[Tensor]) -> None:
-        if not params:
-            return
-        entries = [self._entry(param) for param in params]
-        options = f"rule=adam late_decay={bool(self.adam_w_mode):d} bias_correction={bool(group['bias_correction']):d}"
-        self._update(options, adam_settings(group, self._count_step(group, self.capturable)), entries)
+        for param in params:
+            if "exp_avg" not in self.state[param]:
+                self._start(param, group)
+        spec = Update(
+            "adam", follow_param=True, late_decay=bool(self.adam_w_mode), bias_correction=bool(group["bias_correction"])
+        )
+        self._adam_step(spec, group, {param: self._entry(param) for param in params}, self.capturable)

@@ -1,5 +1,6 @@
 """What the optimizers share: the loop over groups, masters for quantized parameters, loss scaling and loading."""
 
+import collections
 import inspect
 import math
 from collections.abc import Callable, Sequence
@@ -10,9 +11,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from octavo import _checks
-from octavo.pytorch._quantized_tensor import QuantizedTensor
-from octavo.pytorch._sharded_matrices import is_dtensor, local, shaped_like
-from octavo.pytorch.optimizers._multi_tensor import Entry, Settings, update
+from octavo._spec.optimizers import Update
+from octavo.pytorch import _torch
+from octavo.pytorch._optimizers.masters import Writes, followed, is_quantized, precise_values, quantized_shard, write
+from octavo.pytorch._optimizers.multi_tensor import Entry, PlanBudget, Settings, update
+from octavo.pytorch._optimizers.steps import MissedSteps, is_capturing
+from octavo.pytorch._torch import is_dtensor, local, shaped_like
 
 Group = dict[str, Any]
 
@@ -20,28 +24,11 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 MASTER = "master_param"
 # A group of a later format must name it. One of this format does not, so that it stays the same as PyTorch's.
 _FORMAT_VERSION = 1
-
-
-def is_quantized(param: Tensor) -> bool:
-    return type(param) is not torch.nn.Parameter and isinstance(local(param), QuantizedTensor)
+_PARTIAL_STEPS = 4  # how many subsets of a group's parameters get plans of their own
 
 
 def zeros_like(param: Tensor, dtype: torch.dtype) -> Tensor:
     return shaped_like(param, torch.zeros(local(param).shape, dtype=dtype, device=param.device))
-
-
-def precise_values(param: Tensor) -> Tensor:
-    """A copy of this rank's shard in FP32, from before it was quantized if that was kept."""
-    shard = local(param)
-    if not isinstance(shard, QuantizedTensor):
-        return shard.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    kept = getattr(param, "get_high_precision_init_val", lambda: None)()
-    if kept is not None and kept.shape == shard.shape:
-        values: Tensor = kept.to(param.device, torch.float32, copy=True)
-        # They are stale if other weights have been loaded since.
-        if torch.equal(shard.quantizer(kept.to(param.device)).dequantize(), shard.dequantize()):
-            return values
-    return shard.dequantize(dtype=torch.float32).detach()
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -50,10 +37,13 @@ class Optimizer(torch.optim.Optimizer):
     # GradScaler then sets `grad_scale` and `found_inf` for the kernels, and does not wait for the device.
     _step_supports_amp_scaling = True
     _sets_grad_none = True
+    _one_plan = True  # for the group that is taking its step
     master_weights = False
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
+        self._missed = MissedSteps()
         self._own_attributes = tuple(vars(self))
+        self._forget_history()
         super().__init__(params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -61,6 +51,17 @@ class Optimizer(torch.optim.Optimizer):
         return super().__getstate__() | {
             name: getattr(self, name) for name in (*self._own_attributes, "_own_attributes")
         }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Loading a state dict comes here too."""
+        super().__setstate__(state)
+        vars(self).setdefault("_missed", MissedSteps())
+        self._forget_history()
+
+    def _forget_history(self) -> None:
+        """What only saves time, and so is neither copied nor saved."""
+        self._writes = Writes()
+        self._plans: dict[int, PlanBudget] = collections.defaultdict(lambda: PlanBudget(_PARTIAL_STEPS))
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
@@ -87,18 +88,37 @@ class Optimizer(torch.optim.Optimizer):
     # GradScaler takes a deprecated path if it sees that argument.
     step.__signature__ = inspect.signature(lambda self, closure=None: None)  # type: ignore[attr-defined]
 
-    @torch._compile._disable_dynamo
+    @_torch.disable_dynamo
     @torch.no_grad()
     def _step_all(self) -> None:
         # Everything is checked before anything changes.
         work = [(group, [p for p in group["params"] if self._is_ready(p)]) for group in self.param_groups]
-        for group, params in work:
+        self._check_step(work)
+        for number, (group, params) in enumerate(work):
+            is_whole = len(params) in (0, len(group["params"]))
+            self._one_plan = is_whole or self._plans[number].admits(tuple(map(id, params)))
+            quantized = [param for param in params if is_quantized(param)]
+            for param in quantized:
+                self._follow_writes(param)
             self._step_group(group, params)
-            for param in params:
-                if is_quantized(param):
-                    self._requantize(param)
+            for param in quantized:
+                self._requantize(param)
+                self._writes.settle(param)
+            self._unscale_gradients(params)
             # Cached FP8 weights and autograd both go by the version.
             torch.autograd.graph.increment_version(params + [local(p) for p in params if is_dtensor(p)])
+
+    def _check_step(self, work: list[tuple[Group, list[Tensor]]]) -> None:
+        """A subclass's last chance to refuse a step of these parameters."""
+
+    def _unscale_gradients(self, params: list[Tensor]) -> None:
+        """As GradScaler leaves them where it unscales. After the step, which thus loses nothing to FP16's range."""
+        if (scale := getattr(self, "grad_scale", None)) is None or not params:
+            return
+        gradients = [gradient for gradient in map(self._grad, params) if gradient is not None]
+        entries = [{"gradient": shard, "param": shard} for shard in map(local, gradients)]
+        update(Update("scale"), {"gain": local(scale).reciprocal()}, entries, self._one_plan)
+        torch.autograd.graph.increment_version(gradients)
 
     def _is_ready(self, param: Tensor) -> bool:
         gradient = self._grad(param)
@@ -149,46 +169,64 @@ class Optimizer(torch.optim.Optimizer):
         master: Tensor = self.state[param][MASTER]
         return master
 
+    def _follow_writes(self, param: Tensor) -> None:
+        if MASTER in self.state[param] and self._writes.may_have_changed(param):
+            self._store(param, MASTER, followed(local(self._stored(param, MASTER)), param))
+
     def _requantize(self, param: Tensor) -> None:
         master = self._stored(param, MASTER)
         if (found_inf := getattr(self, "found_inf", None)) is None:
-            param.copy_(master)
+            write(param, master)
             return
         # A skipped step must leave even the codes that were not made from this master.
-        shard = local(param)
-        assert isinstance(shard, QuantizedTensor)
+        shard = quantized_shard(param)
         before = {name: part.clone() for name, part in shard._parts().items()}
-        param.copy_(master)
+        write(param, master)
         skipped = local(found_inf).to(param.device).reshape(()) != 0
         for name, part in shard._parts().items():
             codes = part.view(torch.uint8) if part.itemsize == 1 else part
             torch.where(skipped, before[name].view(codes.dtype), codes, out=codes)
 
-    def _update(self, options: str, settings: Settings, entries: Sequence[Entry], unscales: bool = True) -> None:
+    def _update(self, spec: Update, settings: Settings, entries: Sequence[Entry], unscales: bool = True) -> None:
         scaling = {"found_inf": getattr(self, "found_inf", None)}
         if unscales:
             scaling["grad_scale"] = getattr(self, "grad_scale", None)
-        update(options, {**settings, **scaling}, entries)
+        update(spec, {**settings, **scaling}, entries, self._one_plan)
 
-    def _count_step(self, group: Group, on_device: bool) -> int | Tensor:
-        """Adam's step number, from 1. On the device it can be captured, and skipped without waiting."""
-        step, device = group.get("step", 0), group["params"][0].device
-        if not on_device:
-            if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                raise RuntimeError(f"{type(self).__name__}: capturing a step needs capturable=True")
-            group["step"] = int(step) + 1
-            return int(step) + 1
-        counter = group["step"] = torch.as_tensor(step).to(device, torch.int32)
-        found_inf = getattr(self, "found_inf", None)
-        return counter.add_(1 if found_inf is None else local(found_inf).to(device).reshape(()) == 0)
+    def _adam_step(self, spec: Update, group: Group, entries: dict[Tensor, Entry], on_device: bool) -> None:
+        """Every group counts every step that is not skipped, whichever of its parameters have gradients."""
+        params = list(entries)
+        # An empty group counts where the others do.
+        device = next((each["params"][0].device for each in (group, *self.param_groups) if each["params"]), None)
+        capturing = device is not None and is_capturing(device)
+        taken: int | Tensor = 1
+        if on_device:
+            counter = torch.as_tensor(group.get("step", 0)).to(device, torch.int32)
+            if (found_inf := getattr(self, "found_inf", None)) is not None:
+                taken = (local(found_inf).to(device).reshape(()) == 0).int()
+            group["step"] = counter.add_(taken)
+        elif capturing:
+            raise RuntimeError(f"{type(self).__name__}: capturing a step needs capturable=True")
+        else:
+            group["step"] = int(group.get("step", 0)) + 1
+        if len(params) < len(group["params"]):
+            self._missed.add([p for p in group["params"] if p not in entries and self.state.get(p)], taken)
+        # A graph reads the counts in any case, since other steps may come between its replays.
+        if capturing or self._missed.are_behind(params):
+            for param, entry in entries.items():
+                entry["missed"] = self._missed.of(param)
+        beta1, beta2 = group["betas"]
+        settings = {key: group[key] for key in ("step", "lr", "eps", "weight_decay")}
+        self._update(spec, settings | {"beta1": beta1, "beta2": beta2}, list(entries.values()))
 
     def _before_new_state(self, param: Tensor) -> None:
-        if param.is_cuda and torch.cuda.is_current_stream_capturing():
+        if is_capturing(param.device):
             raise RuntimeError(f"{type(self).__name__}: take a step before capturing one, or replays clear the state")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike PyTorch's, this rounds no state to its parameter's dtype, and keeps the settings not saved."""
         loaded: dict[Tensor, dict[str, Any]] = {}
+        missed = MissedSteps()
 
         def convert(_: object, saved: dict[str, Any]) -> dict[str, Any]:
             for group in saved["param_groups"]:
@@ -204,9 +242,13 @@ class Optimizer(torch.optim.Optimizer):
             for own, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
                 group = {**{key: value for key, value in own.items() if key != "step"}, **theirs}
                 states = [dict(saved["state"].get(number, {})) for number in theirs["params"]]
-                steps = {int(state.pop("step")) for state in states if "step" in state}  # torch.optim.AdamW's
-                _checks.require(len(steps) <= 1, self, "the saved steps of a group", "all the same", steps)
-                groups.append(group | {"step": steps.pop()} if steps else group)
+                steps = self._take_steps(group, states)
+                if steps and int(group.get("step", 0)) < max(steps.values()):
+                    group["step"] = max(steps.values())
+                for place, param in enumerate(own["params"]):
+                    if "exp_avg" in states[place]:
+                        missed.assign(param, int(group["step"]) - steps[place] if place in steps else 0)
+                groups.append(group)
                 self._check_group(groups[-1] | {"params": own["params"]})
                 for param, state in zip(own["params"], states, strict=True):
                     if MASTER in state and not self._has_master(param):
@@ -221,9 +263,14 @@ class Optimizer(torch.optim.Optimizer):
 
         def install(_: object) -> None:
             self.state.update(loaded)
+            self._missed = missed
 
         with self.register_load_state_dict_pre_hook(convert), self.register_load_state_dict_post_hook(install, True):
             super().load_state_dict(state_dict)
+
+    def _take_steps(self, group: Group, states: list[dict[str, Any]]) -> dict[int, int]:
+        """Takes parameters' own steps, which `torch.optim.AdamW` also saves, out of a group's saved state."""
+        return {place: int(state.pop("step")) for place, state in enumerate(states) if "step" in state}
 
     def _state_names(self, group: Group) -> set[str]:
         return {"momentum_buffer"}
@@ -243,6 +290,9 @@ class Optimizer(torch.optim.Optimizer):
     def _stored(self, param: Tensor, name: str) -> Tensor:
         value: Tensor = self.state[param][name]
         return value
+
+    def _store(self, param: Tensor, name: str, shard: Tensor) -> None:
+        local(self.state[param][name]).copy_(shard)
 
     def _check_numbers(self, group: Group, *names: str, below: float = math.inf) -> None:
         for name in names:

@@ -1,21 +1,24 @@
 """Runs the op `update` on lists of tensors, and offers Transformer Engine's `multi_tensor_*` functions."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from octavo import _checks
-from octavo.pytorch import _native
-from octavo.pytorch._quantized_tensor import QuantizedTensor
-from octavo.pytorch._sharded_matrices import is_dtensor
+from octavo._spec.optimizers import L2Norm, Update
+from octavo.pytorch._bridge import native
+from octavo.pytorch._quantization.tensor import QuantizedTensor
+from octavo.pytorch._torch import is_dtensor
 
 Entry = dict[str, Tensor]  # plain tensors by the op's names, such as "gradient" or "first.scale_inv"
 Settings = Mapping[str, float | Tensor | None]
 
 _Result = TypeVar("_Result")
+_LARGEST_BATCH = 32
+_SCALE, _L2_NORM = Update("scale"), L2Norm()
 
 
 def _scalar(name: str, value: float | Tensor, device: torch.device) -> Tensor:
@@ -35,21 +38,63 @@ def _numbered(names: tuple[str, ...], number: int) -> list[str]:
     return [name.replace(".", f".{number}.") if "." in name else f"{name}.{number}" for name in names]
 
 
-def update(options: str, settings: Settings, entries: Iterable[Entry]) -> None:
+class PlanBudget:
+    """Which lists of tensors get a plan for the whole list, as is fastest.
+
+    Such a plan is large, and the lists can differ in every step, as with idle experts. So only the first few do.
+    """
+
+    def __init__(self, lists: int) -> None:
+        self._lists = lists
+        self._admitted: set[int] = set()
+
+    def admits(self, key: Hashable) -> bool:
+        digest = hash(key)
+        if len(self._admitted) < self._lists:
+            self._admitted.add(digest)
+        return digest in self._admitted
+
+
+_function_plans = PlanBudget(32)  # of the `multi_tensor_*` functions
+
+
+def _alike(entries: Sequence[Entry]) -> Iterator[list[int]]:
+    """The entries' numbers in batches of one layout and a power of two in size, which need few plans in all."""
+    by_layout: dict[Hashable, list[int]] = {}
+    for number, entry in enumerate(entries):
+        shape = next(iter(entry.values())).shape
+        by_layout.setdefault((shape, *entry, *[tensor.dtype for tensor in entry.values()]), []).append(number)
+    for numbers in by_layout.values():
+        while numbers:
+            size = min(1 << (len(numbers).bit_length() - 1), _LARGEST_BATCH)
+            yield numbers[:size]
+            del numbers[:size]
+
+
+def update(spec: Update, settings: Settings, entries: Iterable[Entry], one_plan: bool) -> None:
     by_device: dict[torch.device, list[Entry]] = {}
     for entry in entries:
         by_device.setdefault(entry["gradient"].device, []).append(entry)
     for device, found in by_device.items():
-        inputs: dict[str, Tensor] = {}
-        for number, entry in enumerate(found):
-            inputs.update(zip(_numbered(tuple(entry), number), entry.values(), strict=True))
-        strided = {name: tensor for name, tensor in inputs.items() if not tensor.is_contiguous()}
-        inputs |= {name: tensor.contiguous() for name, tensor in strided.items()}
-        inputs |= {name: _scalar(name, value, device) for name, value in settings.items() if value is not None}
-        _native.run("update", options, inputs)
-        for name, tensor in strided.items():
-            if not name.startswith("gradient"):
-                tensor.copy_(inputs[name])
+        scalars = {name: _scalar(name, value, device) for name, value in settings.items() if value is not None}
+        for batch in [found] if one_plan else ([found[number] for number in numbers] for numbers in _alike(found)):
+            _update_batch(spec, scalars, batch)
+
+
+def _update_batch(spec: Update, scalars: dict[str, Tensor], batch: list[Entry]) -> None:
+    inputs: dict[str, Tensor] = {}
+    for number, entry in enumerate(batch):
+        inputs.update(zip(_numbered(tuple(entry), number), entry.values(), strict=True))
+    strided = {name: tensor for name, tensor in inputs.items() if not tensor.is_contiguous()}
+    inputs |= {name: tensor.contiguous() for name, tensor in strided.items()}
+    native.run_spec(spec, inputs | scalars)
+    for name, tensor in strided.items():
+        if not name.startswith("gradient"):
+            tensor.copy_(inputs[name])
+
+
+def _l2_norm(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return native.run_spec(_L2_NORM, {f"x.{number}": x for number, x in enumerate(tensors)})
 
 
 def _read_lists(owner: str, flag: Tensor, lists: Sequence[Sequence[Tensor]], count: int) -> None:
@@ -72,7 +117,8 @@ def multi_tensor_scale(
     """Writes the first list times `scale` to the second, and sets the flag to 1 if an input is not finite."""
     _read_lists("multi_tensor_scale", noop_flag, tensor_lists, 2)
     entries = [{"gradient": source, "param": target} for source, target in zip(*tensor_lists, strict=True)]
-    update("rule=scale", {"gain": scale, "overflow": noop_flag}, entries)
+    one_plan = _function_plans.admits(tuple(tensor.shape for tensor in tensor_lists[0]))
+    update(_SCALE, {"gain": scale, "overflow": noop_flag}, entries, one_plan)
     torch.autograd.graph.increment_version(tensor_lists[1])
 
 
@@ -86,7 +132,14 @@ def multi_tensor_l2norm(
     """The norm of all of one list, and of each tensor if asked. Sets the flag to 1 if the first is not finite."""
     _read_lists("multi_tensor_l2norm", noop_flag, tensor_lists, 1)
     tensors = tensor_lists[0] or [torch.empty(0, device=noop_flag.device)]
-    norm, norms = _native.run("l2_norm", "", {f"x.{number}": x for number, x in enumerate(tensors)})
+    if _function_plans.admits(tuple(tensor.shape for tensor in tensors)):
+        norm, norms = _l2_norm(tensors)
+    else:
+        each: dict[int, Tensor] = {}
+        for numbers in _alike([{"x": x} for x in tensors]):
+            each.update(zip(numbers, _l2_norm(tensors[number] for number in numbers)[1].unbind(), strict=True))
+        norms = torch.stack([each[number] for number in range(len(tensors))])
+        norm = _l2_norm([norms])[1]
     noop_flag.masked_fill_(~norm[0].isfinite(), 1)
     return norm, norms[: len(tensor_lists[0]) if per_tensor else 0]
 

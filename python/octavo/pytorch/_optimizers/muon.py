@@ -11,11 +11,23 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from octavo import _checks, _newton_schulz
-from octavo.pytorch import _sharded_matrices as _sharded
-from octavo.pytorch._sharded_matrices import Split, is_dtensor, local
-from octavo.pytorch.optimizers._adam import adam_settings
-from octavo.pytorch.optimizers._base import Group, Optimizer, zeros_like
+from octavo import _checks
+from octavo._spec.newton_schulz import Coefficients, iteration
+from octavo._spec.optimizers import Orthogonalize, Update
+from octavo.pytorch._optimizers import sharded_matrices
+from octavo.pytorch._optimizers.base import Group, Optimizer, zeros_like
+from octavo.pytorch._optimizers.matrices import (
+    TensorCut,
+    TensorGroup,
+    as_matrix,
+    flattened_by_owners,
+    is_flattened_by_shape,
+    is_own_expert,
+    tensor_cuts,
+)
+from octavo.pytorch._optimizers.sharded_matrices import Split
+from octavo.pytorch._optimizers.steps import is_capturing
+from octavo.pytorch._torch import is_dtensor, local, shaped_like
 
 # A batch of this many elements needs up to 5 GiB of scratch memory, and wastes little of its last wave of tiles.
 _BATCH_ELEMENTS = 2**29
@@ -36,6 +48,15 @@ class _Kind(NamedTuple):
     is_shared_out: bool
 
 
+class _Layout(NamedTuple):
+    """How this rank's elements of a parameter make matrices."""
+
+    flattened: bool
+    split: Split | None
+    row_ranges: list[list[tuple[int, int]]] | None  # those of the whole that each rank has, if the split is of rows
+    is_shared_out: bool
+
+
 class _Matrices(NamedTuple):
     """Matrices of one parameter. This rank's elements of them are those of the pieces, one after the other."""
 
@@ -43,13 +64,15 @@ class _Matrices(NamedTuple):
     pieces: list[_Operands]
 
 
-def _row_ranges(splits: Sequence[int], part: int, begin: int, end: int) -> Iterator[tuple[int, int]]:
-    """Which rows of a shard, from `begin` to `end` of the whole, belong to one part of a repeating pattern."""
-    period = sum(splits)
-    for start in range(begin // period * period + sum(splits[:part]), end, period):
-        first, last = max(start, begin), min(start + splits[part], end)
-        if first < last:
-            yield first - begin, last - begin
+def _row_ranges(splits: Sequence[int], part: int, held: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """Which rows of a shard, which holds these ranges of the whole, belong to one part of a repeating pattern."""
+    period, offset = sum(splits), 0
+    for begin, end in held:
+        for start in range(begin // period * period + sum(splits[:part]), end, period):
+            first, last = max(start, begin), min(start + splits[part], end)
+            if first < last:
+                yield offset + first - begin, offset + last - begin
+        offset += end - begin
 
 
 def _batches(all_matrices: list[_Matrices], most: int) -> Iterator[list[_Matrices]]:
@@ -68,10 +91,13 @@ def _batches(all_matrices: list[_Matrices], most: int) -> Iterator[list[_Matrice
 class Muon(Optimizer):
     """`torch.optim.Muon`, with more kinds of parameter. docs/optimizers.md describes the arguments.
 
-    A parameter with more than two axes is a stack of matrices. A group may have the keys `splits`, the row counts of
-    the matrices that are fused in each of its parameters, or `algorithm="adamw"`. With a process `group` whose ranks
-    have the same gradients, as under DDP, each rank orthogonalizes a share of the matrices.
+    A group may have the keys `flatten`, which tells a convolution's weight from a stack of matrices, `splits`, the row
+    counts of the matrices that are fused in each of its parameters, or `algorithm="adamw"`. With a process `group`
+    whose ranks have the same gradients, as under DDP, each rank orthogonalizes a share of the matrices. `tp_group` is
+    for shards that are only marked as such, as Megatron-Core's are.
     """
+
+    _tp_group: TensorGroup = None
 
     def __init__(
         self,
@@ -80,19 +106,41 @@ class Muon(Optimizer):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] | _newton_schulz.Coefficients = (3.4445, -4.7750, 2.0315),
+        ns_coefficients: tuple[float, float, float] | Coefficients = (3.4445, -4.7750, 2.0315),
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
         *,
         group: "dist.ProcessGroup | None" = None,
+        tp_group: TensorGroup = None,
         accurate: bool = False,
     ) -> None:
         self._group = group
+        self._tp_group = tp_group
         self._accurate = accurate
+        self._flattened: dict[Tensor, bool] = {}
         defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
         iteration = {"ns_coefficients": ns_coefficients, "eps": eps, "ns_steps": ns_steps}
         super().__init__(params, defaults | iteration | {"adjust_lr_fn": adjust_lr_fn})
+
+    def _forget_history(self) -> None:
+        super()._forget_history()
+        self._cuts: dict[Tensor, TensorCut | None] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        vars(self).setdefault("_flattened", {})
+
+    def _is_flattened(self, param: Tensor, group: Group) -> bool:
+        """Whether a parameter is one matrix, [out, all the rest], and no stack."""
+        if param.ndim == 2 or group.get("flatten") is not None:
+            return param.ndim > 2 and bool(group["flatten"])
+        if param not in self._flattened:
+            told = flattened_by_owners()
+            for each in group["params"]:
+                if each.ndim > 2:
+                    self._flattened[each] = told[each] if each in told else is_flattened_by_shape(each)
+        return self._flattened[param]
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict) and param_group.get("algorithm") == "adamw":
@@ -100,11 +148,11 @@ class Muon(Optimizer):
             param_group.setdefault("eps", 1e-8)
         super().add_param_group(param_group)
 
-    def _options(self, group: Group) -> str:
+    def _iteration(self, group: Group) -> Orthogonalize:
         steps, coefficients = _checks.size(self, "ns_steps", group["ns_steps"]), group["ns_coefficients"]
         if isinstance(coefficients, Sequence) and coefficients and isinstance(coefficients[0], numbers.Real):
             coefficients = [coefficients] * steps
-        return _newton_schulz.options(self, steps, coefficients, accurate=self._accurate, eps=group["eps"])
+        return iteration(self, steps, coefficients, accurate=self._accurate, eps=group["eps"])
 
     def _check_group(self, group: Group) -> None:
         self._check_numbers(group, "eps")
@@ -114,7 +162,7 @@ class Muon(Optimizer):
             _checks.require(splits is None, self, "splits", "absent from a group for AdamW", splits)
             return
         self._check_numbers(group, "momentum")
-        self._options(group)
+        self._iteration(group)
         if group["adjust_lr_fn"] is not None:
             _checks.one_of(self, "adjust_lr_fn", group["adjust_lr_fn"], ("original", "match_rms_adamw"))
         _checks.require(
@@ -124,20 +172,49 @@ class Muon(Optimizer):
             "a sequence of row counts",
             splits,
         )
-        period = 1 if splits is None else sum(_checks.size(self, "each of splits", size) for size in splits)
+        for size in splits or ():
+            _checks.size(self, "each of splits", size)
+        _checks.require(group.get("flatten") in (None, True, False), self, "flatten", "a bool", group.get("flatten"))
         for param in group["params"]:
             expected = 'a matrix or a stack of them, outside groups with algorithm="adamw"'
             _checks.require(param.ndim >= 2, self, "each parameter", expected, param.shape)
-            rows = param.shape[-2]
-            _checks.require(rows % period == 0, self, "the sum of splits", f"a divisor of the {rows} rows", splits)
+            flattened = self._is_flattened(param, group)
+            # The rows of a shard are known at the first step, since a layer's tp_group may be set later.
+            if not dist.is_initialized():
+                self._check_splits(group, param.shape[0 if flattened else -2])
+
+    def _check_splits(self, group: Group, rows: int) -> None:
+        splits = group.get("splits") or [1]
+        _checks.require(rows % sum(splits) == 0, self, "the sum of splits", f"a divisor of the {rows} rows", splits)
+
+    def _check_step(self, work: list[tuple[Group, list[Tensor]]]) -> None:
+        pairs = [(group, param) for group, params in work if group.get("algorithm") != "adamw" for param in params]
+        if unknown := [param for _, param in pairs if param not in self._cuts]:
+            self._cuts |= tensor_cuts(unknown, self._tp_group)
+        for group, param in pairs:
+            axis, cut = 0 if self._is_flattened(param, group) else param.ndim - 2, self._cuts[param]
+            if group.get("splits"):
+                ranks = dist.get_world_size(cut.group) if cut and cut.axis == axis else 1
+                self._check_splits(group, param.shape[axis] * ranks)
 
     def _state_names(self, group: Group) -> set[str]:
         return {"exp_avg", "exp_avg_sq"} if group.get("algorithm") == "adamw" else {"momentum_buffer"}
 
+    def state_dict(self) -> dict[str, Any]:
+        """Each `step` is a tensor of its own, since `torch.distributed.checkpoint` loads into them."""
+
+        def part_steps(_: object, saved: dict[str, Any]) -> None:
+            for number, state in saved["state"].items():
+                if "step" in state:
+                    saved["state"][number] = state | {"step": state["step"].clone()}
+
+        with self.register_state_dict_post_hook(part_steps, prepend=True):
+            return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         for group in self.param_groups:
-            if "step" in group:
+            if "step" in group and group["params"]:
                 group["step"] = torch.tensor(int(group["step"]), dtype=torch.int32, device=group["params"][0].device)
                 self._show_step(group)
 
@@ -145,7 +222,10 @@ class Muon(Optimizer):
         """Also where `torch.optim.AdamW` has it, since some programs save an optimizer's `state` alone."""
         for param in group["params"]:
             if self.state.get(param):
-                self.state[param]["step"] = group["step"]
+                step = group["step"]
+                if is_capturing(param.device) or self._missed.are_behind([param]):
+                    step = step.to(param.device) - self._missed.of(param)[0]
+                self.state[param]["step"] = step
 
     def _state(self, param: Tensor, name: str) -> Tensor:
         if name not in self.state[param]:
@@ -154,51 +234,73 @@ class Muon(Optimizer):
         state: Tensor = self.state[param][name]
         return state
 
-    def _step_group(self, group: Group, params: list[Tensor]) -> None:
-        if not params:
-            return
-        if group.get("algorithm") == "adamw":
-            moments = {"first": "exp_avg", "second": "exp_avg_sq"}
-            entries = [
-                self._entry(param) | {part: local(self._state(param, name)) for part, name in moments.items()}
-                for param in params
-            ]
-            self._update("rule=adam", adam_settings(group, self._count_step(group, on_device=True)), entries)
-            self._show_step(group)
-            return
+    def _step_adamw(self, group: Group, params: list[Tensor]) -> None:
+        moments, entries = {"first": "exp_avg", "second": "exp_avg_sq"}, {}
+        for param in params:
+            is_new = "exp_avg" not in self.state[param]
+            entries[param] = self._entry(param) | {
+                part: local(self._state(param, name)) for part, name in moments.items()
+            }
+            if is_new:
+                self._missed.assign(param, group.get("step", 0))
+        self._adam_step(Update("adam"), group, entries, on_device=True)
+        self._show_step(group)
 
+    def _layout(self, group: Group, param: Tensor) -> tuple[_Layout, Any]:
+        """With it come the placements that a DTensor must have for the step."""
+        flattened, cut = self._is_flattened(param, group), self._cuts[param]
+        is_shared_out = self._group is not None and not (is_dtensor(param) or cut or is_own_expert(param))
+        row_axis = 0 if flattened else param.ndim - 2
+        if cut and cut.axis < row_axis:  # each rank has whole matrices of a stack
+            cut = None
+        placements, split = sharded_matrices.simplify(param, flattened, not cut) if is_dtensor(param) else (None, None)
+        row_ranges = None
+        if cut:
+            ranks = dist.get_world_size(cut.group)
+            if cut.axis == row_axis:
+                split = Split(cut.group, -2, (param.shape[row_axis],) * ranks)
+                row_ranges = [cut.ranges(rank) for rank in range(ranks)]
+            else:  # the order of the columns does not matter
+                split = Split(cut.group, -1, (math.prod(param.shape[row_axis + 1 :]),) * ranks)
+        elif split and split.dim == -2:
+            row_ranges = [[bounds] for bounds in itertools.pairwise([0, *itertools.accumulate(split.sizes)])]
+        return _Layout(flattened, split, row_ranges, is_shared_out), placements
+
+    def _step_group(self, group: Group, params: list[Tensor]) -> None:
+        if group.get("algorithm") == "adamw":
+            self._step_adamw(group, params)
+            return
         kinds: dict[_Kind, list[_Matrices]] = {}
         copies = []
         for param in params:
             tensors = [self._gradient(param), self._state(param, "momentum_buffer"), self._weights(param)]
-            placements, split = _sharded.simplify(param) if is_dtensor(param) else (None, None)
+            layout, placements = self._layout(group, param)
             if is_dtensor(param) and placements != param.placements:
-                self._step_redistributed(
-                    group, [_sharded.shaped_like(param, tensors[0]), *tensors[1:]], placements, split
-                )
+                self._step_redistributed(group, [shaped_like(param, tensors[0]), *tensors[1:]], placements, layout)
                 continue
             shards = [local(tensor) for tensor in tensors]
             operands = _Operands(*(shard.contiguous() for shard in shards))
             copies += [pair for pair in zip(shards[1:], operands[1:], strict=True) if pair[0] is not pair[1]]
-            self._sort(kinds, group, operands, split, self._group is not None and not is_dtensor(param))
+            self._sort(kinds, group, operands, layout)
         self._step_kinds(group, kinds)
         for shard, dense in copies:
             shard.copy_(dense)
 
-    def _step_redistributed(self, group: Group, tensors: list[Any], placements: Any, split: Split | None) -> None:
-        """For matrices that are cut along several axes of a mesh. All cuts but one are undone for the step."""
+    def _step_redistributed(self, group: Group, tensors: list[Any], placements: Any, layout: _Layout) -> None:
+        """For matrices that are cut in several ways. All cuts but one are undone for the step."""
         simple = [tensor.redistribute(placements=placements).contiguous().clone() for tensor in tensors]
         kinds: dict[_Kind, list[_Matrices]] = {}
-        self._sort(kinds, group, _Operands(*map(local, simple)), split, False)
+        self._sort(kinds, group, _Operands(*map(local, simple)), layout)
         self._step_kinds(group, kinds)
         for tensor, changed in zip(tensors[1:], simple[1:], strict=True):
             local(tensor).copy_(local(changed.redistribute(placements=tensor.placements)))
 
     @staticmethod
-    def _sort(
-        kinds: dict[_Kind, list[_Matrices]], group: Group, operands: _Operands, split: Split | None, is_shared_out: bool
-    ) -> None:
+    def _sort(kinds: dict[_Kind, list[_Matrices]], group: Group, operands: _Operands, layout: _Layout) -> None:
         """Adds a parameter's matrices to their kinds."""
+        flattened, split, row_ranges, is_shared_out = layout
+        if flattened:
+            operands = _Operands(*map(as_matrix, operands))
         *stack, rows, columns = operands.gradient.shape
         number, device, splits = math.prod(stack), operands.gradient.device, group.get("splits")
         whole = [rows, columns]
@@ -210,13 +312,11 @@ class Muon(Optimizer):
             kind = _Kind((whole[0], whole[1]), split, device, is_shared_out)
             kinds.setdefault(kind, []).append(_Matrices(number, [operands]))
             return
-        cuts_rows = split is not None and split.dim == -2
-        bounds = list(itertools.pairwise([0, *itertools.accumulate(split.sizes if split and cuts_rows else [rows])]))
         as_rows = [tensor.view(number * rows, columns) for tensor in operands]
         for part, size in enumerate(splits):
-            ranges = [list(_row_ranges(splits, part, *bound)) for bound in bounds]
+            ranges = [list(_row_ranges(splits, part, held)) for held in row_ranges or [[(0, rows)]]]
             own, part_split = ranges[0], split
-            if split is not None and cuts_rows:
+            if split is not None and row_ranges is not None:
                 sizes = tuple(sum(last - first for first, last in theirs) for theirs in ranges)
                 own, part_split = ranges[split.rank], split._replace(sizes=sizes)
             pieces = [
@@ -249,29 +349,29 @@ class Muon(Optimizer):
         dtypes = (torch.float32, "float32") if self._accurate else (torch.bfloat16, "float16")
         directions = torch.empty(shape, dtype=dtypes[0], device=kind.device)
         self._update(
-            f"rule=momentum nesterov={bool(group['nesterov']):d}",
+            Update("momentum", nesterov=bool(group["nesterov"])),
             {"momentum": group["momentum"]},
             [{"gradient": piece.gradient, "first": piece.momentum, "param": part} for piece, part in pair(directions)],
         )
-        options = f"{self._options(group)} dtype={dtypes[1]}"
+        spec = self._iteration(group)._replace(dtype=dtypes[1])
         if kind.is_shared_out:
-            result = self._share_out(directions, options)
+            result = self._share_out(directions, spec)
         else:
-            result = _sharded.orthogonalize(directions, options, kind.split)
+            result = sharded_matrices.orthogonalize(directions, spec, kind.split)
         rows, columns = kind.shape
         matches_adamw = group["adjust_lr_fn"] == "match_rms_adamw"
         gain = 0.2 * math.sqrt(max(rows, columns)) if matches_adamw else math.sqrt(max(1, rows / columns))
         self._update(
-            f"rule=sgd late_decay=1 gain={gain}",
+            Update("sgd", late_decay=True, gain=gain),
             {key: group[key] for key in ("lr", "weight_decay")},
             [{"gradient": part, "param": piece.weights} for piece, part in pair(result)],
             unscales=False,
         )
 
-    def _share_out(self, directions: Tensor, options: str) -> Tensor:
+    def _share_out(self, directions: Tensor, spec: Orthogonalize) -> Tensor:
         ranks, rank = dist.get_world_size(self._group), dist.get_rank(self._group)
         each = -(-len(directions) // ranks)
-        own = _sharded.orthogonalize(directions[rank * each : (rank + 1) * each], options, None)
+        own = sharded_matrices.orthogonalize(directions[rank * each : (rank + 1) * each], spec, None)
         gathered = own.new_empty(ranks * each, *own.shape[1:])
         if len(own) < each:
             own = torch.cat([own, own.new_zeros(each - len(own), *own.shape[1:])])

@@ -4,9 +4,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from octavo import _checks
-from octavo.pytorch._sharded_matrices import local
-from octavo.pytorch.optimizers._base import Group, Optimizer, zeros_like
-from octavo.pytorch.optimizers._multi_tensor import Entry
+from octavo._spec.optimizers import Update
+from octavo.pytorch._optimizers.base import Group, Optimizer, zeros_like
+from octavo.pytorch._optimizers.multi_tensor import Entry
+from octavo.pytorch._torch import local
 
 
 class FusedSGD(Optimizer):
@@ -45,10 +46,12 @@ class FusedSGD(Optimizer):
         _checks.require(fits, self, "nesterov", "False without momentum or with dampening", group["nesterov"])
 
     def _step_group(self, group: Group, params: list[Tensor]) -> None:
-        options = f"rule=sgd late_decay={bool(self.wd_after_momentum):d}"
+        spec = Update(
+            "sgd", follow_param=True, late_decay=bool(self.wd_after_momentum), nesterov=bool(group["nesterov"])
+        )
         settings = {key: group[key] for key in ("lr", "weight_decay")}
         if not group["momentum"]:
-            self._update(options, settings, [self._entry(param) for param in params])
+            self._update(spec, settings, [self._entry(param) for param in params])
             return
         by_dampening: dict[float, list[Entry]] = {}
         for param in params:
@@ -59,6 +62,5 @@ class FusedSGD(Optimizer):
                 state["momentum_buffer"] = zeros_like(param, self._state_dtype(param))
             entry["first"] = local(state["momentum_buffer"])
             by_dampening.setdefault(0 if is_new else group["dampening"], []).append(entry)
-        options += f" nesterov={bool(group['nesterov']):d}"
         for dampening, entries in by_dampening.items():
-            self._update(options, settings | {"momentum": group["momentum"], "dampening": dampening}, entries)
+            self._update(spec, settings | {"momentum": group["momentum"], "dampening": dampening}, entries)

@@ -1,45 +1,41 @@
 """The context that switches quantization on."""
 
 import contextlib
-import threading
+import dataclasses
+import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from octavo.pytorch._collectives import Group
-from octavo.pytorch._scaling import Updates
-from octavo.recipe import Float8CurrentScaling, Recipe, _Settings
+from octavo._spec.settings import Settings
+from octavo.pytorch import _torch
+from octavo.pytorch._bridge.collectives import Group
+from octavo.pytorch._quantization import recompute, scope
+from octavo.pytorch._quantization.scaling import Updates
+from octavo.pytorch._quantization.scope import Scope
+from octavo.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Float8RowScaling, Recipe
+
+local = scope.local
+
+_DEFAULT_RECIPE = Float8CurrentScaling()  # made here, since torch.compile cannot construct one
+
+_FIELDS_OF = {
+    kind: operator.attrgetter(*[field.name for field in dataclasses.fields(kind)])
+    for kind in (DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Float8RowScaling)
+}
+_latest: dict[type, tuple[Recipe, tuple[object, ...], Settings]] = {}
 
 
-@dataclass
-class Scope:
-    settings: _Settings | None  # None if quantization is off
-    updates: Updates  # shared with the enclosing scopes
-    grad_enabled: bool  # when the outermost was entered
-    backward_task: int  # the backward pass it was entered in, or -1
-    calibrating: bool = False
-    amax_group: Group | None = None
-
-    @property
-    def needs_python(self) -> bool:
-        """Whether a compiled graph could not describe it."""
-        history = None if self.settings is None else self.settings.history
-        return (
-            self.calibrating
-            or (history is not None and self.amax_group is not None)
-            or (history is not None and history.custom is not None)
-        )
-
-
-class _Local(threading.local):
-    def __init__(self) -> None:
-        # Not a default on the class, which torch.compile would read in place of this thread's value.
-        self.scope: Scope | None = None
-
-
-local = _Local()
+def _settings_of(recipe: Recipe) -> Settings:
+    """A loop enters with the same recipe again and again, and comparing its fields is quicker than checking them."""
+    kind = type(recipe)
+    if kind not in _FIELDS_OF:
+        return recipe._settings()
+    fields, latest = _FIELDS_OF[kind](recipe), _latest.get(kind)
+    if latest is None or latest[0] is not recipe or not all(map(operator.is_, latest[1], fields)):
+        latest = _latest[kind] = recipe, fields, recipe._settings()
+    return latest[2]
 
 
 @contextlib.contextmanager
@@ -59,15 +55,18 @@ def autocast(
     if recipe is not None and not isinstance(recipe, Recipe):
         raise TypeError(f"autocast: recipe must be an instance of a class in octavo.recipe, got {recipe!r}")
     group = None if amax_reduction_group is None else Group.of(amax_reduction_group, "autocast", "amax_reduction_group")
-    settings = (Float8CurrentScaling() if recipe is None else recipe)._settings() if enabled or calibrating else None
+    settings, traced = None, torch.compiler.is_compiling()
+    if enabled or calibrating:
+        recipe = _DEFAULT_RECIPE if recipe is None else recipe
+        settings = recipe._settings() if traced else _settings_of(recipe)
     if settings is not None and not enabled:
-        settings = settings._replace(options=settings.options + " calibrate=1") if settings.history else None
+        settings = settings.calibrating()
     outer = local.scope
     updates, grad_enabled = (outer.updates, outer.grad_enabled) if outer else (Updates(), torch.is_grad_enabled())
-    traced = torch.compiler.is_compiling()
-    local.scope = Scope(
-        settings, updates, grad_enabled, -1 if traced else torch._C._current_graph_task_id(), bool(calibrating), group
-    )
+    if not traced:
+        recompute.enclosing_checkpoints()  # they keep the scope that they began in
+    task = -1 if traced else _torch.backward_task()
+    local.scope = Scope(settings, updates, grad_enabled, task, bool(calibrating), group, recipe if enabled else None)
     try:
         yield
     finally:

@@ -1,12 +1,13 @@
 """Weights that are stored as E4M3 with a scale for each 128 x 128 values."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from octavo.pytorch._quantized_tensor import QuantizedTensor
-from octavo.pytorch._quantizers import Float8BlockQuantizer
+from octavo.pytorch._quantization.quantizers import Float8BlockQuantizer
+from octavo.pytorch._quantization.tensor import QuantizedTensor
 
 BLOCK = 128
 _PARTS = ("rowwise", "rowwise_block_scales")
@@ -21,11 +22,26 @@ def quantize(matrix: Tensor, power_of_two: bool) -> QuantizedTensor:
 
 
 def has_power_of_two_scales(weight: QuantizedTensor) -> bool:
-    return bool(weight.quantizer._translate()["power_of_two"])
+    return weight.quantizer._spec().power_of_two
+
+
+class _Transpose(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: QuantizedTensor) -> QuantizedTensor:
+        return _transposed(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient.T
 
 
 def transposed(weight: QuantizedTensor) -> QuantizedTensor:
     """The same bytes, as the other copy of the transposed matrix."""
+    result: QuantizedTensor = _Transpose.apply(weight) if weight.requires_grad else _transposed(weight)
+    return result
+
+
+def _transposed(weight: QuantizedTensor) -> QuantizedTensor:
     old, new = ("rowwise", "columnwise") if weight.rowwise is not None else ("columnwise", "rowwise")
     parts = {name.replace(old, new): part for name, part in weight._parts().items()}
     quantizer = _quantizer(has_power_of_two_scales(weight), new == "rowwise")
@@ -58,20 +74,30 @@ def can_join(weights: Sequence[Tensor]) -> bool:
     return alike and all(len(weight) % BLOCK == 0 for weight in stored[:-1])
 
 
+def _are_rows_of(whole: Tensor, pieces: Sequence[Tensor]) -> bool:
+    start = whole.data_ptr()
+    for piece in pieces:
+        if getattr(piece, "joined", None) is not whole or piece.data_ptr() != start:
+            return False
+        start += piece.nbytes
+    return start == whole.data_ptr() + whole.nbytes
+
+
 def join(weights: Sequence[QuantizedTensor]) -> QuantizedTensor:
     """One weight whose memory the given ones share. It moves them there if they do not lie in a row already."""
     parts = {}
     for name in _PARTS:
         pieces: list[Tensor] = [getattr(weight, name) for weight in weights]
-        first, sizes = pieces[0], [len(piece) for piece in pieces]
-        start, row_bytes = first.data_ptr(), first[0].nbytes
-        in_a_row = all(piece.data_ptr() == start + sum(sizes[:n]) * row_bytes for n, piece in enumerate(pieces))
-        if in_a_row and first.untyped_storage().data_ptr() == pieces[-1].untyped_storage().data_ptr():
-            parts[name] = first.as_strided((sum(sizes), first.shape[1]), first.stride())
-            continue
-        with torch.inference_mode(False):
-            parts[name] = torch.cat([piece.view(torch.uint8) for piece in pieces]).view(first.dtype)
-            for weight, piece in zip(weights, parts[name].split(sizes), strict=True):
-                setattr(weight, name, piece)
+        whole, sizes = getattr(pieces[0], "joined", None), [len(piece) for piece in pieces]
+        if whole is None or not _are_rows_of(whole, pieces):
+            with torch.inference_mode(False):
+                whole = torch.cat([piece.view(torch.uint8) for piece in pieces]).view(pieces[0].dtype)
+                for weight, piece, rows in zip(weights, pieces, whole.split(sizes), strict=True):
+                    if piece.is_inference():
+                        setattr(weight, name, piece := rows.data)
+                    else:
+                        piece.data = rows  # the same object, which the weight's aliases and views hold too
+                    vars(piece)["joined"] = whole  # a write to the weight counts as one to this
+        parts[name] = whole
     shape = (sum(len(weight) for weight in weights), weights[0].shape[1])
     return QuantizedTensor(shape, weights[0].dtype, weights[0].quantizer, parts)

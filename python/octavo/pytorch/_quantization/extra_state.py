@@ -2,6 +2,7 @@
 
 Version 1 is a uint8 tensor, little-endian: the 8 bytes "OCTAVOXS", the version and a CRC-32 of the rest as uint32, and
 then for each GEMM a uint32 row count, its two targets as float64, and that many rows of three float32.
+Version 2 is for a layer that is split over ranks. Before the GEMMs it has its rank and their number, as uint32.
 """
 
 import io
@@ -12,20 +13,29 @@ import struct
 import zlib
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from octavo.pytorch._scaling import SLOTS, ScalingState
+from octavo.pytorch._quantization.scaling import SLOTS, ScalingState
 
 Stored = tuple[Tensor | None, tuple[float, float]]
 
+KEY = "_extra_state"
 _MAGIC = b"OCTAVOXS"
-_VERSION = 1
+_WHOLE_VERSION, _SPLIT_VERSION = 1, 2
+_PLACE = struct.Struct("<II")
 _HEADER = struct.Struct("<8sII")
 _GEMM = struct.Struct("<Idd")
 _FRESH: Stored = (None, (0, 0))
+
+
+class Place(NamedTuple):
+    """Which share of a split layer a state dict holds."""
+
+    rank: int
+    ranks: int
 
 
 def _to_bytes(tensor: Tensor) -> bytes:
@@ -35,17 +45,27 @@ def _to_bytes(tensor: Tensor) -> bytes:
     return bytes(data)
 
 
-def encode(states: Sequence[ScalingState]) -> Tensor:
-    """Empty if no state has been used."""
-    if all(state.tensor is None for state in states):
+def encode(states: Sequence[ScalingState], place: Place | None = None) -> Tensor:
+    """Empty if there is no place, and no state has been used."""
+    if place is None and all(state.tensor is None for state in states):
         return torch.empty(0, dtype=torch.uint8, device="cpu")
-    body = b""
+    version, body = (_WHOLE_VERSION, b"") if place is None else (_SPLIT_VERSION, _PLACE.pack(*place))
     for state in states:
         whole = torch.empty(0, SLOTS * state.groups, device="cpu") if state.tensor is None else state.tensor.cpu()
         for tensor in whole.split(SLOTS, dim=1):
             body += _GEMM.pack(len(tensor), *state.targets) + _to_bytes(tensor)
-    data = bytearray(_HEADER.pack(_MAGIC, _VERSION, zlib.crc32(body)) + body)
+    data = bytearray(_HEADER.pack(_MAGIC, version, zlib.crc32(body)) + body)
     return torch.frombuffer(data, dtype=torch.uint8).clone()
+
+
+def place_of(value: object) -> Place | None:
+    """None for the entry of a whole layer, and for anything that is not Octavo's."""
+    size = _HEADER.size + _PLACE.size
+    if type(value) is not Tensor or value.dtype != torch.uint8 or value.is_meta or value.numel() < size:
+        return None
+    data = _to_bytes(value.flatten()[:size])
+    is_split = _HEADER.unpack_from(data)[:2] == (_MAGIC, _SPLIT_VERSION)
+    return Place(*_PLACE.unpack_from(data, _HEADER.size)) if is_split else None
 
 
 def _join(groups: list[Stored]) -> Stored:
@@ -92,12 +112,12 @@ def _decode(value: object, gemms: int) -> list[Stored]:
 
 def _from_octavo(data: bytes, gemms: int) -> list[Stored]:
     _, version, checksum = _HEADER.unpack_from(data)
-    if version != _VERSION:
-        raise ValueError(f"it has format version {version}, newer than this Octavo's {_VERSION}; upgrade Octavo")
+    if version not in (_WHOLE_VERSION, _SPLIT_VERSION):
+        raise ValueError(f"it has format version {version}, newer than this Octavo's {_SPLIT_VERSION}; upgrade Octavo")
     if zlib.crc32(data[_HEADER.size :]) != checksum:
         raise ValueError("it is damaged: the checksum does not match")
     stored: list[Stored] = []
-    stream = io.BytesIO(data[_HEADER.size :])
+    stream = io.BytesIO(data[_HEADER.size + _PLACE.size * (version == _SPLIT_VERSION) :])
     while header := stream.read(_GEMM.size):
         rows, forward, backward = _GEMM.unpack(header)
         values = bytearray(stream.read(rows * SLOTS * 4))
@@ -111,11 +131,13 @@ def _from_octavo(data: bytes, gemms: int) -> list[Stored]:
 class _Inert:
     """Stands in for Transformer Engine's recipe classes: it keeps their fields and has no behaviour."""
 
-    def __init__(self, *_: object) -> None:
-        pass
+    def __new__(cls, *arguments: object) -> Self:
+        made = super().__new__(cls)
+        vars(made).update(arguments=arguments)
+        return made
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.margin = state.get("margin", 0)
+        self.margin, self.fp8_format = state.get("margin", 0), state.get("fp8_format")
 
 
 _TE_RECIPE_NAMES = (
@@ -163,9 +185,22 @@ class _Unpickler(pickle.Unpickler):
                 raise pickle.UnpicklingError(f"it names {other}, which is not on the list of safe names")
 
 
+def _from_te_operation(state: dict[str, Any], gemms: int) -> dict[str, Any]:
+    """A layer's form of an operation's state, which has no slots for results and names its formats in its recipe."""
+    names = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
+    padded = {
+        name: torch.nn.functional.pad(state[name].unflatten(-1, (gemms, -1)), (0, 1)).flatten(-2) for name in names
+    }
+    formats = getattr(state.get("recipe"), "fp8_format", None)
+    largest = formats.arguments[0].arguments if formats else ()
+    return state | padded | {"extra_fp8_variables": dict(zip(("fp8_max_fwd", "fp8_max_bwd"), largest, strict=False))}
+
+
 def _from_te(state: dict[str, Any], gemms: int) -> list[Stored]:
     if not isinstance(state, dict):
         raise TypeError(f"it must hold a dict, got {type(state).__name__}")
+    if gemms and "scale_fwd" in state.get("forward", ()):
+        state = _from_te_operation(state["forward"] | state["backward"], gemms)
     if "scale_fwd" not in state or gemms == 0:
         return [_FRESH] * gemms
     forward = torch.cat([state["scale_fwd"][None], state["amax_history_fwd"]]).float().cpu()

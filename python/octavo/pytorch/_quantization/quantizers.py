@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from octavo import _checks
-from octavo.pytorch import _native
-from octavo.pytorch._quantized_tensor import QuantizedTensor
-from octavo.recipe import _options, _Quantizer
+from octavo._spec.ops import Quantize
+from octavo._spec.quantizers import QuantizerBase, QuantizerSpec
+from octavo.pytorch import _torch
+from octavo.pytorch._bridge import native
+from octavo.pytorch._quantization.tensor import QuantizedTensor
 
 
 class DType(IntEnum):
@@ -28,7 +30,6 @@ _FP8: dict[object, str] = {
     torch.float8_e4m3fn: "e4m3",
     torch.float8_e5m2: "e5m2",
 }
-_Options = dict[str, str | float]
 
 
 class _Quantize(torch.autograd.Function):
@@ -43,13 +44,13 @@ class _Quantize(torch.autograd.Function):
         return gradient, None
 
 
-@torch._compile._disable_dynamo
+@_torch.disable_dynamo
 def _quantize_outside_graph(tensor: Tensor, quantizer: "Quantizer") -> Any:
     """Dynamo would break its graph inside the constructor, and then meet half a tensor."""
     return _Quantize.apply(tensor, quantizer)
 
 
-class Quantizer(_Quantizer):
+class Quantizer(QuantizerBase):
     """The base of all quantizers. `rowwise` and `columnwise` say which copies to make.
 
     A tensor is taken as a matrix whose columns are its last axis.
@@ -59,7 +60,7 @@ class Quantizer(_Quantizer):
     columnwise: bool
 
     def __post_init__(self) -> None:
-        self._translate()
+        self._spec()
 
     def quantize(self, tensor: Tensor) -> QuantizedTensor:
         if not isinstance(tensor, Tensor):
@@ -88,8 +89,7 @@ class Quantizer(_Quantizer):
         _checks.require(self.rowwise or self.columnwise, self, "rowwise or columnwise", "True", False)
         values = tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor.resolve_neg()
         inputs = {"x": values.detach(), **self._state(tensor.device)}
-        usage = f"rowwise={bool(self.rowwise):d} columnwise={bool(self.columnwise):d}"
-        return _native.quantize(" ".join([*_options("", **self._translate()), usage]), inputs)
+        return native.quantize(Quantize(self._spec(), bool(self.rowwise), bool(self.columnwise)), inputs)
 
 
 @dataclass(eq=False)
@@ -103,10 +103,10 @@ class Float8Quantizer(Quantizer):
     rowwise: bool = True
     columnwise: bool = True
 
-    def _translate(self) -> _Options:
+    def _spec(self) -> QuantizerSpec:
         for name, state in ("scale", self.scale), ("amax", self.amax):
             _checks.require(isinstance(state, Tensor) and state.numel() == 1, self, name, "a tensor of one", state)
-        return {"format": self._format(self.fp8_dtype)}
+        return QuantizerSpec(self._format(self.fp8_dtype))
 
     def _has_state(self) -> bool:
         return True
@@ -127,8 +127,8 @@ class Float8CurrentScalingQuantizer(Quantizer):
     force_pow_2_scales: bool = False
     amax_epsilon: float = 0.0
 
-    def _translate(self) -> _Options:
-        return {"format": self._format(self.fp8_dtype), **_rule(self.force_pow_2_scales, self.amax_epsilon)}
+    def _spec(self) -> QuantizerSpec:
+        return _measured(self, "tensor")
 
 
 @dataclass
@@ -142,9 +142,8 @@ class Float8RowQuantizer(Quantizer):
     force_pow_2_scales: bool = False
     amax_epsilon: float = 0.0
 
-    def _translate(self) -> _Options:
-        rule = _rule(self.force_pow_2_scales, self.amax_epsilon)
-        return {"format": self._format(self.fp8_dtype), "scheme": "row", **rule}
+    def _spec(self) -> QuantizerSpec:
+        return _measured(self, "row")
 
 
 @dataclass
@@ -159,15 +158,9 @@ class Float8BlockQuantizer(Quantizer):
     amax_epsilon: float = 0.0
     block_scaling_dim: int = 2
 
-    def _translate(self) -> _Options:
+    def _spec(self) -> QuantizerSpec:
         _checks.require(self.block_scaling_dim in (1, 2), self, "block_scaling_dim", "1 or 2", self.block_scaling_dim)
-        rule = _rule(self.force_pow_2_scales, self.amax_epsilon)
-        return {
-            "format": self._format(self.fp8_dtype),
-            "scheme": "block",
-            "square": self.block_scaling_dim == 2,
-            **rule,
-        }
+        return _measured(self, "block", square=self.block_scaling_dim == 2)
 
 
 @dataclass
@@ -180,8 +173,8 @@ class MXFP8Quantizer(Quantizer):
     columnwise: bool = True
     with_2d_quantization: bool = False
 
-    def _translate(self) -> _Options:
-        return {"format": self._format(self.fp8_dtype), "scheme": "mx", "square": bool(self.with_2d_quantization)}
+    def _spec(self) -> QuantizerSpec:
+        return QuantizerSpec(self._format(self.fp8_dtype), "mx", square=bool(self.with_2d_quantization))
 
 
 @dataclass
@@ -205,26 +198,31 @@ class NVFP4Quantizer(Quantizer):
     e4m3_use_256: bool = True
     err_mode: str = "MAE"
 
-    def _translate(self) -> _Options:
+    def _spec(self) -> QuantizerSpec:
         _checks.require(self.fp4_dtype == DType.kFloat4E2M1, self, "fp4_dtype", "DType.kFloat4E2M1", self.fp4_dtype)
         _checks.require(self.with_post_rht_amax or not self.with_rht, self, "with_post_rht_amax", "True", False)
         both = self.row_scaled and self.with_2d_quantization
         _checks.require(not both, self, "row_scaled", "False under with_2d_quantization", self.row_scaled)
         _checks.one_of(self, "err_mode", self.err_mode, ("MAE", "MSE"))
-        return {
-            "format": "e2m1",
-            "scheme": "nv",
-            "square": bool(self.with_2d_quantization),
-            "hadamard": bool(self.with_rht),
-            "stochastic": bool(self.stochastic_rounding),
-            "row_scaled": bool(self.row_scaled),
-            "four_over_six": self.err_mode if self.use_4over6 else "",
-            "largest_scale": "256" if self.use_4over6 and self.e4m3_use_256 else "",
-        }
+        return QuantizerSpec(
+            "e2m1",
+            "nv",
+            square=bool(self.with_2d_quantization),
+            hadamard=bool(self.with_rht),
+            stochastic=bool(self.stochastic_rounding),
+            row_scaled=bool(self.row_scaled),
+            four_over_six=self.err_mode if self.use_4over6 else "",
+            largest_scale=256.0 if self.use_4over6 and self.e4m3_use_256 else 448.0,
+        )
 
     def _state(self, device: torch.device) -> dict[str, Tensor]:
-        return {"seed": _native.draw_seed(device)} if self.stochastic_rounding else {}
+        return {"seed": native.draw_seed(device)} if self.stochastic_rounding else {}
 
 
-def _rule(power_of_two: bool, amax_epsilon: float) -> _Options:
-    return {"power_of_two": bool(power_of_two), "amax_epsilon": float(amax_epsilon)}
+def _measured(
+    quantizer: Float8CurrentScalingQuantizer | Float8RowQuantizer | Float8BlockQuantizer,
+    scheme: str,
+    square: bool = False,
+) -> QuantizerSpec:
+    power_of_two, amax_epsilon = bool(quantizer.force_pow_2_scales), float(quantizer.amax_epsilon)
+    return QuantizerSpec(quantizer._format(quantizer.fp8_dtype), scheme, square, power_of_two, amax_epsilon)

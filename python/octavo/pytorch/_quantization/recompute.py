@@ -1,88 +1,188 @@
 """Lets a forward pass that is recomputed quantize as it did the first time.
 
-`torch.utils.checkpoint` runs a layer again in the backward pass, outside `autocast` and after the scales have moved.
-Autograd numbers its nodes in order of creation, so the number of the node that is running tells which call is meant.
+A checkpoint runs its function again in the backward pass: outside `autocast`, maybe on another thread, and after the
+scales have moved. So the first `autocast` or layer call inside a checkpoint attaches a `Checkpoint` to PyTorch's own
+object for it. That wraps the recomputation, which then runs in the first pass's scope and reads its calls in order.
 """
 
-import weakref
-from collections import deque
-from dataclasses import dataclass
-from typing import Any
+import contextlib
+import functools
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from octavo.pytorch._handles import handle_of
-from octavo.pytorch._scaling import Generation, Updates, updates_after_backward
-from octavo.recipe import _Settings
+from octavo._spec.settings import Settings
+from octavo.pytorch import _torch
+from octavo.pytorch._bridge.handles import handle_of
+from octavo.pytorch._quantization import scope
+from octavo.pytorch._quantization.scaling import Generation, nested_backward_passes
 
-_REMEMBERED = 256  # changes of recipe or scales between a forward pass and its backward pass
-
-
-def inside_function() -> bool:
-    """Whether this is the forward of an autograd.Function, such as a reentrant checkpoint's first pass.
-
-    Unlike `no_grad`, that also switches forward-mode gradients off.
-    """
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+_ATTRIBUTE = "_octavo_checkpoint"
+_REMEDY = "use octavo.pytorch.checkpoint or torch.utils.checkpoint around a function that repeats its calls"
 
 
-@dataclass(slots=True)
-class Visit:
-    """Consecutive calls of a module that quantized alike."""
+class FirstPass(NamedTuple):
+    """How one call of a module quantized."""
 
-    settings: _Settings | None
-    generations: list[Generation]
-    reentrant: bool
-    first: int  # autograd's next sequence number at the first call, and at the last
-    last: int
+    settings: Settings | None
+    training: bool
+    generations: Sequence[Generation | None]  # of each scaling state; None where it had no scales
 
 
-class Visits:
-    """A module's latest training calls."""
+class Checkpoint:
+    """The first pass of a non-reentrant checkpoint, or of any autograd.Function, since it may be a reentrant one."""
+
+    def __init__(self, owner: Any) -> None:
+        self.scope = scope.local.scope
+        self.calls: dict[Caller, list[FirstPass]] = {}
+        self.rng_states: dict[Any, dict[str, Any]] = {}  # by tracker
+        self.is_function = _torch.is_function_context(owner)
+        # A compiled graph or a reversible network recomputes in an order of its own.
+        self.keeps_order = not self.is_function or _torch.reruns_a_function(owner)
+        self.hides_grad_mode = self.is_function and _torch.hides_grad_mode(owner)
+        _torch.wrap_recomputation(owner, self._recomputing)
+
+    @contextlib.contextmanager
+    def _recomputing(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, _local, "recomputation", _local.recomputation)
+            stack.callback(setattr, scope.local, "scope", scope.local.scope)
+            _local.recomputation = _Recomputation(self, Counter(), _torch.running_checkpoints())
+            scope.local.scope = self.scope
+            if self.is_function:
+                stack.enter_context(nested_backward_passes())
+            for tracker, states in self.rng_states.items():
+                stack.callback(tracker.set_states, dict(tracker.get_states()))
+                tracker.set_states(dict(states))
+            yield
+
+
+class _Recomputation(NamedTuple):
+    checkpoint: Checkpoint
+    repeated: Counter["Caller"]  # the calls of each module so far
+    outside: list[Any]  # checkpoints whose function started this backward pass, and which it is no part of
+
+
+class _Local(threading.local):
+    recomputation: _Recomputation | None = None
+
+
+_local = _Local()
+
+
+def enclosing_checkpoints() -> Sequence[Checkpoint]:
+    """Those whose first pass is running. Call it before the scope changes, since a new one keeps the present scope."""
+    owners = _torch.running_checkpoints()
+    if not owners:
+        return ()
+    outside = _local.recomputation.outside if _local.recomputation else ()
+    owners = [owner for owner in owners if owner not in outside]
+    for owner in owners:
+        if not hasattr(owner, _ATTRIBUTE):
+            setattr(owner, _ATTRIBUTE, Checkpoint(owner))
+    return [getattr(owner, _ATTRIBUTE) for owner in owners]
+
+
+@functools.cache
+def look_for_checkpoints_on_replay() -> None:
+    """A layer in a compiled CUDA graph runs no Python, so from now on the replay finds the checkpoints for it."""
+    replay = torch.cuda.CUDAGraph.replay
+
+    @functools.wraps(replay)
+    def look_and_replay(graph: torch.cuda.CUDAGraph) -> None:
+        enclosing_checkpoints()
+        replay(graph)
+
+    torch.cuda.CUDAGraph.replay = look_and_replay  # type: ignore[method-assign, assignment]
+
+
+def is_recomputing() -> bool:
+    return _local.recomputation is not None or _torch.backward_task() != -1
+
+
+def expects_backward(checkpoints: Sequence[Checkpoint]) -> bool:
+    """Whether gradients are on, or off only because this is the first pass of a reentrant checkpoint."""
+    if torch.is_grad_enabled():
+        return True
+    if any(checkpoint.is_function for checkpoint in checkpoints):
+        return any(checkpoint.hides_grad_mode for checkpoint in checkpoints)
+    # A Function with `setup_context` has no context yet to ask.
+    return _torch.inside_function() and (scope.local.scope is None or scope.local.scope.grad_enabled)
+
+
+def rewind_when_recomputing(tracker: Any) -> None:
+    """Before a draw from a tracker's streams, of which PyTorch's checkpoints know nothing."""
+    for checkpoint in enclosing_checkpoints():
+        if checkpoint.keeps_order and tracker not in checkpoint.rng_states and hasattr(tracker, "get_states"):
+            checkpoint.rng_states[tracker] = dict(tracker.get_states())
+
+
+def _refuse_thread_of_checkpoint() -> None:
+    """A checkpoint belongs to one thread, so a second pass on another would read and move later scales."""
+    if threading.current_thread() is not threading.main_thread() and _torch.is_awaited_by_a_checkpoint():
+        raise RuntimeError(
+            "a layer under delayed scaling is called on a thread that a checkpointed function waits for, where Octavo "
+            "cannot repeat the first pass's scales; put the checkpoint inside the thread, or use another recipe"
+        )
+
+
+class Caller:
+    """Stands for a module in the checkpoints that call it."""
 
     inspector: Any = None  # what runs its requests during `inspect`, on autograd's threads too
 
     def __init__(self) -> None:
         self.handle = handle_of(self)
-        self._visits: deque[Visit] = deque(maxlen=_REMEMBERED)
-        self._replayed: tuple[weakref.ref[Updates], Visit] | None = None
+        self.has_quantized = False
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Visits, ()  # a copy of a module has made no call
+        return Caller, ()  # a copy of a module has made no call
 
-    def add(self, settings: _Settings | None, generations: list[Generation], reentrant: bool) -> None:
-        number = torch._C._autograd._get_sequence_nr()
-        last = self._visits[-1] if self._visits else None
-        if last and last.settings == settings and last.generations == generations and last.reentrant == reentrant:
-            last.last = number
-        else:
-            self._visits.append(Visit(settings, generations, reentrant, number, number))
+    def record(
+        self,
+        checkpoints: Sequence[Checkpoint],
+        settings: Settings | None,
+        training: bool,
+        generations: Sequence[Generation | None],
+    ) -> None:
+        if training and settings:
+            self.has_quantized = True
+        for checkpoint in checkpoints:
+            checkpoint.calls.setdefault(self, []).append(FirstPass(settings, training, generations))
 
-    def recomputed(self) -> Visit | None:
-        """The call that the running backward pass repeats."""
-        running = updates_after_backward()
-        if self._replayed:
-            # Checkpoints nest: the inner one's nodes were made by the outer's recomputation, and are numbered apart.
-            outer, visit = self._replayed
-            if outer() not in (None, running):
-                return visit
-        found = self._search()
-        self._replayed = (weakref.ref(running), found) if found else None
-        return found
-
-    def _search(self) -> Visit | None:
-        node = torch._C._current_autograd_node()
-        if node is None or not self._visits:
+    def recomputed(self) -> FirstPass | None:
+        """The call that this module's next one repeats."""
+        running = _local.recomputation
+        calls = running.checkpoint.calls.get(self) if running else None
+        if not running or not calls:
             return None
-        number = node._sequence_nr()
-        if len(self._visits) == _REMEMBERED and number < self._visits[0].first:
+        if running.checkpoint.keeps_order and running.repeated[self] < len(calls):
+            return calls[running.repeated[self]]
+        if calls.count(calls[0]) < len(calls):
             raise RuntimeError(
-                f"Octavo cannot recompute a forward pass after {_REMEMBERED} later changes of its recipe or scales; "
-                "run its backward pass sooner"
+                "Octavo cannot tell which call of a layer is being recomputed, and its calls differed in their recipe "
+                f"or scales; {_REMEDY}"
             )
-        # A reentrant checkpoint's node is made before the calls it covers; any other node, after them.
-        later = [visit for visit in self._visits if visit.last > number]
-        if later and later[0].reentrant and isinstance(node, torch.autograd.function.BackwardCFunction):
-            return later[0]
-        earlier = [visit for visit in self._visits if visit.first <= number]
-        return earlier[-1] if earlier else later[0]
+        return calls[0]
+
+    def repeat(self, settings: Settings | None, differentiable: bool) -> FirstPass | None:
+        """Takes the call that this one repeats, if any. Without one, `settings` must be safe to use."""
+        running, task = _local.recomputation, _torch.backward_task()
+        if running is None and task == -1:
+            if differentiable and settings and settings.history:
+                _refuse_thread_of_checkpoint()
+            return None
+        if running and (first := self.recomputed()):
+            running.repeated[self] += 1
+            return first
+        present = scope.local.scope
+        knows_recipe = running or (present and present.backward_task == task) or not (settings or self.has_quantized)
+        if differentiable and (not knows_recipe or (settings and settings.history)):
+            raise RuntimeError(
+                "a layer is called in a backward pass, but Octavo did not see the checkpoint that it belongs to, and "
+                f"does not know the first pass's recipe and scales; {_REMEDY}"
+            )
+        return None

@@ -1,17 +1,23 @@
 """The state of delayed scaling, and its update."""
 
+import contextlib
+import secrets
+import threading
 import weakref
-from functools import lru_cache
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from octavo.pytorch import _native
-from octavo.pytorch._collectives import Group
-from octavo.pytorch._handles import handle_of
-from octavo.pytorch._parallel import reduce_amaxes
-from octavo.recipe import _History, _Settings
+from octavo._spec.ops import UpdateScales
+from octavo._spec.settings import History, RecipeSpec, Settings
+from octavo._spec.text import option_text
+from octavo.pytorch import _torch
+from octavo.pytorch._bridge import native
+from octavo.pytorch._bridge.collectives import Group, reduce_amaxes
+from octavo.pytorch._bridge.handles import handle_of
 
 SLOTS = 3  # input, weight, gradient
 
@@ -21,8 +27,8 @@ class Generation:
 
     __slots__ = ("row", "table")
 
-    def __init__(self) -> None:
-        self.table: Tensor | None = None  # set by the update that ends it
+    def __init__(self, table: Tensor | None = None) -> None:
+        self.table = table  # set by the update that ends it
         self.row: int | slice = 0
 
 
@@ -34,13 +40,22 @@ class ScalingState:
     """
 
     amax_group: Group | None = None  # that of its latest training call
+    tensor: Tensor | None = None
+    generation: Generation
+    _captured: tuple[Tensor, History] | None = None  # what a user's CUDA graph updates
+    _kept_for_graphs: tuple[Tensor, ...] = ()
 
     def __init__(self, groups: int = 1) -> None:
         self.handle = handle_of(self)
         self.groups = groups
         self.assign(None, (0, 0))
 
+    def _end_generation(self) -> None:
+        if self.tensor is not None and self.generation.table is None:
+            self.generation.table = self.tensor[:1].clone()
+
     def assign(self, tensor: Tensor | None, targets: tuple[float, float]) -> None:
+        self._end_generation()
         self.tensor = tensor
         self.head = None if tensor is None else tensor[:2]  # what a layer reads and writes
         self.targets = targets
@@ -49,9 +64,20 @@ class ScalingState:
 
     def load(self, tensor: Tensor | None, targets: tuple[float, float]) -> None:
         """Takes new values, in place where possible, since a CUDA graph may point at the old."""
-        if tensor is not None and self.tensor is not None and tensor.shape == self.tensor.shape:
+        if self._captured and self._captured[0] is self.tensor:
+            captured, history = self._captured
+            self.assign(tensor, targets)
+            tensor, targets = captured.copy_(self._fitted(history, captured.device)), history.targets
+        elif tensor is not None and self.tensor is not None and tensor.shape == self.tensor.shape:
+            self._end_generation()
             tensor = self.tensor.copy_(tensor)
         self.assign(tensor, targets)
+
+    def keep_in_place(self, history: History) -> None:
+        """Once a CUDA graph points at the tensor, loads go into it and it is never freed."""
+        assert self.tensor is not None
+        if self._captured is None or self._captured[0] is not self.tensor:
+            self._captured, self._kept_for_graphs = (self.tensor, history), (*self._kept_for_graphs, self.tensor)
 
     def __getstate__(self) -> tuple[Tensor | None, tuple[float, float], int]:
         return self.tensor, self.targets, self.groups
@@ -61,13 +87,13 @@ class ScalingState:
         self.groups = state[2] if len(state) > 2 else 1
         self.assign(*state[:2])
 
-    def _fits(self, history: _History, device: torch.device) -> bool:
+    def _fits(self, history: History, device: torch.device) -> bool:
         tensor = self.tensor
         if tensor is None:
             return False
         return tensor.device == device and tensor.shape[0] == 1 + history.length and self.targets == history.targets
 
-    def _fitted(self, history: _History, device: torch.device) -> Tensor:
+    def _fitted(self, history: History, device: torch.device) -> Tensor:
         """A copy for this recipe and device, with the newest amaxes and with scales for the recipe's formats."""
         with torch.inference_mode(False):
             fitted = torch.zeros(1 + history.length, SLOTS * self.groups, dtype=torch.float32, device=device)
@@ -80,13 +106,13 @@ class ScalingState:
                 fitted[0].clamp_(max=torch.finfo(torch.float32).max)
             return fitted
 
-    def for_training(self, history: _History, device: torch.device) -> Tensor:
+    def for_training(self, history: History, device: torch.device) -> Tensor:
         if not self._fits(history, device):
             self.assign(self._fitted(history, device), history.targets)
         assert self.head is not None
         return self.head
 
-    def for_validation(self, history: _History, device: torch.device) -> Tensor | None:
+    def for_validation(self, history: History, device: torch.device) -> Tensor | None:
         """Changes nothing. Without a state, tensors are scaled from their own values."""
         return self.head if self.tensor is None or self._fits(history, device) else self._fitted(history, device)[:2]
 
@@ -97,11 +123,11 @@ class ScalingState:
         return scales.repeat(2, 1)
 
     @torch.no_grad()
-    def update_with(self, history: _History) -> None:
+    def update_with(self, history: History) -> None:
         """What the update kernel does, with the recipe's own functions. They see the forward slots, then the other."""
         assert self.tensor is not None and history.custom is not None
         recipe = history.custom.recipe
-        self.generation.table = self.tensor[:1].clone()
+        self._end_generation()
         self.generation = Generation()
         for columns, largest, target in zip(
             (slice(2), slice(2, 3)), recipe.fp8_format.value, history.targets, strict=True
@@ -135,12 +161,12 @@ class _Updater:
     # each step, and the core could replay no pass.
     _MOST_TABLES, _MOST_BYTES = 512, 2**24
 
-    def __init__(self, options: str, history: _History, count: int, groups: int, device: torch.device) -> None:
-        options += f" history={history.length} most_recent={history.most_recent:d} groups={groups}"
+    def __init__(self, recipe: RecipeSpec, history: History, count: int, groups: int, device: torch.device) -> None:
+        spec = UpdateScales(recipe, history.length, history.most_recent, groups)
         layout = torch.float32, (1 + history.length, SLOTS * groups), (SLOTS * groups, 1)
         states = tuple((f"state.{row}", layout) for row in range(count))
         self._shape = -(-count // 4) * 4, SLOTS * groups  # padded, so that each table is aligned
-        self._plan = _native.plan_for_layouts("update_scales", options, states, (False,) * count, device)
+        self._plan = native.plan_for_layouts(spec.op, option_text(spec), states, (False,) * count, device)
         self._nothing = torch.empty(0, dtype=torch.uint8, device=device)
         self._tables: dict[int, list[Tensor]] = {}  # by stream
 
@@ -148,13 +174,13 @@ class _Updater:
         device = self._nothing.device
         if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
             return self._plan.forward(states)[0][0]
-        tables = self._tables.setdefault(torch._C._cuda_getCurrentRawStream(device.index), [])
+        tables = self._tables.setdefault(_torch.raw_cuda_stream(device.index), [])
         if not tables:
             count = max(1, min(self._MOST_TABLES, self._MOST_BYTES // (4 * self._shape[0] * self._shape[1])))
             many = torch.empty(count, *self._shape, dtype=torch.float32, device=device)
             tables += many[:, : len(states)].unbind()
         table = tables.pop()
-        self._plan._run(_native.FORWARD, [*states, table, self._nothing, self._nothing])
+        self._plan._run(native.FORWARD, [*states, table, self._nothing, self._nothing])
         return table
 
 
@@ -165,27 +191,40 @@ class Updates:
     """The states that have gathered amaxes since they were last updated."""
 
     def __init__(self) -> None:
-        self._pending: dict[ScalingState, _Settings] = {}
+        self._pending: dict[ScalingState, Settings] = {}
 
-    def add(self, state: ScalingState, settings: _Settings) -> None:
+    @cached_property
+    def number(self) -> int:
+        """Tells these from all others, those of other processes too."""
+        return secrets.randbits(62)
+
+    def add(self, state: ScalingState, settings: Settings) -> None:
         self._pending[state] = settings
 
     def __call__(self) -> None:
         """Updates them, with one kernel per recipe and device."""
-        groups: dict[tuple[_Settings, torch.device, Group | None, int], list[ScalingState]] = {}
+        if self._pending:
+            with _torch.outside_selective_checkpoint() if _torch.is_intercepted() else contextlib.nullcontext():
+                self._update()
+
+    def _update(self) -> None:
+        groups: dict[tuple[Settings, torch.device, Group | None, int], list[ScalingState]] = {}
         for state, settings in self._pending.items():
             if state.tensor is not None and settings.history and state._fits(settings.history, state.tensor.device):
                 groups.setdefault((settings, state.tensor.device, state.amax_group, state.groups), []).append(state)
         self._pending.clear()
-        for ((options, history, *_), device, group, width), states in groups.items():
+        for ((recipe, history, *_), device, group, width), states in groups.items():
             assert history is not None
+            if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                for state in states:
+                    state.keep_in_place(history)
             if group is not None:
                 reduce_amaxes([state.tensor for state in states if state.tensor is not None], group)
             if history.custom is not None:
                 for state in states:
                     state.update_with(history)
                 continue
-            table = _updater(options, history, len(states), width, device)([state.tensor for state in states])
+            table = _updater(recipe, history, len(states), width, device)([state.tensor for state in states])
             for row, state in enumerate(states):
                 state.generation.table, state.generation.row = table, row
                 state.generation = Generation()
@@ -195,11 +234,31 @@ class Updates:
 _after_backward: weakref.WeakValueDictionary[int, Updates] = weakref.WeakValueDictionary()
 
 
+class _Local(threading.local):
+    outermost: Updates | None = None
+
+
+_local = _Local()
+
+
+@contextlib.contextmanager
+def nested_backward_passes() -> Iterator[None]:
+    """Backward passes that start inside, as a reentrant checkpoint's does, count as part of the running one."""
+    before = _local.outermost
+    _local.outermost = updates_after_backward() if _torch.backward_task() != -1 else None
+    try:
+        yield
+    finally:
+        _local.outermost = before
+
+
 def updates_after_backward() -> Updates:
     """The updates that run when the present backward pass ends."""
-    task = torch._C._current_graph_task_id()
+    if _local.outermost is not None:
+        return _local.outermost
+    task = _torch.backward_task()
     updates = _after_backward.get(task)
     if updates is None:
         updates = _after_backward[task] = Updates()
-        torch.autograd.Variable._execution_engine.queue_callback(updates)
+        _torch.queue_after_backward(updates)
     return updates

@@ -6,28 +6,42 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from octavo import _checks
-from octavo.pytorch import _native
-from octavo.recipe import _options
+from octavo._spec.ops import Dequantize
+from octavo._spec.quantizers import Decoding
+from octavo.pytorch import _torch
+from octavo.pytorch._bridge import native
+from octavo.pytorch._quantization import masters, views, writes
+from octavo.pytorch._quantization.views import Decodable, View
 
 if TYPE_CHECKING:
-    from octavo.pytorch._quantizers import Quantizer
+    from octavo.pytorch._quantization.quantizers import Quantizer
 
 _aten = torch.ops.aten
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def _decoded(options: str, names: str, parts: list[Tensor], rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-    options += f" x.rows={rows} x.columns={columns} dtype={str(dtype)[6:]}"
-    return _native.run("dequantize", options, dict(zip(names.split(), parts, strict=True)))[0]
+def _decoded(
+    scheme: str,
+    square: bool,
+    row_scaled: bool,
+    names: str,
+    parts: list[Tensor],
+    rows: int,
+    columns: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    spec = Dequantize(Decoding(scheme, square, row_scaled, rows=rows, columns=columns), native.dtype_name(dtype))
+    return native.run_spec(spec, dict(zip(names.split(), parts, strict=True)))[0]
 
 
 # For the tensors without data that `torch.compile` traces with.
 _decoded_in_graph = torch.library.custom_op("octavo::dequantize", _decoded, mutates_args=())
 _decoded_in_graph.register_fake(
-    lambda options, names, parts, rows, columns, dtype: parts[0].new_empty((rows, columns), dtype=dtype)
+    lambda scheme, square, row_scaled, names, parts, rows, columns, dtype: parts[0].new_empty(
+        (rows, columns), dtype=dtype
+    )
 )
 
 
@@ -41,14 +55,14 @@ class _Dequantize(torch.autograd.Function):
         return gradient, None
 
 
-class QuantizedTensor(Tensor):
+class QuantizedTensor(Decodable):
     """What a quantizer returns. It reports the shape and dtype of the tensor that it was made from.
 
     `rowwise` holds the codes of that tensor as a matrix, and `columnwise` those of its transpose, padded with zeros.
     Each has a `_scale_inv` and `_block_scales` where the format does. A part that does not exist is None.
 
-    Copying and moving keep it quantized, and writing to it quantizes again. Any other op, a view included, works on a
-    dequantized copy.
+    Copying and moving keep it quantized, and writing to it, or to a view of it, quantizes again. Any other op works on
+    a dequantized copy. Every write raises the version of each part, and `.data =` replaces the parts as well.
     """
 
     quantizer: "Quantizer"
@@ -60,12 +74,10 @@ class QuantizedTensor(Tensor):
     columnwise_block_scales: Tensor | None = None
     _part_names: list[str]
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     def __new__(
         cls, shape: Sequence[int], dtype: torch.dtype, quantizer: "Quantizer", parts: dict[str, Tensor]
     ) -> "QuantizedTensor":
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=next(iter(parts.values())).device)
+        self = _torch.make_wrapper_subclass(cls, shape, dtype=dtype, device=next(iter(parts.values())).device)
         vars(self).update(parts, quantizer=quantizer, _part_names=list(parts))
         return self
 
@@ -79,44 +91,126 @@ class QuantizedTensor(Tensor):
         return values
 
     def _decode(self, dtype: torch.dtype) -> Tensor:
-        values = self.quantizer._translate()
-        copy = "rowwise" if self.rowwise is not None else "columnwise"
-        if copy == "columnwise" and values.get("hadamard"):
+        copy = self._copy_name()
+        if not self._is_decodable():
             raise ValueError("dequantize: the tensor must have a row-wise copy, since the other is transformed")
-        keys = ("scheme", "square", "row_scaled") if copy == "rowwise" else ("scheme", "square")
         rows, columns = (math.prod(self.shape[:-1]), self.shape[-1])[:: 1 if copy == "rowwise" else -1]
-        options = _options("x.", **{key: values.get(key, 0) for key in keys})
+        scheme, square, row_scaled = self.quantizer._spec().decoding(columnwise=copy != "rowwise")[:3]
         inputs = {
             name.replace(copy + "_", "x.").replace(copy, "x"): part
             for name, part in self._parts().items()
             if name.startswith(copy)
         }
         decode = _decoded if type(inputs["x"]) is Tensor else _decoded_in_graph
-        matrix: Tensor = decode(" ".join(options), " ".join(inputs), list(inputs.values()), rows, columns, dtype)
+        matrix: Tensor = decode(
+            scheme, square, row_scaled, " ".join(inputs), list(inputs.values()), rows, columns, dtype
+        )
         return (matrix if copy == "rowwise" else matrix.T.contiguous()).view(self.shape).detach()
+
+    def _current(self) -> Tensor:
+        return self._decode(self.dtype)
 
     def _parts(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in self._part_names}
 
+    def _copy_name(self) -> str:
+        """That of the copy from which the values are decoded."""
+        return "rowwise" if self.rowwise is not None else "columnwise"
+
+    def _codes(self) -> Tensor:
+        """Those of that copy. All aliases have the same object."""
+        codes: Tensor = getattr(self, self._copy_name())
+        return codes
+
+    def _is_decodable(self) -> bool:
+        return self.rowwise is not None or not self.quantizer._spec().hadamard
+
+    def _is_traced(self) -> bool:
+        return type(self._codes()) is not Tensor
+
+    def _with(self, parts: dict[str, Tensor]) -> "QuantizedTensor":
+        return QuantizedTensor(self.shape, self.dtype, self.quantizer, parts)
+
     def _map(self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> "QuantizedTensor":
         parts = {name: change(part) for name, part in self._parts().items()}
-        return QuantizedTensor(self.shape, dtype or self.dtype, self.quantizer, parts)
+        mapped = QuantizedTensor(self.shape, dtype or self.dtype, self.quantizer, parts)
+        if not self._is_traced():
+            writes.inherit_updates(mapped, self)
+        return mapped
+
+    def _is_like(self, other: Tensor) -> bool:
+        """Whether its codes and scales mean the same here."""
+        if not isinstance(other, QuantizedTensor) or other.shape != self.shape:
+            return False
+        return other.quantizer == self.quantizer
+
+    def _values_of(self, source: Tensor) -> Tensor:
+        values = source._decode(torch.float32) if isinstance(source, QuantizedTensor) else source
+        values = values._current() if isinstance(values, View) else values.detach()
+        return values.to(self.device, values.dtype if values.dtype in _FLOATS else torch.float32).expand(self.shape)
 
     def _assign(self, source: Tensor) -> None:
-        """Writes into the parts, which aliases share. Codes of the same kind are taken as they are."""
-        if isinstance(source, QuantizedTensor) and (source.shape, source.quantizer) == (self.shape, self.quantizer):
-            parts = source._parts()
-        else:
-            values = source._decode(torch.float32) if isinstance(source, QuantizedTensor) else source
-            dtype = values.dtype if values.dtype in _FLOATS else torch.float32
-            parts = self.quantizer._cast(values.to(self.device, dtype).expand(self.shape))
+        """Writes into the parts, which aliases share, without waiting for the device or minding what they held.
+
+        Codes of the same kind are taken as they are, and values are rounded to nearest.
+        """
+        like = source if isinstance(source, QuantizedTensor) and self._is_like(source) else None
+        parts = self.quantizer._cast(self._values_of(source)) if like is None else like._parts()
         for name, part in self._parts().items():
             part.copy_(parts[name])
+        writes.inherit_updates(self, like)
+        self._count_write()
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        values = self.dequantize().clone()
-        values[index] = value
-        self.copy_(values)
+    def _copy(self, source: Tensor, replaced: "QuantizedTensor | None" = None) -> None:
+        if self._is_like(source):
+            self._assign(source)
+        else:
+            writes.write(self, self._values_of(source), writes.Kind.COPY, replaced=replaced)
+
+    def _count_write(self) -> None:
+        """Below autograd nothing counts a write, and backward passes and master weights go by the count."""
+        parts = list(self._parts().values())
+        torch.autograd.graph.increment_version(parts + [part.joined for part in parts if hasattr(part, "joined")])
+        views.follow_write(self._codes())
+
+    def share_memory_(self) -> "QuantizedTensor":
+        """Its own storage has no memory, and PyTorch would read that."""
+        for part in self._parts().values():
+            part.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return all(part.is_shared() for part in self._parts().values())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data" and isinstance(value, Tensor):
+            self._set_data(value)
+        else:
+            super().__setattr__(name, value)
+
+    @_torch.disable_dynamo
+    def _set_data(self, source: Tensor) -> None:
+        """As with a plain tensor, earlier aliases keep the old values, and the shape, dtype and device may change."""
+        same = (source.shape, source.dtype, source.device) == (self.shape, self.dtype, self.device)
+        if same and isinstance(source, QuantizedTensor) and source._codes() is self._codes():
+            return  # the second half of `.data += x`
+        _checks.require(
+            source.dtype in _FLOATS, self, "the dtype of data", "float32, float16 or bfloat16", source.dtype
+        )
+        with torch.inference_mode(self.is_inference()), torch.no_grad():
+            if isinstance(source, QuantizedTensor) and source.quantizer == self.quantizer:
+                new = source._with(source._parts())
+            elif (source.shape, source.device) == (self.shape, self.device):
+                written = self._map(Tensor.clone)
+                written._copy(source, self)
+                new = written._map(lambda part: part, source.dtype)
+            else:
+                values = source._current() if isinstance(source, View) else source
+                new = QuantizedTensor(source.shape, source.dtype, self.quantizer, self.quantizer._cast(values))
+        super().__setattr__("data", new)
+        self._count_write()
+        torch.autograd.graph.increment_version(self)
+        vars(self).update(new._parts())
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedTensor(shape={list(self.shape)}, dtype={self.dtype}, device={self.device}, {self.quantizer})"
@@ -131,41 +225,29 @@ class QuantizedTensor(Tensor):
         return QuantizedTensor(shape, *context, parts)
 
     @classmethod
+    @_torch.disable_dynamo
     def __torch_dispatch__(cls, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         first = args[0] if args else None
+        masters.watch_optimizers()
         if isinstance(first, QuantizedTensor):
             same_view = op is _aten.as_strided.default and _is_whole(first, *args[1:], **kwargs)  # FSDP2 takes one
             if same_view or op in (_aten.detach.default, _aten.alias.default):
-                return first._map(lambda part: part)
+                with views.as_view_of(first):
+                    return first._with(first._parts())
             if op is _aten.clone.default:
                 return first._map(Tensor.clone)
-            if op is _aten._to_copy.default and kwargs.get("dtype") in (None, *_FLOATS):
+            if op is _torch.TO_COPY and kwargs.get("dtype") in (None, *_FLOATS):
                 return first._map(lambda part: part.to(kwargs.get("device"), copy=True), kwargs.get("dtype"))
             if op is _aten.copy_.default:
-                first._assign(args[1])
+                first._copy(args[1])
                 return first
-        if torch.Tag.inplace_view in op.tags:
-            raise NotImplementedError(f"QuantizedTensor: {op} would change its shape or storage; dequantize it first")
-        return _on_values(op, args, kwargs)
+        if op is _torch.FOREACH_COPY:
+            for tensor, source in zip(args[0], args[1], strict=True):
+                tensor.copy_(source)
+            return None
+        return views.dispatch(op, args, kwargs)
 
 
 def _is_whole(tensor: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> bool:
     return (tuple(size), tuple(stride)) == (tensor.shape, tensor.stride()) and not storage_offset
-
-
-def _on_values(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Runs an op on dequantized copies, and quantizes again those that it wrote."""
-    values: dict[int, Tensor] = {}
-
-    def decode(tensor: QuantizedTensor) -> Tensor:
-        if id(tensor) not in values:
-            values[id(tensor)] = tensor._decode(tensor.dtype)
-        return values[id(tensor)]
-
-    result = op(*tree_map_only(QuantizedTensor, decode, args), **tree_map_only(QuantizedTensor, decode, kwargs))
-    for place, argument in enumerate(op._schema.arguments):
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            written = args[place] if place < len(args) else kwargs.get(argument.name)
-            tree_map_only(QuantizedTensor, lambda tensor: tensor._assign(values[id(tensor)]), written)
-    return result

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from octavo.pytorch import _native
+from octavo.pytorch._bridge import native
 
 __all__ = ["Explanation", "Step", "explain", "strict"]
 
@@ -51,17 +51,17 @@ def explain(module: nn.Module, *inputs: Any, **keywords: Any) -> Explanation:
     def leave(*_: object) -> None:
         running.pop()
 
-    def observe(plan: _native.Plan) -> None:
-        for pass_ in (_native.FORWARD, _native.BACKWARD):
-            explanation.extend(Step(running[-1], pass_ == _native.BACKWARD, *step) for step in plan.steps(pass_))
+    def observe(plan: native.Plan) -> None:
+        for pass_ in (native.FORWARD, native.BACKWARD):
+            explanation.extend(Step(running[-1], pass_ == native.BACKWARD, *step) for step in plan.steps(pass_))
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(enter))
         stack.enter_context(nn.modules.module.register_module_forward_hook(leave))
         stack.enter_context(torch.random.fork_rng({p.device for p in module.parameters() if p.is_cuda}))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.callback(setattr, _native.watch, "observer", _native.watch.observer)
-        _native.watch.observer = observe
+        stack.callback(setattr, native.watch, "observer", native.watch.observer)
+        native.watch.observer = observe
         module(*inputs, **keywords)
     return explanation
 
@@ -69,8 +69,8 @@ def explain(module: nn.Module, *inputs: Any, **keywords: Any) -> Explanation:
 @contextlib.contextmanager
 def strict(enabled: bool = True) -> Iterator[None]:
     """Makes a layer raise RuntimeError, before it runs, if either of its passes would take a slower path."""
-    before, _native.watch.strict = _native.watch.strict, enabled
+    before, native.watch.strict = native.watch.strict, enabled
     try:
         yield
     finally:
-        _native.watch.strict = before
+        native.watch.strict = before

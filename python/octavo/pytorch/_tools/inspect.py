@@ -4,37 +4,38 @@ import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from octavo import _checks
-from octavo.pytorch._inspection import EXPONENTS, Inspection, Key, Tally
-from octavo.pytorch._module import Module
-from octavo.pytorch._quantizers import Quantizer
-from octavo.pytorch._recompute import Visits
-from octavo.pytorch._request import Request
-from octavo.recipe import Recipe, _Settings
-
-_TAPPED_OPS = ("linear", "mlp", "multihead_attention", "transformer_layer")
-_LARGEST = {"e4m3": 448, "e5m2": 57344}
-_SLOTS = ("input", "weight", "gradient")
+from octavo._spec.blocks import Attention, Linear, walk, within
+from octavo._spec.ops import OpSpec, Sequential
+from octavo._spec.quantizers import LARGEST, QuantizerSpec
+from octavo._spec.settings import OPERANDS, RecipeSpec, Settings
+from octavo.pytorch._call.request import Request
+from octavo.pytorch._call.run import autocast_dtype, run_eagerly
+from octavo.pytorch._layers.module import Module
+from octavo.pytorch._quantization.quantizers import Quantizer
+from octavo.pytorch._quantization.recompute import Caller, is_recomputing
+from octavo.pytorch._tools.inspection import EXPONENTS, Inspection, Key, Tally
+from octavo.recipe import Recipe
 
 
 class _Cast(Quantizer):
-    """The row-wise cast of one operand, from a recipe's options. It leaves the random number generators alone."""
+    """The row-wise cast of one operand, as a recipe says. It leaves the random number generators alone."""
 
     rowwise, columnwise = True, False
 
-    def __init__(self, values: dict[str, Any], scale: Tensor | None) -> None:
-        self.values, self.scale = values, scale
+    def __init__(self, spec: QuantizerSpec, scale: Tensor | None) -> None:
+        self.spec, self.scale = spec, scale
 
-    def _translate(self) -> dict[str, str | float]:
-        return self.values
+    def _spec(self) -> QuantizerSpec:
+        return self.spec
 
     def _state(self, device: torch.device) -> dict[str, Tensor]:
-        if self.values.get("stochastic"):
+        if self.spec.stochastic:
             return {"seed": torch.zeros(2, dtype=torch.int64, device=device)}
         return {} if self.scale is None else {"scale": self.scale}
 
@@ -46,21 +47,24 @@ class _Cast(Quantizer):
         if codes.dtype == torch.uint8:
             at_limit = torch.stack((codes & 7, codes >> 4 & 7), -1).flatten(1) == 7
         else:
-            at_limit = codes.float().abs() == _LARGEST[self.values["format"]]
+            at_limit = codes.float().abs() == LARGEST[self.spec.format]
         # The margin spares an amax that only the rounding of its own scale puts past the limit.
         clipped = at_limit[: len(x), : x.shape[1]] & (x.abs() > decoded.abs() * (1 + 2**-10))
         counts = ((decoded == 0) & (x != 0)).sum(), clipped.sum()
         return torch.stack((*counts, torch.linalg.vector_norm(decoded - x, dtype=torch.float64).square()))
 
 
-def _cast_of(options: str, prefix: str, operand: str, scales: Tensor | None = None) -> _Cast | None:
-    values = dict(item.split("=") for item in options.split())
-    start = f"{prefix}{operand}." if f"{prefix}{operand}.format" in values else f"{operand}."
-    if start + "format" not in values or "calibrate" in values or (operand == "gradient" and "backward" in values):
+def _cast_of(recipe: RecipeSpec | None, linear: str, operand: str, scales: Tensor | None = None) -> _Cast | None:
+    if recipe is None or recipe.calibrate or (operand == "gradient" and recipe.backward):
         return None
-    own = {key.removeprefix(start): value for key, value in values.items() if key.startswith(start)}
-    own = {key: value for key, value in own.items() if "." not in key and key != "quantized_only"}
-    return _Cast(own, None if scales is None else scales[_SLOTS.index(operand)].clone().view(1))
+    scale = None if scales is None else scales[OPERANDS.index(operand)].clone().view(1)
+    return _Cast(getattr(recipe.of_layer(linear), operand), scale)
+
+
+def _reading_encoder(spec: Sequential) -> set[str]:
+    """The linear layers whose tokens are the encoder's."""
+    branches = [block.key_value or () for block in walk(spec.blocks) if isinstance(block, Attention)]
+    return {block.name for branch in branches for block in walk(branch) if isinstance(block, Linear)}
 
 
 class _Inspector(NamedTuple):
@@ -68,46 +72,43 @@ class _Inspector(NamedTuple):
 
     inspection: Inspection
     name: str
-    recipes: Mapping[str, _Settings] | None
+    recipes: Mapping[str, Settings] | None
 
-    def __call__(self, request: Request, visits: Visits) -> Sequence[Tensor]:
-        if request.op not in _TAPPED_OPS or request.spread is not None:
-            return request._run_eagerly(visits)
-        x, prefixes = request.inputs["x"], [name.removesuffix("scaling") for name in request._states]
-        dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+    def __call__(self, request: Request, spec: OpSpec, caller: Caller) -> Sequence[Tensor]:
+        if not isinstance(spec, Sequential) or request.parallelism is not None:
+            return run_eagerly(request, spec, caller)
+        x, linears = request.inputs["x"], [linear for linear in request.linears if not linear.grouped]
+        dtype, of_encoder = autocast_dtype(x.device) or x.dtype, _reading_encoder(spec)
         differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in request.inputs.values())
-        for prefix in prefixes:
-            weights = request._plain_weights.get(prefix) or [request.inputs[prefix + "weight"]]
-            source = request.inputs["encoder_output"] if prefix.endswith("key_value.") else x
+        stored = set(request.stored_weights)  # before a first microbatch adds its copies
+        for name, weights, *_ in linears:
+            source = request.inputs["encoder_output"] if name in of_encoder else x
             rows, out_features = source.shape[:-1].numel(), sum(map(len, weights))
-            request.inputs[prefix + "input_tap"] = x.new_empty(rows, weights[0].shape[1], dtype=dtype)
+            request.inputs[within(name, "input_tap")] = x.new_empty(rows, weights[0].shape[1], dtype=dtype)
             if differentiable:
                 tap = x.new_empty((), dtype=dtype).expand(rows, out_features)
-                request.inputs[prefix + "gradient_tap"] = tap.requires_grad_()
-        outputs = request._run_eagerly(visits)
-        recomputing = torch._C._current_graph_task_id() != -1
-        for prefix in prefixes:
-            layer = ".".join(part for part in (self.name, prefix.rstrip(".")) if part) or "model"
-            casts = partial(self._casts, request, prefix, prefixes)
-            values = request.inputs.pop(prefix + "input_tap")
+                request.inputs[within(name, "gradient_tap")] = tap.requires_grad_()
+        outputs = run_eagerly(request, spec, caller)
+        recomputing = is_recomputing()
+        for name, weights, *_ in linears:
+            layer = ".".join(part for part in (self.name, name) if part) or "model"
+            casts = partial(self._casts, request, name)
+            values = request.inputs.pop(within(name, "input_tap"))
             if not recomputing:
                 self._record(layer, "input", casts("input"), values)
-            if not recomputing and prefix in request._plain_weights:
-                self._record(layer, "weight", casts("weight"), torch.cat(list(request._plain_weights[prefix])))
+            if not recomputing and name not in stored:
+                self._record(layer, "weight", casts("weight"), torch.cat(list(weights)))
             if differentiable:
                 hook = partial(self._record_gradient, layer, casts("gradient"))
-                request.inputs[prefix + "gradient_tap"].register_post_accumulate_grad_hook(hook)
+                request.inputs[within(name, "gradient_tap")].register_post_accumulate_grad_hook(hook)
         return outputs
 
-    def _casts(self, request: Request, prefix: str, prefixes: list[str], operand: str) -> dict[str, _Cast | None]:
+    def _casts(self, request: Request, linear: str, operand: str) -> dict[str, _Cast | None]:
         if self.recipes is None:
-            head = request.inputs.get(prefix + "scaling")
-            return {"active": _cast_of(" ".join(request.options), prefix, operand, None if head is None else head[0])}
-        settled = {
-            label: settings if settings.by_layer is None else settings.by_layer.settle(request.name, prefixes)
-            for label, settings in self.recipes.items()
-        }
-        return {label: _cast_of(settings.options, prefix, operand) for label, settings in settled.items()}
+            head = request.inputs.get(within(linear, "scaling"))
+            return {"active": _cast_of(request.applied.spec, linear, operand, None if head is None else head[0])}
+        roles = request.roles()
+        return {label: _cast_of(each.settled(roles).recipe, linear, operand) for label, each in self.recipes.items()}
 
     def _record_gradient(self, layer: str, casts: dict[str, _Cast | None], tap: Tensor) -> None:
         gradient, tap.grad = tap.grad, None
@@ -133,7 +134,7 @@ class _Inspector(NamedTuple):
                 self.inspection._add(Key(layer, operand, label), Tally(x.numel(), sums, extremes, histogram))
 
 
-def _labelled(recipes: Sequence[Recipe] | Mapping[str, Recipe]) -> dict[str, _Settings]:
+def _labelled(recipes: Sequence[Recipe] | Mapping[str, Recipe]) -> dict[str, Settings]:
     named = dict(recipes) if isinstance(recipes, Mapping) else {type(recipe).__name__: recipe for recipe in recipes}
     for recipe in named.values():
         if not isinstance(recipe, Recipe):
@@ -152,11 +153,11 @@ def inspect(model: nn.Module, recipes: Sequence[Recipe] | Mapping[str, Recipe] |
     settings, inspection = None if recipes is None else _labelled(recipes), Inspection()
     modules = {name: module for name, module in model.named_modules() if isinstance(module, Module)}
     _checks.require(bool(modules), "inspect", "model", "one with Octavo layers; see convert()", type(model).__name__)
-    if any(module._visits.inspector is not None for module in modules.values()):
+    if any(module._caller.inspector is not None for module in modules.values()):
         raise RuntimeError("inspect: the model is being inspected already")
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for name, module in modules.items():
-            stack.callback(setattr, module._visits, "inspector", None)
-            module._visits.inspector = _Inspector(inspection, name, settings)
+            stack.callback(setattr, module._caller, "inspector", None)
+            module._caller.inspector = _Inspector(inspection, name, settings)
         yield inspection

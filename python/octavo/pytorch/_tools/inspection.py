@@ -8,8 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from octavo.pytorch._tools.inspection_page import page
+from octavo.pytorch._tools.inspection_rows import OPERANDS, Row, percent
+
 EXPONENTS = range(-64, 32)  # of the histogram's bins; the outer two are open
-OPERANDS = ("input", "weight", "gradient")
 
 
 class Key(NamedTuple):
@@ -23,21 +25,6 @@ class Tally(NamedTuple):
     sums: Tensor  # values that are not finite, squares, values that underflow, values that saturate, squared errors
     extremes: Tensor  # the largest magnitude, and minus the smallest but zero
     histogram: Tensor
-
-
-class Row(NamedTuple):
-    """One operand under one recipe, over all calls. Shares are of all its values, from 0 to 1."""
-
-    layer: str
-    operand: str
-    recipe: str
-    smallest: float  # magnitude but zero
-    amax: float
-    underflow: float  # became zero
-    saturation: float  # were clipped
-    error: float  # |decoded - values| / |values|
-    not_finite: float  # Inf or NaN, which count as zeros in the other figures
-    histogram: dict[int, int]  # how many magnitudes lie from 2^key to 2^(key + 1)
 
 
 FIGURES = Row._fields[3:-1]
@@ -75,8 +62,6 @@ class Inspection:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Writes a page with charts, which needs no other file and runs no script."""
-        from octavo.pytorch._inspection_page import page
-
         Path(path).write_text(page(self.rows), encoding="utf-8")
 
     def __str__(self) -> str:
@@ -86,8 +71,3 @@ class Inspection:
             lines.append([*row[:3], f"{row.smallest:.2e}", f"{row.amax:.2e}", *map(percent, shares)])
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-
-
-def percent(share: float) -> str:
-    """Only nothing at all shows as 0."""
-    return "0" if share == 0 else ("<0.01%" if share < 1e-4 else f"{share:.2%}")

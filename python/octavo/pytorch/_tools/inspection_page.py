@@ -3,7 +3,7 @@
 import math
 from html import escape
 
-from octavo.pytorch._inspection import OPERANDS, Row, percent
+from octavo.pytorch._tools.inspection_rows import OPERANDS, Row, percent
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f")
 _TITLES = {"input": "Inputs", "weight": "Weights", "gradient": "Output gradients"}

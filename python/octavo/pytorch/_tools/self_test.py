@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 
 from octavo import recipe
-from octavo.pytorch import _native
+from octavo._spec.attention import Scores
+from octavo._spec.blocks import Linear
+from octavo._spec.ops import CallSpec, DotProductAttention, Sequential
+from octavo._spec.text import option_text
+from octavo.pytorch._bridge import native
 
 _REINSTALL = (
     "Run `pip install --force-reinstall --no-deps .` in Octavo's source folder, and report it if that fails too."
@@ -17,8 +21,7 @@ _GPU_BOUND = 0.02  # against the CPU, which quantizes alike but sums in another 
 
 class _Case(NamedTuple):
     name: str
-    op: str
-    options: str
+    call: CallSpec
     shapes: dict[str, tuple[int, ...]]
     exact: Callable[..., Tensor]
     bound: float  # of the relative error against exact arithmetic
@@ -32,15 +35,28 @@ def _attention(*heads: Tensor) -> Tensor:
 
 
 def _cases() -> list[_Case]:
-    linear = _Case("BF16", "linear", "", {"x": (256, 256), "weight": (256, 256)}, torch.nn.functional.linear, 0.01)
+    linear = _Case(
+        "BF16",
+        CallSpec(Sequential((Linear(),), label="linear")),
+        {"x": (256, 256), "weight": (256, 256)},
+        torch.nn.functional.linear,
+        0.01,
+    )
     cases = [linear]
     for kind in (getattr(recipe, name) for name in recipe.__all__):
         if issubclass(kind, recipe.Recipe) and kind not in (recipe.Recipe, recipe.CustomRecipe):
             settings = kind()._settings()
-            case = linear._replace(name=kind.__name__, options=settings.options, seeded=settings.stochastic)
+            case = linear._replace(
+                name=kind.__name__,
+                call=linear.call._replace(recipe=settings.recipe),
+                seeded=settings.recipe.needs_seed(),
+            )
             cases.append(case._replace(bound=0.3 if kind.nvfp4() else 0.1, quantized=True))
     heads: dict[str, tuple[int, ...]] = dict.fromkeys("qkv", (2, 128, 2, 64))
-    return [*cases, _Case("attention", "attention", "layout=bshd window_right=0", heads, _attention, 0.02)]
+    return [
+        *cases,
+        _Case("attention", CallSpec(DotProductAttention("bshd", Scores(window_right=0))), heads, _attention, 0.02),
+    ]
 
 
 def _run(case: _Case, inputs: dict[str, Tensor], dy: Tensor, device: str) -> tuple[list[Tensor], str]:
@@ -49,11 +65,11 @@ def _run(case: _Case, inputs: dict[str, Tensor], dy: Tensor, device: str) -> tup
     if case.seeded:
         inputs["seed"] = torch.zeros(2, dtype=torch.int64, device=device)
     tensors = list(inputs.values())
-    plan = _native.plan(case.op, case.options, inputs, tuple(name != "seed" for name in inputs))
+    plan = native.plan(case.call.op, option_text(case.call), inputs, tuple(name != "seed" for name in inputs))
     outputs, saved = plan.forward(tensors)
     kept = [tensors[number] for number in plan.kept_inputs] + [outputs[number] for number in plan.kept_outputs]
     gradients = plan.backward(kept, [dy.to(device)], saved)
-    refusals = [refusal for pass_ in (_native.FORWARD, _native.BACKWARD) for _, _, refusal in plan.steps(pass_)]
+    refusals = [refusal for pass_ in (native.FORWARD, native.BACKWARD) for _, _, refusal in plan.steps(pass_)]
     refusals.sort(key=lambda refusal: not refusal.startswith("emulated"))
     return [tensor.cpu().float() for tensor in (*outputs, *gradients)], next(filter(None, refusals), "")
 

@@ -4,8 +4,11 @@ from typing import Literal, overload
 
 import torch
 
-from octavo.pytorch import _native
-from octavo.pytorch._module import resolve_device
+from octavo._spec.blocks import Linear
+from octavo._spec.ops import CallSpec, Sequential
+from octavo._spec.text import option_text
+from octavo.pytorch._bridge import native as _native
+from octavo.pytorch._layers.module import resolve_device
 from octavo.recipe import Float8BlockScaling, Float8CurrentScaling, MXFP8BlockScaling, NVFP4BlockScaling, Recipe
 
 
@@ -20,9 +23,10 @@ def _why_not_native(recipe: Recipe) -> str:
     if not matrix.is_cuda:
         return "the CPU has no tensor cores"
     settings, inputs = recipe._settings(), {"x": matrix, "weight": matrix}
-    if settings.stochastic:
+    if settings.recipe.needs_seed():
         inputs["seed"] = matrix.new_empty(2, dtype=torch.int64)
-    plan = _native.plan("linear", settings.options, inputs)
+    call = CallSpec(Sequential((Linear(),)), recipe=settings.recipe)
+    plan = _native.plan(call.op, option_text(call), inputs)
     return next((refusal for _, _, refusal in plan.steps(_native.FORWARD) if refusal.startswith("emulated")), "")
 
 

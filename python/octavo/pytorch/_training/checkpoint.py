@@ -1,4 +1,4 @@
-"""Activation checkpointing with Transformer Engine's arguments. `_recompute` sees to the recipe and the scales."""
+"""Activation checkpointing with Transformer Engine's arguments."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -7,13 +7,14 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import noop_context_fn
 
 from octavo import _checks
-from octavo.pytorch._collectives import Group
-from octavo.pytorch._parallel import split_while_saved
-from octavo.pytorch._request import RngTracker
+from octavo.pytorch._bridge.collectives import Group
+from octavo.pytorch._call.request import RngTracker
+from octavo.pytorch._quantization import recompute
+from octavo.pytorch._torch import pytree
+from octavo.pytorch._training.saved_parts import split_while_saved
 
 Contexts = Callable[[], tuple[contextlib.AbstractContextManager[Any], contextlib.AbstractContextManager[Any]]]
 
@@ -35,6 +36,8 @@ def _repeatable(function: Callable[..., Any], get_tracker: RngTracker, contexts:
     unused = [first]
 
     def run(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            recompute.enclosing_checkpoints()  # layers on other threads, as under DataParallel, would not find this one
         if unused:
             with unused.pop():
                 return function(*args, **kwargs)
@@ -74,7 +77,7 @@ def checkpoint(
     leaves, structure = pytree.tree_flatten((args, kwargs))
     wanted = [isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves]
     if not use_reentrant or not any(wanted) or torch.compiler.is_compiling():
-        if get_rng_state_tracker:
+        if get_rng_state_tracker or not torch.compiler.is_compiling():
             function = _repeatable(function, get_rng_state_tracker, noop_context_fn)
         options: dict[str, Any] = {"determinism_check": determinism_check, "debug": debug}
         if context_fn is not noop_context_fn:  # torch.compile would take even that for a selective checkpoint's

@@ -6,19 +6,29 @@ for the end of `autocast` and of the backward pass, so graphed and eager calls m
 
 import contextlib
 import gc
+import itertools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from octavo import _checks
-from octavo.pytorch import _autocast, _rng
-from octavo.pytorch._scaling import Generation, ScalingState, Updates, updates_after_backward
-from octavo.recipe import Recipe, _Settings
+from octavo._spec.settings import Settings
+from octavo.pytorch import _torch
+from octavo.pytorch._call import main_grad
+from octavo.pytorch._quantization import autocast
+from octavo.pytorch._quantization.scaling import Generation, ScalingState, Updates, updates_after_backward
+from octavo.pytorch._torch import pytree
+from octavo.pytorch._training import rng
+from octavo.pytorch._training.captured_module import CapturedModule
+from octavo.recipe import Recipe
 
 _OWNER = "make_graphed_callables"
+
+_turns = itertools.count()  # numbers the captures
+_sharing: weakref.WeakValueDictionary[Any, weakref.WeakSet["_Graphed"]] = weakref.WeakValueDictionary()  # by pool
 
 
 class _Capturer:
@@ -43,7 +53,7 @@ class _Capturer:
     def capture(self) -> Iterator[Callable[[], None]]:
         """Gives the function that replays what is run inside."""
         graph = torch.cuda.CUDAGraph()
-        for generator in _rng.tracked_generators():
+        for generator in rng.tracked_generators():
             if generator.device == self._device:
                 graph.register_generator_state(generator)
         with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
@@ -58,7 +68,7 @@ class _Withheld(Updates):
         self._undo = undo
         self.tensors: dict[ScalingState, Tensor] = {}
 
-    def add(self, state: ScalingState, settings: _Settings) -> None:
+    def add(self, state: ScalingState, settings: Settings) -> None:
         assert state.tensor is not None
         if self._undo and state not in self.tensors:
             _restore_later(self._undo, state.tensor)
@@ -73,7 +83,7 @@ class _Withheld(Updates):
                 self.add(state, settings)
             updates._pending.clear()
 
-        torch.autograd.Variable._execution_engine.queue_callback(take)
+        _torch.queue_after_backward(take)
         updates = updates_after_backward()
 
     def schedule(self, updates: Updates) -> None:
@@ -108,12 +118,11 @@ class _MainGrads:
                 undo.callback(setattr, weight, flag, getattr(weight, flag))
                 setattr(weight, flag, False)
 
-    def prepare_replay(self, is_first_microbatch: bool) -> None:
+    def prepare_replay(self) -> None:
         if [weight.main_grad.data_ptr() for weight in self.weights] != self._addresses:
             raise RuntimeError(f"{_OWNER}: a main_grad has moved since the capture; change it in place")
         for weight in self.weights:
-            if is_first_microbatch or getattr(weight, "overwrite_main_grad", False):
-                weight.main_grad.zero_()
+            main_grad.clear_if_stale(weight, weight.main_grad, main_grad.backward_pass())
             if hasattr(weight, "grad_added_to_main_grad"):
                 weight.grad_added_to_main_grad = True
 
@@ -128,8 +137,8 @@ def _describe(leaf: Any) -> Any:
     return (list(leaf.shape), leaf.dtype, leaf.device) if isinstance(leaf, Tensor) else leaf
 
 
-def _precision(device: torch.device) -> tuple[_Settings | None, torch.dtype | None]:
-    scope = _autocast.local.scope
+def _precision(device: torch.device) -> tuple[Settings | None, torch.dtype | None]:
+    scope = autocast.local.scope
     mixed = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
     return scope.settings if scope else None, mixed
 
@@ -165,7 +174,6 @@ class _Graphed:
         self.main_grads = _MainGrads(self.module)
         self._quantized, self._retain = quantized, retain
         self._allow_unused = allow_unused or bool(self.main_grads.weights)
-        self._is_first_microbatch = False  # of the call whose activations are intact
         self._clone_parameter_gradients = clone_parameter_gradients
         leaves, self._structure = sample
         # Copies, since replays write into them.
@@ -175,16 +183,15 @@ class _Graphed:
         self.device = self._inputs[0].device
         self._parameters = list(self.module.parameters())
         self._wanted = [tensor.requires_grad for tensor in self._inputs + self._parameters]
-        self._training = self.module.training
-        self.peers: list[_Graphed] = []  # all that share its memory, itself included
+        self.peers: weakref.WeakSet[_Graphed] = weakref.WeakSet()  # all that share its memory, itself included
         self.turns: list[int] = []  # when its forward and its backward pass were captured
         self.ticket: object = None  # names the call whose activations are intact
 
     def _forward(self, updates: _Withheld) -> list[Any]:
         args, kwargs = pytree.tree_unflatten(self._leaves, self._structure)
         with self._quantized():
-            assert _autocast.local.scope is not None
-            _autocast.local.scope.updates = updates
+            assert autocast.local.scope is not None
+            autocast.local.scope.updates = updates
             self._precision = _precision(self.device)
             outputs, self._output_structure = pytree.tree_flatten(self._eager(*args, **kwargs))
         # A checkpoint inside needs these scales again, after the update has replaced them.
@@ -224,8 +231,6 @@ class _Graphed:
         self._forward_updates = _Withheld()
         with capturer.capture() as self._replay_forward:
             self._outputs = self._forward(self._forward_updates)
-        self._addresses = [parameter.data_ptr() for parameter in self._parameters]
-        self._buffers = list(self.module.buffers())  # kept alive
 
     def capture_backward(self, capturer: _Capturer) -> None:
         self._backward_updates = _Withheld()
@@ -234,22 +239,26 @@ class _Graphed:
             with capturer.capture() as self._replay_backward:
                 self._gradients = self._backward(self._outputs, self.output_gradients, self._backward_updates)
 
-    def drop_autograd_graph(self) -> None:
-        """It would tie the accumulation of the parameters' gradients to the stream of the capture."""
+    def finish_capture(self) -> None:
+        self._captured = CapturedModule(self.module)
+        self._addresses = [parameter.data_ptr() for parameter in self._parameters]
+        self._buffers = [buffer.detach() for buffer in self._captured.buffers()]  # kept alive
+        # The autograd graph would tie the accumulation of the parameters' gradients to the stream of the capture.
         self._outputs = [y.detach() if isinstance(y, Tensor) else y for y in self._outputs]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch._C._current_graph_task_id() != -1:
+        if _torch.backward_task() != -1:
             raise RuntimeError(f"{_OWNER}: a replay cannot be recomputed; put the checkpoint inside the callable")
-        if self.module.training != self._training or (any(self._wanted) and not torch.is_grad_enabled()):
+        if (any(self._wanted) and not torch.is_grad_enabled()) or not self._captured.is_unchanged():
             return self._eager(*args, **kwargs)
         leaves, structure = _flatten(args, kwargs)
-        tensors = _tensors(leaves) + list(self.module.parameters())
+        tensors = _tensors(leaves) + self._captured.parameters()
         self._check(leaves, structure, tensors)
-        self._is_first_microbatch = bool(kwargs.get("is_first_microbatch"))
-        with _autocast.autocast(enabled=False):  # so that there is an end to update the scales at
-            assert _autocast.local.scope is not None
-            self._forward_updates.schedule(_autocast.local.scope.updates)
+        if kwargs.get("is_first_microbatch"):
+            main_grad.start_first_microbatch(self.main_grads.weights)
+        with autocast.autocast(enabled=False):  # so that there is an end to update the scales at
+            assert autocast.local.scope is not None
+            self._forward_updates.schedule(autocast.local.scope.updates)
             results = iter(_Replay.apply(self, *tensors))
         outputs = [next(results) if isinstance(y, Tensor) else y for y in self._outputs]
         return pytree.tree_unflatten(outputs, self._output_structure)
@@ -267,6 +276,8 @@ class _Graphed:
             _checks.require(False, _OWNER, what, f"those of the capture, {self._precision}", precision)
         if [parameter.data_ptr() for parameter in tensors[len(self._inputs) :]] != self._addresses:
             raise RuntimeError(f"{_OWNER}: a parameter has moved since the capture; change parameters in place")
+        if [each.data_ptr() for each in self._captured.buffers()] != [each.data_ptr() for each in self._buffers]:
+            raise RuntimeError(f"{_OWNER}: a buffer has moved since the capture; change buffers in place")
         if any(tensor.requires_grad and not wanted for tensor, wanted in zip(tensors, self._wanted, strict=True)):
             raise ValueError(f"{_OWNER}: an argument or parameter requires a gradient, but did not at the capture")
 
@@ -291,7 +302,7 @@ class _Graphed:
                 "order given, and their backward passes in reverse before the next call, or else as `_order` says. A "
                 "second backward pass needs retain_graph_in_backward=True"
             )
-        self.main_grads.prepare_replay(self._is_first_microbatch)
+        self.main_grads.prepare_replay()
         for static, given in zip(self.output_gradients, gradients, strict=True):
             if static is not None:
                 static.copy_(given)
@@ -385,8 +396,9 @@ def make_graphed_callables(
     """Captures a module or function, or a tuple of them in the order they run, and returns the same form.
 
     A module is changed in place. Call it as before, inside an `autocast` with the same `enabled` and `recipe`. Under
-    `no_grad`, or in another training mode than that of the capture, it runs eagerly. With `_order`, a pipeline's
-    schedule, modules stay as they are, and the result has a function for each chunk, microbatch and layer.
+    `no_grad`, with another training mode or setting than at the capture, or with hooks on its parts, it runs eagerly.
+    With `_order`, a pipeline's schedule, modules stay as they are, and the result has a function for each chunk,
+    microbatch and layer.
     """
     _checks.not_yet(_OWNER, capture_time_hooks=capture_time_hooks)
     _checks.size(_OWNER, "num_warmup_iters", num_warmup_iters, least=0)
@@ -403,7 +415,7 @@ def make_graphed_callables(
     group = fp8_group if amax_reduction_group is None else amax_reduction_group
 
     def quantized(switch: bool) -> Callable[[], contextlib.AbstractContextManager[None]]:
-        return lambda: _autocast.autocast(switch, calibrating or fp8_calibrating, recipe or fp8_recipe, group)
+        return lambda: autocast.autocast(switch, calibrating or fp8_calibrating, recipe or fp8_recipe, group)
 
     graphs = []
     options = (allow_unused_input, retain_graph_in_backward, clone_param_grads_on_return)
@@ -435,7 +447,7 @@ def _capture(graphs: list[_Graphed], passes: list[int], pool: Any, warmups: int,
     device = graphs[0].device
     capturer = _Capturer(device, pool)
     with contextlib.ExitStack() as stack:
-        for context in _rng.rewound(device), capturer.aside(), torch.enable_grad():
+        for context in rng.rewound(device), capturer.aside(), torch.enable_grad():
             stack.enter_context(context)
         # A cast of a weight that `torch.autocast` has cached would be missing from the graph.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
@@ -453,8 +465,10 @@ def _capture(graphs: list[_Graphed], passes: list[int], pool: Any, warmups: int,
         if after:
             after()
         # In the order of the replays, since the graphs share their memory.
-        for turn, graphed in enumerate(graphs[number] for number in passes):
+        peers = weakref.WeakSet() if pool is None else _sharing.setdefault(pool, weakref.WeakSet())
+        for graphed in (graphs[number] for number in passes):
             (graphed.capture_backward if graphed.turns else graphed.capture_forward)(capturer)
-            graphed.peers, graphed.turns = graphs, [*graphed.turns, turn]
+            graphed.peers, graphed.turns = peers, [*graphed.turns, next(_turns)]
+        peers.update(graphs)
         for graphed in graphs:
-            graphed.drop_autograd_graph()
+            graphed.finish_capture()

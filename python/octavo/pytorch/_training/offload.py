@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from octavo import _checks
+from octavo.pytorch import _torch
 
 _DEVICE_TYPE = "cuda"
 _LEAST_BYTES = 1 << 16  # below this a copy costs more than it frees
@@ -28,7 +29,11 @@ def mark_not_offload(*tensors: Tensor | None) -> None:
 
 
 def _is_worth_parking(tensor: Tensor) -> bool:
-    if type(tensor) is not Tensor or tensor.device.type != _DEVICE_TYPE or isinstance(tensor._base, nn.Parameter):
+    if (
+        type(tensor) is not Tensor
+        or tensor.device.type != _DEVICE_TYPE
+        or isinstance(_torch.base_of(tensor), nn.Parameter)
+    ):
         return False
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg() or tensor.is_conj():
         return False
@@ -107,7 +112,7 @@ class _Saved:
 
     def __init__(self, tensor: Tensor, storage: _Storage | None) -> None:
         self._tensor: Tensor | None = tensor.detach()
-        self._version = tensor._version
+        self._version = _torch.version_of(tensor)
         self._changed = False
         self._storage = storage
         if storage:
@@ -115,7 +120,7 @@ class _Saved:
             storage.views.add(self)
 
     def _check(self) -> None:
-        self._changed |= self._tensor is not None and self._tensor._version != self._version
+        self._changed |= self._tensor is not None and _torch.version_of(self._tensor) != self._version
 
     def release(self) -> None:
         self._check()

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from octavo import _checks
+from octavo.pytorch._quantization import recompute
 
 _DEFAULT_NAME = "model-parallel-rng"
 
 
 class _Stream:
-    """A state for the CPU's generator and, where there is a GPU, one for that of the current device."""
+    """A state for the CPU's generator and, where there is a GPU, one for that of whichever is current."""
 
     def __init__(self, cpu: Tensor, cuda: torch.Generator | None) -> None:
         self.cpu = cpu  # out of date while PyTorch's generator runs on it
@@ -48,7 +49,7 @@ class _Stream:
         torch.set_rng_state(self.cpu)
         if self.cuda:
             # These two exchange a reference to the state, which is allowed while a CUDA graph is captured.
-            default = torch.cuda.default_generators[self.cuda.device.index]
+            default = torch.cuda.default_generators[torch.cuda.current_device()]
             outer_cuda = default.graphsafe_get_state()
             default.graphsafe_set_state(self.cuda)
         _forks.append(self)
@@ -105,6 +106,8 @@ class CudaRNGStatesTracker:
     def fork(self, name: str = _DEFAULT_NAME) -> contextlib.AbstractContextManager[None]:
         """A context in which random numbers come from that stream. PyTorch's own does not advance."""
         _checks.require(name in self._streams, self, "name", f"one of those added, {list(self._streams)}", name)
+        if not torch.compiler.is_compiling():
+            recompute.rewind_when_recomputing(self)
         return self._streams[name].fork()
 
     def get_states(self) -> dict[str, Tensor]:

@@ -1,5 +1,5 @@
 """Rotary position embedding, under the path that Transformer Engine gives it."""
 
-from octavo.pytorch._rope import RotaryPositionEmbedding, apply_rotary_pos_emb
+from octavo.pytorch._layers.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
 
 __all__ = ["RotaryPositionEmbedding", "apply_rotary_pos_emb"]

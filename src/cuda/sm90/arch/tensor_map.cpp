@@ -1,4 +1,4 @@
-#include "cuda/sm90/tensor_map.h"
+#include "cuda/sm90/arch/tensor_map.h"
 
 #include <array>
 
@@ -7,7 +7,7 @@
 
 namespace octavo::sm90 {
 
-CUtensorMap map_boxes(const Matrices& matrices, int box_rows) {
+CUtensorMap make_tensor_map(const Matrices& matrices, int box_rows) {
   static auto* const encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const auto size = static_cast<uint64_t>(size_of(matrices.dtype));
   const auto matrix_stride = matrices.count > 1 ? matrices.matrix_stride : matrices.row_stride;
@@ -27,6 +27,13 @@ CUtensorMap map_boxes(const Matrices& matrices, int box_rows) {
          matrices.columns, " values with stride ", matrices.row_stride);
   }
   return map;
+}
+
+int64_t l2_cache_bytes() {
+  int device = 0, bytes = 0;
+  check_cuda(cudaGetDevice(&device), "gemm");
+  check_cuda(cudaDeviceGetAttribute(&bytes, cudaDevAttrL2CacheSize, device), "gemm");
+  return bytes;
 }
 
 void launch_clusters(Cuda cuda, const void* kernel, const void* argument, int64_t clusters, int cluster_blocks,

@@ -1,4 +1,4 @@
-// The host's side of Hopper's kernels: tensor maps for the copy engine, and launches of clusters.
+// The host's side of Hopper's kernels: TMA's tensor maps, and launches of persistent clusters.
 #pragma once
 
 #include <cuda.h>
@@ -16,9 +16,12 @@ struct Matrices {
   int64_t count = 1, matrix_stride = 0;
 };
 
-// A map with coordinates (column, row, matrix), whose box is `box_rows` lines of 128 swizzled bytes. Loads from outside
+// A map with coordinates (column, row, matrix), whose box is `box_rows` rows of 128 swizzled bytes. Loads from outside
 // the matrices give zeros, and stores there are dropped.
-CUtensorMap map_boxes(const Matrices& matrices, int box_rows);
+CUtensorMap make_tensor_map(const Matrices& matrices, int box_rows);
+
+// Of the current device.
+int64_t l2_cache_bytes();
 
 // Launches as many of `clusters` as the device holds at once.
 void launch_clusters(Cuda cuda, const void* kernel, const void* argument, int64_t clusters, int cluster_blocks,

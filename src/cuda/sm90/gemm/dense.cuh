@@ -1,15 +1,99 @@
-// From the arguments of a dense product to those of the main loop.
+// What the dense and the gated product share: the linear epilogue, and the way from their arguments to a launch.
 #pragma once
 
-#include "cuda/sm90/epilogues.cuh"
-#include "cuda/sm90/schedulers.cuh"
-#include "kernels/hopper_gemm.h"
+#include "contracts/hopper_gemm.h"
+#include "cuda/sm90/gemm/epilogue_stages.cuh"
+#include "cuda/sm90/gemm/tile_scheduler.cuh"
 
 namespace octavo::sm90 {
 
+// d = accumulators * a_scale * b_scale + bias + residual. d and the residual are dense [m, n], and may be the same
+// memory.
+struct LinearEpilogue {
+  CUtensorMap map;  // of a 16-bit d
+  void* d;
+  const void* bias;
+  const void* residual;
+  const float* a_scale;  // both or neither
+  const float* b_scale;
+  bool scales_rows;  // whether those have a number for each row, or just one
+  DType dtype;
+  int m, n;
+
+  static LinearEpilogue of(const GemmArgs& args) {
+    const GemmProblem& problem = args.problem;
+    LinearEpilogue epilogue{.d = args.d,
+                            .bias = args.bias,
+                            .residual = args.residual,
+                            .a_scale = static_cast<const float*>(args.a_scale),
+                            .b_scale = static_cast<const float*>(args.b_scale),
+                            .scales_rows = problem.a.scheme == Scheme::kRow,
+                            .dtype = problem.dtype,
+                            .m = static_cast<int>(problem.m),
+                            .n = static_cast<int>(problem.n)};
+    if (args.d != nullptr && problem.dtype != DType::kFloat32) {
+      epilogue.map = make_tensor_map({args.d, problem.dtype, problem.m, problem.n, problem.n}, kWarpRows);
+    }
+    return epilogue;
+  }
+
+  template <class C>
+  __device__ __forceinline__ void store(const Tile& tile, unsigned, Accumulators<C>& accumulators,
+                                        StorePipeline<C>& stores) const {
+    const WarpRows rows = rows_of(tile);
+    if (rows.count <= 0) return;
+    apply_scales<C>(tile, accumulators, rows);
+    if (dtype == DType::kBFloat16) return add_and_store<__nv_bfloat16>(tile, accumulators, rows, stores);
+    if (dtype == DType::kFloat16) return add_and_store<__half>(tile, accumulators, rows, stores);
+    add_and_store<float>(tile, accumulators, rows, stores);
+  }
+
+  __device__ __forceinline__ WarpRows rows_of(const Tile& tile) const {
+    const int first = tile.a_row + warp_uniform(warp_row());
+    return {first, m - first};
+  }
+
+  template <class C>
+  __device__ __forceinline__ void apply_scales(const Tile& tile, float* accumulators, const WarpRows& rows) const {
+    if (C::kBlockScaled || a_scale == nullptr) return;
+    OuterScales scales{{*a_scale, *a_scale}, *b_scale, nullptr};
+    if (scales_rows) scales = {{a_scale[rows.row(0)], a_scale[rows.row(1)]}, 1, b_scale};
+#pragma unroll
+    for (int i = 0; i < 2 * C::kHalves; ++i) scale(Subtile::of(tile, accumulators, i, n), scales);
+  }
+
+  // One loop that is not unrolled adds both, to keep the kernel small.
+  template <class T>
+  __device__ __forceinline__ void add_bias_and_residual(const Subtile& subtile, const WarpRows& rows) const {
+    if (bias == nullptr && residual == nullptr) return;
+#pragma unroll 1
+    for (int turn = 0; turn < 2; ++turn) {
+      const T* addend = static_cast<const T*>(turn == 0 ? bias : residual);
+      if (addend != nullptr) add(subtile, rows, addend, turn == 0 ? 0 : n);
+    }
+  }
+
+  template <class T, class C>
+  __device__ __forceinline__ void add_and_store(const Tile& tile, float* accumulators, const WarpRows& rows,
+                                                StorePipeline<C>& stores) const {
+#pragma unroll
+    for (int i = 0; i < 2 * C::kHalves; ++i) {
+      const Subtile subtile = Subtile::of(tile, accumulators, i, n);
+      add_bias_and_residual<T>(subtile, rows);
+      if constexpr (sizeof(T) == 4) {
+        store_fp32(subtile, rows, static_cast<float*>(d));
+      } else {
+        Pairs pairs;
+        round<T>(subtile, pairs);
+        store_16bit(pairs, rows, subtile.column, map, stores);
+      }
+    }
+  }
+};
+
 inline CUtensorMap map_factor(const void* data, const GemmLayout& factor, int64_t rows, int64_t k) {
-  return map_boxes({data, factor.dtype, factor.transposed ? k : rows, factor.transposed ? rows : k, factor.stride},
-                   kSlabRows);
+  const int64_t outer = factor.transposed ? k : rows, inner = factor.transposed ? rows : k;
+  return make_tensor_map({data, factor.dtype, outer, inner, factor.stride}, kBoxRows);
 }
 
 inline BlockScales block_scales(const void* data, const GemmLayout& factor, int64_t rows, int64_t k) {
@@ -17,31 +101,16 @@ inline BlockScales block_scales(const void* data, const GemmLayout& factor, int6
   return {static_cast<const float*>(data), 0, layout.width, static_cast<int>(layout.rows)};
 }
 
-inline LinearEpilogue linear_epilogue(const GemmArgs& args) {
-  const GemmProblem& problem = args.problem;
-  const bool mapped = args.d != nullptr && problem.dtype != DType::kFloat32;
-  return {.map = mapped ? map_boxes({args.d, problem.dtype, problem.m, problem.n, problem.n}, 16) : CUtensorMap{},
-          .d = args.d,
-          .bias = args.bias,
-          .residual = args.residual,
-          .a_scale = static_cast<const float*>(args.a_scale),
-          .b_scale = static_cast<const float*>(args.b_scale),
-          .scales_rows = problem.a.scheme == Scheme::kRow,
-          .dtype = problem.dtype,
-          .m = static_cast<int>(problem.m),
-          .n = static_cast<int>(problem.n)};
-}
-
 template <class C, class Epilogue>
 void launch_dense(Cuda cuda, const GemmArgs& args, const Epilogue& epilogue, bool paired = false) {
   const int64_t m = args.problem.m, n = args.problem.n, k = args.problem.k;
   const GemmLayout &a = args.problem.a, &b = args.problem.b;
-  const Arguments<DenseScheduler, Epilogue> arguments{map_factor(args.a, a, m, k),
-                                                      map_factor(args.b, b, n, k),
-                                                      epilogue,
-                                                      DenseScheduler::of<C>(m, n, k, paired),
-                                                      block_scales(args.a_scale, a, m, k),
-                                                      block_scales(args.b_scale, b, n, k)};
+  const Arguments<OddRowTileScheduler, Epilogue> arguments{map_factor(args.a, a, m, k),
+                                                           map_factor(args.b, b, n, k),
+                                                           epilogue,
+                                                           OddRowTileScheduler::of<C>(m, n, k, paired),
+                                                           block_scales(args.a_scale, a, m, k),
+                                                           block_scales(args.b_scale, b, n, k)};
   launch_gemm<C>(cuda, arguments, arguments.scheduler.tiles());
 }
 

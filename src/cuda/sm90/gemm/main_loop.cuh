@@ -1,67 +1,20 @@
-// The Hopper GEMM: sums = a * b^T, in tiles of 128 rows by one or two halves of 128 columns.
+// The Hopper GEMM: accumulators = a * b^T, in tiles of 128 rows by one or two halves of 128 columns.
 //
-// Blocks are persistent. A scheduler hands each its tiles, and an epilogue stores their sums. One warpgroup loads: a
-// thread of its first warp copies 128 bytes of the summed axis at a time into a ring of stages, and a thread of its
-// second copies the block scales. Two warpgroups multiply, 64 rows each. The blocks of a cluster take tiles with the
-// same columns, and each loads a share of b for all.
-//
-// The tensor cores keep only about 14 bits of an FP8 sum. With promotion they sum one stage at a time, and the threads
-// scale that and add it up in FP32; one warpgroup does so while the other multiplies.
+// The kernel is persistent and warp-specialized. A tile scheduler hands each thread block its tiles, and an epilogue
+// stores their accumulators. In the producer warpgroup one thread fills a pipeline by TMA, with a K block of 128 bytes
+// in each stage, and a thread of another warp loads the block scales. Two consumer warpgroups run wgmma, on 64 rows
+// each; while one promotes its partial sums, the other keeps the tensor cores busy. The blocks of a cluster take tiles
+// with the same columns, and each multicasts a share of b to all.
 #pragma once
 
-#include "cuda/sm90/ptx.cuh"
-#include "cuda/sm90/tensor_map.h"
+#include "cuda/sm90/arch/pipeline.cuh"
+#include "cuda/sm90/arch/tensor_map.h"
+#include "cuda/sm90/gemm/store_pipeline.cuh"
 
 namespace octavo::sm90 {
 
-inline constexpr int kTile = 128;     // rows of a tile, and columns of a half
-inline constexpr int kLine = 128;     // bytes of the summed axis in a stage
-inline constexpr int kSlabRows = 64;  // of one copy
-inline constexpr int kSlabBytes = kSlabRows * kLine;
-inline constexpr int kMultiplyingWarps = 8, kThreads = 384;
-inline constexpr int kChunkBytes = 16 * kLine;  // a warp's unit of output
-
-enum class Promotion : uint8_t {
-  kNone,
-  kPlain,    // no block scales
-  kSquares,  // b has one block scale for each half
-  kColumns,  // b has one for each column
-};
-
-template <DType kA, DType kB, Promotion kHow, int kHalvesOfTile, int kBlocksOfCluster = 2, bool kOuterA = false,
-          bool kOuterB = false, int kStagesOfRing = kHalvesOfTile == 1 ? 6 : 4>
-struct Config {
-  using Types = Operands<kA, kB, kOuterA, kOuterB>;
-  static constexpr Promotion kPromotion = kHow;
-  static constexpr int kHalves = kHalvesOfTile, kCluster = kBlocksOfCluster;
-  static constexpr bool kTransposedA = kOuterA, kTransposedB = kOuterB;  // stored with the summed axis outermost
-  static constexpr bool kScaled = kHow >= Promotion::kSquares;
-  static constexpr int kDepth = is_fp8(kA) ? kLine : kLine / 2;  // values of the summed axis in a stage
-  static constexpr int kStages = kStagesOfRing;
-  static constexpr int kStageBytes = (1 + kHalves) * kTile * kLine;
-  static constexpr int kScales = kScaled ? kTile + (kHow == Promotion::kSquares ? 8 : kHalves * kTile) : 4;
-  // What is left of the 227 KiB goes to the epilogue, as chunks for each warp.
-  static constexpr int kChunks =
-      (227 * 1024 - kStages * (kStageBytes + 4 * kScales + 16)) / (kMultiplyingWarps * kChunkBytes);
-
-  struct Shared {
-    uint8_t stages[kStages][kStageBytes];  // a's slabs, then b's
-    uint8_t chunks[kMultiplyingWarps][kChunks][kChunkBytes];
-    float scales[kStages][kScales];  // a's, then b's
-    uint64_t full[kStages], empty[kStages];
-  };
-};
-
-// What a scheduler gives. The tiles of a cluster may differ only in a's fields.
-struct Tile {
-  int a_row, b_rows[2];  // where each operand's rows start; a half of b need not follow the other
-  int a_matrix, b_matrix;
-  int start, stages;  // the first value of the summed axis, and how many stages follow, at least one
-  bool apart;         // the cluster's tiles differ in b's fields too, so each block loads all of its own
-};
-
-// The scale of a row's block is at block * stride + row within its matrix, and a square's at row / 128 * stride +
-// block. They are copied 16 bytes at a time, so both strides, `rows` and the rows where tiles start must be multiples
+// The scale of a row's K block is at k_block * stride + row within its matrix, and a square's at row / 128 * stride +
+// k_block. They are loaded 16 bytes at a time, so both strides, `rows` and the rows where tiles start must be multiples
 // of 4.
 struct BlockScales {
   const float* data;
@@ -69,360 +22,335 @@ struct BlockScales {
   int rows;
 };
 
-// A Scheduler has `bool find(unsigned index, unsigned rank, Tile&) const`: the tile of a cluster's block, or false for
-// this and every later index. An Epilogue has `template <class C> void store(const Tile&, unsigned index,
-// Sums<C>&, Chunks<C>&) const`, which each multiplying warp calls. If either leaves early by a condition that
-// is not uniform(), the main loop loses its uniform registers and a tenth of its speed.
-template <class Scheduler, class Epilogue>
+// A TileScheduler gives the tile of a cluster's block, or false for this and every later index:
+//   bool get_tile(unsigned index, unsigned rank, Tile&) const
+// Each consumer warp calls the Epilogue:
+//   template <class C> void store(const Tile&, unsigned index, Accumulators<C>&, StorePipeline<C>&) const
+// If either returns early on a condition that is not warp_uniform(), the main loop loses its uniform registers and a
+// tenth of its speed.
+template <class TileScheduler, class Epilogue>
 struct Arguments {
-  CUtensorMap a, b;  // with boxes of one slab
+  CUtensorMap a, b;  // with boxes of kBoxRows
   Epilogue epilogue;
-  Scheduler scheduler;
+  TileScheduler scheduler;
   BlockScales a_scales, b_scales;
 };
 
-// A thread's sums. Number 4i + 2r + c of a half is at row own_row() + 8r and column 8i + own_column() + c.
-template <class C>
-using Sums = float[C::kHalves * 64];
-
-__device__ __forceinline__ int warp_row() { return static_cast<int>(threadIdx.x / 32 * 16); }
-__device__ __forceinline__ int own_row() { return warp_row() + static_cast<int>(threadIdx.x % 32 / 4); }
-__device__ __forceinline__ int own_column() { return static_cast<int>(threadIdx.x % 4 * 2); }
-
-// A warp's ring of buffers, each of 16 lines of 128 swizzled bytes.
-template <class C>
-class Chunks {
- public:
-  explicit __device__ Chunks(uint8_t* first) : first_(first) {}
-
-  // Where a line's 16-byte piece is in a chunk.
-  static __device__ __forceinline__ unsigned offset(unsigned line, unsigned piece) {
-    return line * kLine + (piece ^ line % 8) * 16;
-  }
-
-  // The next chunk, once the copy engine has read it. Follow each call with one of send() or skip().
-  __device__ __forceinline__ uint8_t* take() {
-    wait_stores<C::kChunks - 1>();
-    __syncwarp();
-    next_ = next_ + 1 == C::kChunks ? 0 : next_ + 1;
-    return first_ + next_ * kChunkBytes;
-  }
-
-  template <class... Hint>
-  __device__ __forceinline__ void send(const CUtensorMap& map, int3 at, Hint... hint) const {
-    fence_copy_engine();
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) store_box(map, at, shared_address(first_ + next_ * kChunkBytes), hint...);
-    commit_stores();
-  }
-
-  __device__ __forceinline__ void skip() const { commit_stores(); }
-
- private:
-  uint8_t* first_;
-  unsigned next_ = 0;
-};
-
-// A place in the ring of stages.
-template <class C>
-struct Cursor {
-  unsigned stage = 0, parity = 0;
-
-  __device__ __forceinline__ void advance() {
-    if (++stage == C::kStages) stage = 0, parity ^= 1U;
-  }
-};
-
-template <class C, class Scheduler, class Visit>
-__device__ __forceinline__ void for_each_tile(const Scheduler& scheduler, const Visit& visit) {
+template <class C, class TileScheduler, class Visit>
+__device__ __forceinline__ void for_each_tile(const TileScheduler& scheduler, const Visit& visit) {
   Tile tile;
-  for (unsigned index = blockIdx.x / C::kCluster; scheduler.find(index, blockIdx.x % C::kCluster, tile);
+  for (unsigned index = blockIdx.x / C::kCluster; scheduler.get_tile(index, blockIdx.x % C::kCluster, tile);
        index += gridDim.x / C::kCluster) {
     visit(tile, index);
   }
 }
 
+// The producer of a and b.
 template <class C, class Args>
-__device__ __forceinline__ void load_operands(const Args& args, typename C::Shared& shared) {
-  constexpr int kOwnSlabs = 2 * C::kHalves / C::kCluster;
-  Cursor<C> cursor;
+__device__ __forceinline__ void load_operands(const Args& args, typename C::SharedStorage& shared) {
+  constexpr int kBoxesOfA = kTile / kBoxRows, kBoxesOfB = C::kHalves * kTile / kBoxRows;
+  constexpr int kOwnBoxes = kBoxesOfB / C::kCluster;
+  PipelineState<C::kStages> write;
   for_each_tile<C>(args.scheduler, [&](const Tile& tile, unsigned) {
 #pragma unroll 1
-    for (int k = tile.start; k < tile.start + tile.stages * C::kDepth; k += C::kDepth, cursor.advance()) {
-      const uint32_t full = shared_address(&shared.full[cursor.stage]);
-      const uint32_t stage = shared_address(shared.stages[cursor.stage]);
-      auto corner = [&](bool transposed, int row, int matrix) {
+    for (int k = tile.k_start; k < tile.k_start + tile.k_blocks * C::kBlockK; k += C::kBlockK, write.advance()) {
+      const uint32_t full = shared_address(&shared.full[write.stage]);
+      const uint32_t stage = shared_address(shared.stages[write.stage]);
+      auto coordinates = [&](bool transposed, int row, int matrix) {
         return transposed ? int3{row, k, matrix} : int3{k, row, matrix};
       };
-      wait_barrier(shared_address(&shared.empty[cursor.stage]), cursor.parity ^ 1U);
-      arrive_expecting(full, C::kStageBytes);
+      auto box_of_b = [&](int box) {
+        const int row = (box < 2 ? tile.b_rows[0] : tile.b_rows[1]) + box % 2 * kBoxRows;
+        return coordinates(C::kTransposedB, row, tile.b_matrix);
+      };
+      mbarrier_wait(shared_address(&shared.empty[write.stage]), write.phase ^ 1U);
+      mbarrier_arrive_expect_tx(full, C::kStageBytes);
 #pragma unroll
-      for (int slab = 0; slab < 2; ++slab) {
-        const int3 at = corner(C::kTransposedA, tile.a_row + slab * kSlabRows, tile.a_matrix);
-        load_box<1>(stage + slab * kSlabBytes, args.a, at, full);
+      for (int box = 0; box < kBoxesOfA; ++box) {
+        const int3 at = coordinates(C::kTransposedA, tile.a_row + box * kBoxRows, tile.a_matrix);
+        tma_load(stage + box * kBoxBytes, args.a, at, full);
       }
-      if (tile.apart) {
+      if (tile.no_multicast) {
 #pragma unroll
-        for (int slab = 0; slab < 2 * C::kHalves; ++slab) {
-          const int3 at = corner(C::kTransposedB, tile.b_rows[slab / 2] + slab % 2 * kSlabRows, tile.b_matrix);
-          load_box<1>(stage + (2 + slab) * kSlabBytes, args.b, at, full);
+        for (int box = 0; box < kBoxesOfB; ++box) {
+          tma_load(stage + (kBoxesOfA + box) * kBoxBytes, args.b, box_of_b(box), full);
         }
         continue;
       }
 #pragma unroll
-      for (int own = 0; own < kOwnSlabs; ++own) {
-        const int slab = static_cast<int>(blockIdx.x % C::kCluster) * kOwnSlabs + own;
-        const int row = (slab < 2 ? tile.b_rows[0] : tile.b_rows[1]) + slab % 2 * kSlabRows;
-        load_box<C::kCluster>(stage + (2 + slab) * kSlabBytes, args.b, corner(C::kTransposedB, row, tile.b_matrix),
-                              full);
+      for (int own = 0; own < kOwnBoxes; ++own) {
+        const int box = static_cast<int>(blockIdx.x % C::kCluster) * kOwnBoxes + own;
+        tma_load_multicast<C::kCluster>(stage + (kBoxesOfA + box) * kBoxBytes, args.b, box_of_b(box), full);
       }
     }
   });
-  // The block must outlive the arrivals from its neighbour.
-  for (int stage = 0; stage < C::kStages; ++stage, cursor.advance()) {
-    wait_barrier(shared_address(&shared.empty[cursor.stage]), cursor.parity ^ 1U);
+  // The producer's tail: the block must not exit while its neighbour may still arrive on its mbarriers.
+  for (int stage = 0; stage < C::kStages; ++stage, write.advance()) {
+    mbarrier_wait(shared_address(&shared.empty[write.stage]), write.phase ^ 1U);
   }
 }
 
-// Scales past the last row are not copied. What the stage holds there reaches no sum that is stored.
+// The producer of block scales. Each stage takes one load for a (number 0) and one for each half of b. Scales past the
+// last row are not loaded, and what the stage holds there reaches no result that is stored.
 template <class C, class Args>
-__device__ __forceinline__ void load_scales(const Args& args, typename C::Shared& shared) {
-  constexpr bool kSquares = C::kPromotion == Promotion::kSquares;
-  Cursor<C> cursor;
+__device__ __forceinline__ void load_scales(const Args& args, typename C::SharedStorage& shared) {
+  constexpr int kLoads = 1 + C::kHalves;
+  auto is_square = [](int load) { return C::kPromotion == Promotion::kSquares && load > 0; };
+  PipelineState<C::kStages> write;
   for_each_tile<C>(args.scheduler, [&](const Tile& tile, unsigned) {
-    const float* from[1 + C::kHalves];
-    uint32_t bytes[1 + C::kHalves], total = 0;
+    const float* from[kLoads];
+    uint32_t bytes[kLoads], total = 0;
 #pragma unroll
-    for (int i = 0; i <= C::kHalves; ++i) {
+    for (int i = 0; i < kLoads; ++i) {
       const BlockScales& scales = i == 0 ? args.a_scales : args.b_scales;
       const int row = i == 0 ? tile.a_row : tile.b_rows[i - 1];
       from[i] = scales.data + (i == 0 ? tile.a_matrix : tile.b_matrix) * scales.matrix_stride +
-                (kSquares && i > 0 ? row / kTile * scales.stride : row);
-      total += bytes[i] = 4 * max(min(scales.rows - row, kSquares && i > 0 ? 4 : kTile), 0);
+                (is_square(i) ? row / kTile * scales.stride : row);
+      bytes[i] = 4 * max(min(scales.rows - row, is_square(i) ? 4 : kTile), 0);
+      total += bytes[i];
     }
+    const int first = tile.k_start / kRowBytes;
 #pragma unroll 1
-    for (int block = tile.start / kLine; block < tile.start / kLine + tile.stages; ++block, cursor.advance()) {
-      const uint32_t full = shared_address(&shared.full[cursor.stage]);
-      wait_barrier(shared_address(&shared.empty[cursor.stage]), cursor.parity ^ 1U);
-      arrive_expecting(full, total);
+    for (int k_block = first; k_block < first + tile.k_blocks; ++k_block, write.advance()) {
+      const uint32_t full = shared_address(&shared.full[write.stage]);
+      mbarrier_wait(shared_address(&shared.empty[write.stage]), write.phase ^ 1U);
+      mbarrier_arrive_expect_tx(full, total);
 #pragma unroll
-      for (int i = 0; i <= C::kHalves; ++i) {
-        const bool square = kSquares && i > 0;
-        const int64_t offset = square ? block & ~3 : block * (i == 0 ? args.a_scales : args.b_scales).stride;
-        const float* to = &shared.scales[cursor.stage][square ? kTile + 4 * (i - 1) : i * kTile];
-        if (bytes[i] > 0) load_bytes(shared_address(to), from[i] + offset, bytes[i], full);
+      for (int i = 0; i < kLoads; ++i) {
+        // A square's load is the aligned four K blocks that hold this one.
+        const int64_t offset = is_square(i) ? k_block & ~3 : k_block * (i == 0 ? args.a_scales : args.b_scales).stride;
+        const float* to = &shared.scales[write.stage][is_square(i) ? kTile + 4 * (i - 1) : i * kTile];
+        if (bytes[i] > 0) tma_load_bulk(shared_address(to), from[i] + offset, bytes[i], full);
       }
     }
   });
 }
 
-// Whatever comes between the end of a warpgroup's products and the start of its next ones leaves the tensor cores idle.
-// So addresses stay in registers, and the next stage is waited for and its scales are read while products run.
-template <class C>
-class Multiplier {
+// The scales of a thread's columns in one half of a tile. There are no registers for all 32, so the first pairs are
+// read from shared memory while wgmma runs, and the rest as those are used up.
+template <bool kPresent>
+class ColumnScales {
  public:
-  explicit __device__ Multiplier(typename C::Shared& shared)
-      : slabs_(uniform(describe_slabs(shared_address(shared.stages)))),
-        own_slab_(uniform(threadIdx.x / 128) * (kSlabBytes / 16)),
-        full_(uniform(shared_address(shared.full))),
-        neighbour_(uniform(address_in(shared_address(shared.empty), (blockIdx.x + 1) % C::kCluster))),
-        row_scales_(opaque(shared_address(&shared.scales[0][own_row()]))),
-        column_scales_(opaque(shared_address(&shared.scales[0][kTile + (kColumns ? own_column() : 0)]))),
-        leads_(opaque(threadIdx.x % 32 == 0) != 0) {}
+  __device__ __forceinline__ ColumnScales(uint32_t of_stage, int half) : address_(of_stage + 4 * half * kTile) {
+#pragma unroll
+    for (int pair = 0; kPresent && pair < kPrefetched; ++pair) read(pair);
+  }
 
-  __device__ __forceinline__ void sum(const Tile& tile, Sums<C>& sums) {
+  // That of accumulator number i. Call it for each i in turn.
+  __device__ __forceinline__ float next(int i) {
+    if (i % 4 == 0 && i / 4 + kPrefetched < kPairs) read(i / 4 + kPrefetched);
+    return i % 2 == 0 ? pairs_[i / 4].x : pairs_[i / 4].y;
+  }
+
+ private:
+  static constexpr int kPairs = 16, kPrefetched = 6;
+
+  __device__ __forceinline__ void read(int pair) { pairs_[pair] = load_shared_pair(address_ + 32 * pair); }
+
+  uint32_t address_;
+  float2 pairs_[kPairs];
+};
+
+// A consumer warp. Whatever comes between the end of a warpgroup's wgmma and the start of its next one leaves the
+// tensor cores idle. So addresses stay in registers, and the next stage is waited for and its scales are read while
+// wgmma runs.
+template <class C>
+class Consumer {
+ public:
+  explicit __device__ Consumer(typename C::SharedStorage& shared)
+      : first_descriptor_(warp_uniform(smem_descriptor(shared_address(shared.stages)))),
+        own_box_(warp_uniform(threadIdx.x / 128) * (kBoxBytes / 16)),
+        full_(warp_uniform(shared_address(shared.full))),
+        neighbour_empty_(warp_uniform(map_shared_rank(shared_address(shared.empty), (blockIdx.x + 1) % C::kCluster))),
+        a_scales_(keep_in_register(shared_address(&shared.scales[0][thread_row()]))),
+        b_scales_(kColumns ? keep_in_register(shared_address(&shared.scales[0][kTile + thread_column()]))
+                           : keep_per_lane(shared_address(&shared.scales[0][kTile]))),
+        is_leader_(keep_in_register(threadIdx.x % 32 == 0) != 0) {}
+
+  __device__ __forceinline__ void accumulate(const Tile& tile, Accumulators<C>& accumulators) {
     if constexpr (C::kPromotion == Promotion::kNone) {
-      sum_directly(tile.stages, sums);
+      accumulate_in_place(tile.k_blocks, accumulators);
     } else {
-      sum_with_promotion(tile.start / kLine, tile.start / kLine + tile.stages, sums);
+      accumulate_with_promotion(tile.k_start / kRowBytes, tile.k_start / kRowBytes + tile.k_blocks, accumulators);
     }
   }
 
  private:
   static constexpr bool kColumns = C::kPromotion == Promotion::kColumns;
+  static constexpr int kBarrierBytes = 8, kScaleBytes = 4 * C::kScales;
+  using Columns = ColumnScales<kColumns>;
 
   // What is read of a stage as soon as it is full.
-  struct Opened {
-    uint32_t stage, slabs;
-    float rows[2], squares[2];
+  struct FullStage {
+    uint32_t index, descriptor;
+    float row_scales[2], square_scales[2];
   };
 
-  __device__ __forceinline__ Opened open(int block) {
-    wait_barrier(full_ + 8 * cursor_.stage, cursor_.parity);
-    Opened opened{cursor_.stage, uniform(slabs_ + cursor_.stage * (C::kStageBytes / 16))};
-    if constexpr (C::kScaled) {
-      const uint32_t stage = 4 * C::kScales * cursor_.stage;
+  __device__ __forceinline__ FullStage wait_full(int k_block) {
+    mbarrier_wait(full_ + kBarrierBytes * read_.stage, read_.phase);
+    FullStage stage{read_.stage, warp_uniform(first_descriptor_ + read_.stage * (C::kStageBytes / 16))};
+    if constexpr (C::kBlockScaled) {
+      const uint32_t offset = kScaleBytes * read_.stage;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        opened.rows[i] = load_shared(row_scales_ + stage + 32 * i);
-        if (!kColumns && i < C::kHalves)
-          opened.squares[i] = load_shared(column_scales_ + stage + 4 * (4 * i + (block & 3)));
+        stage.row_scales[i] = load_shared(a_scales_ + offset + 4 * (8 * i));
+        if (!kColumns && i < C::kHalves) {
+          stage.square_scales[i] = load_shared(b_scales_ + offset + 4 * (4 * i + (k_block & 3)));
+        }
       }
     }
-    cursor_.advance();
-    return opened;
+    read_.advance();
+    return stage;
   }
 
-  // Starts a stage's products, with b's rows from a half on.
+  // Starts the four wgmma of a stage, with b's rows from `half` on.
   template <int kCount>
-  __device__ __forceinline__ void start(float (&sums)[kCount], uint32_t slabs, int half, bool add) const {
-    constexpr int kStepA = C::kTransposedA ? 16 * kLine / 16 : 2, kStepB = C::kTransposedB ? 16 * kLine / 16 : 2;
-    const uint32_t a = slabs + own_slab_, b = slabs + (2 + 2 * half) * (kSlabBytes / 16);
-    pin(sums);
-    begin_products();
+  __device__ __forceinline__ void issue_wgmma(float (&d)[kCount], uint32_t descriptor, int half,
+                                              bool accumulate) const {
+    // Each takes 32 bytes of K: the next bytes of a row, or in a transposed operand the next 16 rows.
+    constexpr int kAlongRow = 32 / 16, kAcrossRows = 16 * kRowBytes / 16;
+    constexpr int kStepA = C::kTransposedA ? kAcrossRows : kAlongRow;
+    constexpr int kStepB = C::kTransposedB ? kAcrossRows : kAlongRow;
+    const uint32_t a = descriptor + own_box_, b = descriptor + (2 + 2 * half) * (kBoxBytes / 16);
+    wgmma_fence_operand(d);
+    wgmma_arrive();
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      multiply<typename C::Types>(sums, a + step * kStepA, b + step * kStepB, add || step > 0);
+      wgmma<typename C::Types>(d, a + step * kStepA, b + step * kStepB, accumulate || step > 0);
     }
-    commit_products();
+    wgmma_commit();
   }
 
-  // Each lane that has read scales arrives itself, since racecheck does not see the order that a warp's barrier gives.
+  // Arrives on the stage's empty mbarrier, in both blocks of the cluster. Those follow the full ones in memory. Each
+  // lane that has read scales arrives itself, since racecheck does not see the order that __syncwarp() gives.
   __device__ __forceinline__ void release(unsigned stage) const {
     __syncwarp();
-    if (C::kScaled || leads_) arrive_here(full_ + 8 * (C::kStages + stage));
-    if (C::kCluster == 2 && leads_) arrive(neighbour_ + 8 * stage);
+    if (C::kBlockScaled || is_leader_) mbarrier_arrive(full_ + kBarrierBytes * (C::kStages + stage));
+    if (C::kCluster == 2 && is_leader_) mbarrier_arrive_cluster(neighbour_empty_ + kBarrierBytes * stage);
   }
 
-  __device__ __forceinline__ void sum_directly(int stages, Sums<C>& sums) {
+  __device__ __forceinline__ void accumulate_in_place(int k_blocks, Accumulators<C>& accumulators) {
     unsigned previous = 0;
-    for (int step = 0; step < stages; ++step) {
-      const Opened opened = open(0);
-      start(sums, opened.slabs, 0, step > 0);
-      wait_products<1>();
-      if (step > 0) release(previous);
-      previous = opened.stage;
+    for (int k_block = 0; k_block < k_blocks; ++k_block) {
+      const FullStage stage = wait_full(0);
+      issue_wgmma(accumulators, stage.descriptor, 0, k_block > 0);
+      wgmma_wait<1>();
+      if (k_block > 0) release(previous);
+      previous = stage.index;
     }
-    wait_products<0>();
-    pin(sums);
+    wgmma_wait<0>();
+    wgmma_fence_operand(accumulators);
     release(previous);
   }
 
-  // The scales of a thread's columns in one half. As many as the registers hold are read at once, and the rest as those
-  // are used up.
-  class Columns {
-   public:
-    __device__ __forceinline__ Columns(uint32_t stage, int half) : address_(stage + 4 * half * kTile) {
-#pragma unroll
-      for (int pair = 0; kColumns && pair < kEarly; ++pair) read(pair);
-    }
-
-    // That of sum number i, for each i in turn.
-    __device__ __forceinline__ float take(int i) {
-      if (i % 4 == 0 && i / 4 + kEarly < kPairs) read(i / 4 + kEarly);
-      return i % 2 == 0 ? pairs_[i / 4].x : pairs_[i / 4].y;
-    }
-
-   private:
-    static constexpr int kPairs = 16, kEarly = 6;
-
-    __device__ __forceinline__ void read(int pair) { pairs_[pair] = load_shared_pair(address_ + 32 * pair); }
-
-    uint32_t address_;
-    float2 pairs_[kPairs];
-  };
-
-  // Adds the products of a half, which have ended, to the sums. With `last` their stage is given back.
-  __device__ __forceinline__ void promote(float (&part)[64], const Opened& opened, int half, Columns& columns,
-                                          bool last, float* sums) const {
-    pin(part);
-    if (last && !kColumns) release(opened.stage);
+  // Adds a half's partial sums, whose wgmma have ended, to its accumulators. The last half also releases the stage, as
+  // soon as it has read all its scales.
+  __device__ __forceinline__ void promote(float (&partial)[64], const FullStage& stage, int half, Columns& columns,
+                                          bool last, float* accumulators) const {
+    wgmma_fence_operand(partial);
+    if (last && !kColumns) release(stage.index);
 #pragma unroll
     for (int i = 0; i < 64; ++i) {
+      const int r = row_of_accumulator(i);
       if constexpr (kColumns) {
-        sums[i] = fmaf(part[i] * columns.take(i), opened.rows[i / 2 % 2], sums[i]);
+        accumulators[i] = fmaf(partial[i] * columns.next(i), stage.row_scales[r], accumulators[i]);
       } else {
-        sums[i] = fmaf(part[i], C::kScaled ? opened.rows[i / 2 % 2] * opened.squares[half] : 1.0F, sums[i]);
+        const float scale = C::kBlockScaled ? stage.row_scales[r] * stage.square_scales[half] : 1.0F;
+        accumulators[i] = fmaf(partial[i], scale, accumulators[i]);
       }
     }
-    if (last && kColumns) release(opened.stage);
+    if (last && kColumns) release(stage.index);
   }
 
-  __device__ __forceinline__ Columns columns_of(const Opened& opened, int half) const {
-    return {column_scales_ + 4 * C::kScales * opened.stage, half};
+  __device__ __forceinline__ Columns columns_of(const FullStage& stage, int half) const {
+    return {b_scales_ + kScaleBytes * stage.index, half};
   }
 
-  __device__ __forceinline__ void sum_with_promotion(int block, int end, Sums<C>& sums) {
+  __device__ __forceinline__ void accumulate_with_promotion(int k_block, int end, Accumulators<C>& accumulators) {
 #pragma unroll
-    for (float& sum : sums) sum = 0;
-    Opened next = open(block);
-    // A narrow tile has registers for the products of two stages, so it promotes one while the other runs.
+    for (float& value : accumulators) value = 0;
+    FullStage next = wait_full(k_block);
+    // A narrow tile has registers for the partial sums of two stages, so it promotes one while the other's wgmma runs.
 #pragma unroll 1
-    while (C::kHalves == 1 && block + 2 <= end) {
-      float parts[2][64];
-      const Opened first = next;
-      start(parts[0], first.slabs, 0, false);
-      Columns early = columns_of(first, 0);
-      const Opened second = open(block + 1);
-      start(parts[1], second.slabs, 0, false);
-      wait_products<1>();
-      promote(parts[0], first, 0, early, true, sums);
-      pin(sums);
-      Columns late = columns_of(second, 0);
-      if ((block += 2) < end) next = open(block);
-      wait_products<0>();
-      promote(parts[1], second, 0, late, true, sums);
+    while (C::kHalves == 1 && k_block + 2 <= end) {
+      float partials[2][64];
+      const FullStage first = next;
+      issue_wgmma(partials[0], first.descriptor, 0, false);
+      Columns first_columns = columns_of(first, 0);
+      const FullStage second = wait_full(k_block + 1);
+      issue_wgmma(partials[1], second.descriptor, 0, false);
+      wgmma_wait<1>();
+      promote(partials[0], first, 0, first_columns, true, accumulators);
+      wgmma_fence_operand(accumulators);
+      Columns second_columns = columns_of(second, 0);
+      k_block += 2;
+      if (k_block < end) next = wait_full(k_block);
+      wgmma_wait<0>();
+      promote(partials[1], second, 0, second_columns, true, accumulators);
     }
 #pragma unroll 1
-    while (block < end) {
-      const Opened now = next;
+    while (k_block < end) {
+      const FullStage stage = next;
 #pragma unroll
       for (int half = 0; half < C::kHalves; ++half) {
         const bool last = half + 1 == C::kHalves;
-        float part[64];
-        start(part, now.slabs, half, false);
-        Columns columns = columns_of(now, half);
-        if (last && ++block < end) next = open(block);
-        wait_products<0>();
-        promote(part, now, half, columns, last, sums + 64 * half);
+        float partial[64];
+        issue_wgmma(partial, stage.descriptor, half, false);
+        Columns columns = columns_of(stage, half);
+        if (last && ++k_block < end) next = wait_full(k_block);
+        wgmma_wait<0>();
+        promote(partial, stage, half, columns, last, accumulators + 64 * half);
       }
     }
   }
 
-  const uint32_t slabs_, own_slab_, full_, neighbour_, row_scales_, column_scales_;
-  const bool leads_;
-  Cursor<C> cursor_;
+  const uint32_t first_descriptor_, own_box_;                    // in the descriptor's units of 16 bytes
+  const uint32_t full_, neighbour_empty_, a_scales_, b_scales_;  // addresses for the first stage
+  const bool is_leader_;
+  PipelineState<C::kStages> read_;
 };
 
-template <class C, class Scheduler, class Epilogue>
+template <class C, class TileScheduler, class Epilogue>
 __global__ void __launch_bounds__(kThreads, 1)
-    gemm_kernel(const __grid_constant__ Arguments<Scheduler, Epilogue> args) {
+    gemm_kernel(const __grid_constant__ Arguments<TileScheduler, Epilogue> args) {
 #if OCTAVO_SM90A
   extern __shared__ __align__(1024) uint8_t memory[];
-  auto& shared = *reinterpret_cast<typename C::Shared*>(memory);
+  auto& shared = *reinterpret_cast<typename C::SharedStorage*>(memory);
   if (threadIdx.x < C::kStages) {
-    init_barrier(shared_address(&shared.full[threadIdx.x]), C::kScaled ? 2 : 1);
-    init_barrier(shared_address(&shared.empty[threadIdx.x]), kMultiplyingWarps * (C::kCluster + (C::kScaled ? 31 : 0)));
+    constexpr int kProducers = C::kBlockScaled ? 2 : 1;
+    constexpr int kArrivalsOfWarp = (C::kBlockScaled ? 32 : 1) + (C::kCluster - 1);  // see Consumer::release()
+    mbarrier_init(shared_address(&shared.full[threadIdx.x]), kProducers);
+    mbarrier_init(shared_address(&shared.empty[threadIdx.x]), kConsumerWarps * kArrivalsOfWarp);
   }
-  publish_barriers();
+  mbarrier_init_fence_and_cluster_sync();
 
-  const unsigned warp = uniform(threadIdx.x / 32);
-  if (warp >= kMultiplyingWarps) {
-    shrink_registers<40>();
-    if (threadIdx.x == kMultiplyingWarps * 32) load_operands<C>(args, shared);
-    if constexpr (C::kScaled) {
-      if (threadIdx.x == (kMultiplyingWarps + 1) * 32) load_scales<C>(args, shared);
+  const unsigned warp = warp_uniform(threadIdx.x / 32);
+  if (warp >= kConsumerWarps) {
+    warpgroup_reg_dealloc<40>();
+    if (threadIdx.x == kConsumerWarps * 32) load_operands<C>(args, shared);
+    if constexpr (C::kBlockScaled) {
+      if (threadIdx.x == (kConsumerWarps + 1) * 32) load_scales<C>(args, shared);
     }
   } else {
-    grow_registers<232>();
-    Multiplier<C> multiplier(shared);
-    Chunks<C> chunks(shared.chunks[warp][0]);
+    warpgroup_reg_alloc<232>();
+    Consumer<C> consumer(shared);
+    StorePipeline<C> stores(shared.store_buffers[warp][0]);
     for_each_tile<C>(args.scheduler, [&](const Tile& tile, unsigned index) {
-      Sums<C> sums;
-      multiplier.sum(tile, sums);
-      args.epilogue.template store<C>(tile, index, sums, chunks);
+      Accumulators<C> accumulators;
+      consumer.accumulate(tile, accumulators);
+      args.epilogue.template store<C>(tile, index, accumulators, stores);
     });
-    wait_stores<0>();
+    tma_store_wait<0>();
   }
 #endif
 }
 
 // `tiles` counts those of whole clusters, and may be an upper bound.
-template <class C, class Scheduler, class Epilogue>
-void launch_gemm(Cuda cuda, const Arguments<Scheduler, Epilogue>& args, int64_t tiles) {
-  static_assert(C::kChunks >= 1);
-  launch_clusters(cuda, reinterpret_cast<const void*>(gemm_kernel<C, Scheduler, Epilogue>), &args, tiles, C::kCluster,
-                  kThreads, sizeof(typename C::Shared));
+template <class C, class TileScheduler, class Epilogue>
+void launch_gemm(Cuda cuda, const Arguments<TileScheduler, Epilogue>& args, int64_t tiles) {
+  static_assert(C::kStoreBuffers >= 1);
+  launch_clusters(cuda, reinterpret_cast<const void*>(gemm_kernel<C, TileScheduler, Epilogue>), &args, tiles,
+                  C::kCluster, kThreads, sizeof(typename C::SharedStorage));
 }
 
 }  // namespace octavo::sm90

@@ -1,18 +1,22 @@
-// The product of few tokens with an E4M3 weight.
+// The product of few tokens with an E4M3 weight. Its time is that of reading the weight once.
 //
-// The weight is the 64-row side of a warpgroup's product and the tokens are its columns. A thread block takes two slabs
-// of the weight, one for each warpgroup, while a ninth warp streams blocks of 128 summed values into shared memory. For
-// 16-bit tokens the weight's codes are widened in registers, which rounds nothing. A cluster of blocks splits k; each
-// block then receives the others' sums for some of the rows, and adds them in a fixed order.
-// Under a gated activation the slabs are the two halves' rows of the same features.
+// The weight is wgmma's 64-row operand and the tokens are the columns of the accumulators. A thread block has two
+// consumer warpgroups, each with one TMA box of 64 weight rows, and a producer warp that fills a pipeline with K blocks
+// of 128 values. Each K block's partial sums are scaled and promoted to FP32. For 16-bit tokens the weight's codes are
+// widened in registers, which rounds nothing, and multiplied with mma.sync.
+//
+// A cluster splits K. Each of its blocks then receives the others' accumulators for a share of the rows, through
+// distributed shared memory, and adds them in a fixed order. Under a gated activation the two boxes hold the gate's and
+// the linear part's rows of the same features.
 #include <cuda_fp8.h>
 
-#include "cuda/overlap.cuh"
-#include "cuda/sm90/ptx.cuh"
-#include "cuda/sm90/tensor_map.h"
-#include "cuda/warp_product.cuh"
+#include "contracts/thin_gemm.h"
+#include "cuda/common/overlap.cuh"
+#include "cuda/common/warp_product.cuh"
+#include "cuda/sm90/arch/pipeline.cuh"
+#include "cuda/sm90/arch/ptx.cuh"
+#include "cuda/sm90/arch/tensor_map.h"
 #include "formats/element.h"
-#include "kernels/thin_gemm.h"
 
 namespace octavo {
 namespace {
@@ -20,21 +24,21 @@ namespace {
 using namespace sm90;
 
 [[maybe_unused]] constexpr int kRows = ThinGemmArgs::kWeightRows, kBlock = ThinGemmArgs::kBlock;
-constexpr int kMultipliers = 256, kThreads = kMultipliers + 32;
+constexpr int kConsumerThreads = 256, kThreads = kConsumerThreads + 32;
 constexpr int kSharedBytes = 112 * 1024;  // two thread blocks fit on a multiprocessor
-[[maybe_unused]] constexpr int kSlab = kRows / 2;
+[[maybe_unused]] constexpr int kBoxRows = kRows / 2;
 
 struct Parameters : ThinGemmArgs {
   CUtensorMap weights, tokens;
 
-  [[maybe_unused]] __device__ __forceinline__ int first_row(int slab) const {
-    return activation.gated ? blockIdx.z * kSlab + slab * (n / 2) : blockIdx.z * kRows + slab * kSlab;
+  [[maybe_unused]] __device__ __forceinline__ int first_row(int box) const {
+    return activation.gated ? blockIdx.z * kBoxRows + box * (n / 2) : blockIdx.z * kRows + box * kBoxRows;
   }
 };
 
 template <class A, int kTokens>
 struct Shared {
-  // Lines of 128 swizzled bytes. 16-bit tokens take two boxes.
+  // Rows of 128 swizzled bytes. 16-bit tokens take two boxes.
   struct Stage {
     uint8_t weights[kRows][128], tokens[sizeof(A)][kTokens][128];
   };
@@ -43,44 +47,11 @@ struct Shared {
 
   Stage stages[kStages];
   float scales[kStages][kScales];  // of the weight's rows, then of the tokens
-  float inbox[kInbox];             // [splits, slabs, tokens, this block's rows]
+  float inbox[kInbox];  // the accumulators of all splits for this block's rows: [splits, boxes, tokens, rows]
   uint64_t full[kStages], empty[kStages];
 };
 
 #if OCTAVO_SM90A
-// A weight is read once, so it should not displace the code and the activations of the kernels around it.
-__device__ __forceinline__ void load_weights(uint32_t to, const CUtensorMap& map, int column, int row,
-                                             uint32_t barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-      "l"(&map), "r"(column), "r"(row), "r"(0), "r"(barrier), "l"(static_cast<uint64_t>(Eviction::kFirst))
-      : "memory");
-}
-
-#define OCTAVO_SUMS(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
-
-// Starts d = a * b^T (+ d) over 32 codes.
-template <int kCount>
-__device__ __forceinline__ void multiply_codes(float (&d)[kCount], uint32_t a, uint32_t b, bool add) {
-  if constexpr (kCount == 4) {
-    asm volatile(
-        "{ .reg .pred add; setp.ne.b32 add, %6, 0;"
-        " wgmma.mma_async.sync.aligned.m64n8k32.f32.e4m3.e4m3 {%0,%1,%2,%3}, %4, %5, add, 1, 1; }"
-        : OCTAVO_SUMS(0)
-        : "l"(whole_descriptor(a)), "l"(whole_descriptor(b)), "r"(int{add}));
-  } else {
-    asm volatile(
-        "{ .reg .pred add; setp.ne.b32 add, %18, 0;"
-        " wgmma.mma_async.sync.aligned.m64n32k32.f32.e4m3.e4m3"
-        " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, %16, %17, add, 1, 1; }"
-        : OCTAVO_SUMS(0), OCTAVO_SUMS(4), OCTAVO_SUMS(8), OCTAVO_SUMS(12)
-        : "l"(whole_descriptor(a)), "l"(whole_descriptor(b)), "r"(int{add}));
-  }
-}
-
-#undef OCTAVO_SUMS
-
 template <class T>
 __device__ __forceinline__ uint32_t decode_pair(uint16_t codes) {
   const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3);
@@ -91,18 +62,20 @@ __device__ __forceinline__ uint32_t decode_pair(uint16_t codes) {
 
 // This warpgroup's rows times FP8 tokens. The thread holds rows `row` and `row + 8`.
 template <class Stage, int kCount>
-__device__ __forceinline__ void multiply_stage(const Stage& stage, int row, float (&products)[kCount]) {
-  const uint32_t weights = describe_slabs(shared_address(stage.weights[uniform(row) & kSlab]));
-  const uint32_t tokens = describe_slabs(shared_address(stage.tokens));
-  begin_products();
+__device__ __forceinline__ void multiply_stage(const Stage& stage, int row, float (&partial)[kCount]) {
+  const int first_row = warp_uniform(row) & kBoxRows;  // of the warpgroup's box: 0 or 64
+  const uint32_t weights = smem_descriptor(shared_address(stage.weights[first_row]));
+  const uint32_t tokens = smem_descriptor(shared_address(stage.tokens));
+  wgmma_arrive();
 #pragma unroll
-  for (int k = 0; k < 4; ++k) multiply_codes(products, weights + 2 * k, tokens + 2 * k, k > 0);
-  commit_products();
-  wait_products<0>();
-  pin(products);
+  for (int k = 0; k < 4; ++k)
+    wgmma<WgmmaTypes<DType::kE4M3, DType::kE4M3>>(partial, weights + 2 * k, tokens + 2 * k, k > 0);
+  wgmma_commit();
+  wgmma_wait<0>();
+  wgmma_fence_operand(partial);
 }
 
-// Four codes of each of the thread's rows, as its share of a warp's left factor.
+// Four codes of each of the thread's two rows, as its registers of mma.sync's operand A.
 template <class A>
 __device__ __forceinline__ void widen(uint32_t upper, uint32_t lower, uint32_t (&to)[4]) {
   uint16_t pairs[4];
@@ -113,15 +86,16 @@ __device__ __forceinline__ void widen(uint32_t upper, uint32_t lower, uint32_t (
   for (int i = 0; i < 4; ++i) to[i] = decode_pair<A>(pairs[i]);
 }
 
-// For 16-bit tokens each warp multiplies alone. The order within a sum is then free, so a lane takes 32 consecutive
-// values of each factor, in loads of 16 bytes. Half the lanes swap their two turns, so that no two share a bank.
+// For 16-bit tokens each warp multiplies alone. The order of the terms is free as long as both factors agree on it, so
+// a lane takes 32 consecutive values of each, in loads of 16 bytes. Half the lanes take their second 16 values first,
+// which avoids bank conflicts.
 template <class A, class Stage, int kCount>
-__device__ __forceinline__ void multiply_widened(const Stage& stage, int row, float (&products)[kCount]) {
+__device__ __forceinline__ void multiply_widened(const Stage& stage, int row, float (&partial)[kCount]) {
   const int line = row % 8, quarter = threadIdx.x % 4;
   auto piece = [&](const uint8_t (&bytes)[128], int number) {
     return reinterpret_cast<const uint4*>(bytes)[number ^ line];
   };
-  Fragment sums[kCount / 4] = {};
+  Fragment fragments[kCount / 4] = {};
 #pragma unroll
   for (int turn = 0; turn < 2; ++turn) {
     const int half = turn ^ quarter / 2;
@@ -133,20 +107,21 @@ __device__ __forceinline__ void multiply_widened(const Stage& stage, int row, fl
       widen<A>(i == 0 ? upper.x : upper.z, i == 0 ? lower.x : lower.z, first);
       widen<A>(i == 0 ? upper.y : upper.w, i == 0 ? lower.y : lower.w, second);
 #pragma unroll
-      for (int group = 0; group < kCount / 4; ++group) {
-        const uint4 values = piece(stage.tokens[quarter / 2][8 * group + line], quarter % 2 * 4 + 2 * half + i);
-        multiply_add<A>(sums[group], first, values.x, values.y);
-        multiply_add<A>(sums[group], second, values.z, values.w);
+      for (int fragment = 0; fragment < kCount / 4; ++fragment) {
+        const uint4 values = piece(stage.tokens[quarter / 2][8 * fragment + line], quarter % 2 * 4 + 2 * half + i);
+        mma_sync<A>(fragments[fragment], first, values.x, values.y);
+        mma_sync<A>(fragments[fragment], second, values.z, values.w);
       }
     }
   }
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) products[i] = sums[i / 4][i % 4];
+  for (int i = 0; i < kCount; ++i) partial[i] = fragments[i / 4][i % 4];
 }
 
-// The ninth warp. Each lane also copies the scales of four rows and of one token.
+// The producer warp. Each lane also copies the scales of four rows and of one token.
 template <class Memory>
-__device__ __forceinline__ void stream(const Parameters& args, Memory& shared, int begin, int end, int first_token) {
+__device__ __forceinline__ void produce_stages(const Parameters& args, Memory& shared, int begin, int end,
+                                               int first_token) {
   const int lane = threadIdx.x % 32;
   const float* scales[5];
 #pragma unroll
@@ -162,35 +137,36 @@ __device__ __forceinline__ void stream(const Parameters& args, Memory& shared, i
   // Fetching weights this early too was slower: it holds up the small kernel that is still running.
   wait_for_previous_kernel();
   allow_next_kernel();
-  for (int block = begin, slot = 0, parity = 1; block < end; ++block) {
-    auto& stage = shared.stages[slot];
-    const uint32_t full = shared_address(&shared.full[slot]);
-    wait_barrier(shared_address(&shared.empty[slot]), parity);
+  PipelineState<Memory::kStages> write;
+  for (int block = begin; block < end; ++block, write.advance()) {
+    auto& stage = shared.stages[write.stage];
+    const uint32_t full = shared_address(&shared.full[write.stage]);
+    mbarrier_wait(shared_address(&shared.empty[write.stage]), write.phase ^ 1U);
     if (lane == 0) {
       constexpr int kBoxes = sizeof(stage.tokens) / sizeof(stage.tokens[0]);
-      arrive_expecting(full, sizeof(stage));
+      mbarrier_arrive_expect_tx(full, sizeof(stage));
+      // A weight is read once, so it should not displace the code and the activations of the kernels around it.
 #pragma unroll
-      for (int slab = 0; slab < 2; ++slab) {
-        load_weights(shared_address(stage.weights[slab * kSlab]), args.weights, block * kBlock, args.first_row(slab),
-                     full);
+      for (int box = 0; box < 2; ++box) {
+        const int3 at{block * kBlock, args.first_row(box), 0};
+        tma_load_evict_first(shared_address(stage.weights[box * kBoxRows]), args.weights, at, full);
       }
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
-        load_box<1>(shared_address(stage.tokens[box]), args.tokens, {block * kBlock + box * 64, first_token, 0}, full);
+        tma_load(shared_address(stage.tokens[box]), args.tokens, {block * kBlock + box * 64, first_token, 0}, full);
       }
     }
 #pragma unroll
     for (int i = 0; i < 5; ++i) {
       const ThinScales& side = i < 4 ? args.b_scales : args.a_scales;
       if (side.values == nullptr) continue;
-      start_copy<4>(&shared.scales[slot][32 * i + lane], scales[i] + block * side.block_stride, true);
+      cp_async<4>(&shared.scales[write.stage][32 * i + lane], scales[i] + block * side.block_stride, true);
     }
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(full) : "memory");
-    if (++slot == Memory::kStages) slot = 0, parity ^= 1;
   }
 }
 
-// bias + residual of one token, for the row `offset` of both slabs.
+// bias + residual of one token, for the row `offset` of both boxes.
 __device__ __forceinline__ float2 added_terms(const Parameters& args, int64_t token, int offset) {
   auto term = [&](int row) {
     const float bias = row < args.n && args.bias != nullptr ? load_element(args.dtype, args.bias, row) : 0;
@@ -218,7 +194,7 @@ __device__ __forceinline__ void store(const Parameters& args, int64_t token, int
 }
 #endif
 
-// blockIdx.x counts splits, y groups of tokens and z tiles of the weight.
+// blockIdx.x counts splits, y tiles of tokens and z tiles of the weight.
 template <class A, int kTokens>
 __global__ void __launch_bounds__(kThreads, 2) thin_gemm_kernel(const __grid_constant__ Parameters args) {
 #if OCTAVO_SM90A
@@ -229,56 +205,58 @@ __global__ void __launch_bounds__(kThreads, 2) thin_gemm_kernel(const __grid_con
   const int first_token = blockIdx.y * kTokens;
   const int blocks = (args.k + kBlock - 1) / kBlock;
   const int begin = blocks * split / splits, end = blocks * (split + 1) / splits;
-  const int tokens = min(kTokens, args.m - first_token), share = (kSlab + splits - 1) / splits;
+  const int tokens = min(kTokens, args.m - first_token), share = (kBoxRows + splits - 1) / splits;
   if (thread < Memory::kStages) {
-    init_barrier(shared_address(&shared.full[thread]), 1 + 32);
-    init_barrier(shared_address(&shared.empty[thread]), kMultipliers);
+    mbarrier_init(shared_address(&shared.full[thread]), 1 + 32);
+    mbarrier_init(shared_address(&shared.empty[thread]), kConsumerThreads);
   }
-  publish_barriers();
+  mbarrier_init_fence_and_cluster_sync();
 
-  if (uniform(thread) >= kMultipliers) {
-    stream(args, shared, begin, end, first_token);
+  if (warp_uniform(thread) >= kConsumerThreads) {
+    produce_stages(args, shared, begin, end, first_token);
   } else {
     wait_for_previous_kernel();
     allow_next_kernel();
     const int row = thread / 32 * 16 + thread % 32 / 4, column = thread % 4 * 2;
-    float sums[kTokens / 2] = {}, products[kTokens / 2] = {};
-    for (int block = begin, slot = 0, parity = 0; block < end; ++block) {
-      wait_barrier(shared_address(&shared.full[slot]), parity);
+    float accumulators[kTokens / 2] = {}, partial[kTokens / 2] = {};
+    PipelineState<Memory::kStages> read;
+    for (int block = begin; block < end; ++block, read.advance()) {
+      mbarrier_wait(shared_address(&shared.full[read.stage]), read.phase);
       if constexpr (sizeof(A) == 1) {
-        multiply_stage(shared.stages[slot], row, products);
+        multiply_stage(shared.stages[read.stage], row, partial);
       } else {
-        multiply_widened<A>(shared.stages[slot], row, products);
+        multiply_widened<A>(shared.stages[read.stage], row, partial);
       }
-      const float* scales = shared.scales[slot];
+      const float* scales = shared.scales[read.stage];
 #pragma unroll
       for (int i = 0; i < kTokens / 2; ++i) {
         const float of_token = sizeof(A) == 1 ? scales[kRows + i / 4 * 8 + column + i % 2] : 1;
-        sums[i] = fmaf(products[i] * of_token, scales[row + i / 2 % 2 * 8], sums[i]);
+        accumulators[i] = fmaf(partial[i] * of_token, scales[row + i / 2 % 2 * 8], accumulators[i]);
       }
-      arrive_here(shared_address(&shared.empty[slot]));  // every lane has read scales, and racecheck wants to see it
-      if (++slot == Memory::kStages) slot = 0, parity ^= 1;
+      // Every lane has read scales, and racecheck wants to see each arrive.
+      mbarrier_arrive(shared_address(&shared.empty[read.stage]));
     }
+    // Sends the accumulators of each of the thread's two rows to the block that owns that row.
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int own = row % kSlab + 8 * half, owner = own / share;
+      const int own = row % kBoxRows + 8 * half, owner = own / share;
       float* inbox = static_cast<float*>(__cluster_map_shared_rank(shared.inbox, owner));
-      inbox += (2 * split + row / kSlab) * kTokens * share + own - owner * share;
+      inbox += (2 * split + row / kBoxRows) * kTokens * share + own - owner * share;
 #pragma unroll
       for (int j = 0; j < kTokens / 4; ++j) {
         const int token = j / 2 * 8 + column + j % 2;
-        if (token < tokens) inbox[token * share] = sums[j / 2 * 4 + 2 * half + j % 2];
+        if (token < tokens) inbox[token * share] = accumulators[j / 2 * 4 + 2 * half + j % 2];
       }
     }
   }
-  asm volatile("barrier.cluster.arrive;" ::: "memory");
+  cluster_arrive();
   auto offset = [&](int index) { return split * share + index % share; };
   auto terms = [&](int index) {
-    const bool inside = index < tokens * share && offset(index) < kSlab;
+    const bool inside = index < tokens * share && offset(index) < kBoxRows;
     return inside ? added_terms(args, first_token + index / share, offset(index)) : float2{};
   };
-  const float2 first_terms = terms(thread);  // they travel while the other blocks arrive
-  asm volatile("barrier.cluster.wait;" ::: "memory");
+  const float2 first_terms = terms(thread);  // these loads are in flight while the other blocks arrive
+  cluster_wait();
   for (int index = thread; index < tokens * share; index += kThreads) {
     float2 sums = index == thread ? first_terms : terms(index);
 #pragma unroll 1
@@ -286,7 +264,7 @@ __global__ void __launch_bounds__(kThreads, 2) thin_gemm_kernel(const __grid_con
       sums.x += shared.inbox[2 * other * kTokens * share + index];
       sums.y += shared.inbox[(2 * other + 1) * kTokens * share + index];
     }
-    if (offset(index) < kSlab) store(args, first_token + index / share, offset(index), sums);
+    if (offset(index) < kBoxRows) store(args, first_token + index / share, offset(index), sums);
   }
 #endif
 }
@@ -295,8 +273,8 @@ template <class A, int kTokens>
 void launch_for(Cuda cuda, const ThinGemmArgs& args) {
   static_assert(sizeof(Shared<A, kTokens>) + 1024 <= kSharedBytes);
   const dim3 grid(args.splits, blocks_for(ceil_div(args.m, kTokens)), blocks_for(ceil_div(args.n, kRows)));
-  const Parameters parameters{args, map_boxes({args.b, DType::kE4M3, args.n, args.k, args.b_stride}, kSlab),
-                              map_boxes({args.a, args.a_dtype, args.m, args.k, args.a_stride}, kTokens)};
+  const Parameters parameters{args, make_tensor_map({args.b, DType::kE4M3, args.n, args.k, args.b_stride}, kBoxRows),
+                              make_tensor_map({args.a, args.a_dtype, args.m, args.k, args.a_stride}, kTokens)};
   const Launch shape{.grid = grid, .block = kThreads, .shared_bytes = kSharedBytes, .clustered = true};
   launch_early(cuda, "thin GEMM", thin_gemm_kernel<A, kTokens>, shape, parameters);
 }

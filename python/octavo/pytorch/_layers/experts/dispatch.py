@@ -6,10 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from octavo.pytorch import _native
-from octavo.pytorch.permutation import _merge, _reorder_chunks, _spread
+from octavo._spec.ops import Dequantize, Quantize
+from octavo._spec.quantizers import QuantizerSpec
+from octavo.pytorch._bridge import native
+from octavo.pytorch._layers.experts.permutation import _merge, _reorder_chunks, _spread
 
-_WIRE = "scheme=block", "power_of_two=1"
+_WIRE = QuantizerSpec("e4m3", "block", power_of_two=True)
 _BLOCK, _PADDING = 128, 16
 
 
@@ -22,7 +24,7 @@ def _all_to_all(rows: Tensor, sent: list[int], received: list[int], group: Any) 
 
 def _encode(rows: Tensor) -> Tensor:
     """Each row as its E4M3 codes, and then an FP32 scale for every 128 of them."""
-    codes, scales = _native.run("quantize", " ".join(("format=e4m3 columnwise=0", *_WIRE)), {"x": rows})
+    codes, scales = native.run_spec(Quantize(_WIRE, columnwise=False), {"x": rows})
     by_row = scales.new_empty(len(rows), len(scales)).copy_(scales.T[: len(rows)])
     return torch.cat([codes[: len(rows)].view(torch.uint8), by_row.view(torch.uint8)], dim=1)
 
@@ -32,9 +34,8 @@ def _decode(data: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
     codes = torch.nn.functional.pad(data[:, :width], (0, 0, 0, -rows % _PADDING)).contiguous()
     scales = data.new_zeros(-(-width // _BLOCK), len(codes), dtype=torch.float32)
     scales.T[:rows] = data.new_empty(rows, 4 * len(scales)).copy_(data[:, width:]).view(torch.float32)
-    options = " ".join(f"x.{option}" for option in (*_WIRE, f"rows={rows}", f"columns={columns}"))
     inputs = {"x": codes.view(torch.float8_e4m3fn), "x.block_scales": scales}
-    return _native.run("dequantize", f"{options} dtype={str(dtype).removeprefix('torch.')}", inputs)[0]
+    return native.run_spec(Dequantize(_WIRE.decoding(rows=rows, columns=columns), native.dtype_name(dtype)), inputs)[0]
 
 
 class _Exchange(torch.autograd.Function):

@@ -1,42 +1,22 @@
 """GroupedLinear and GroupedMLP: a weight for each expert, on rows that are sorted by expert."""
 
-import functools
-import numbers
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from octavo import _checks
-from octavo.pytorch import _native, _weights
-from octavo.pytorch._mlp import _CLAMP_PARAMETERS, _GATED, _UNGATED
-from octavo.pytorch._module import Device, InitMethod, Module
-from octavo.pytorch._parallel import Cut
-from octavo.pytorch._quantized_tensor import QuantizedTensor
-from octavo.pytorch._request import Request, RngTracker
-from octavo.pytorch._scaling import ScalingState
-from octavo.recipe import _Settings
-
-Counts = Sequence[int] | Tensor
-
-
-def host_counts(owner: object, argument: str, counts: Counts, groups: int, rows: int) -> list[int]:
-    listed = counts.tolist() if hasattr(counts, "tolist") else counts
-    whole = isinstance(listed, Sequence) and all(isinstance(count, (int, numbers.Integral)) for count in listed)
-    if not (whole and len(listed) == groups and min(listed) >= 0 and sum(listed) <= rows):
-        expected = f"{groups} integers that are not negative and add up to at most the {rows} rows"
-        _checks.require(False, owner, argument, expected, listed)
-    return list(listed)
-
-
-def to_device(values: Sequence[int], device: torch.device) -> Tensor:
-    """Without waiting for the device. A CUDA graph must not read host memory that goes away."""
-    if torch.compiler.is_compiling() or device.type != "cuda":
-        return torch.tensor(values, device=device)
-    if torch.cuda.is_current_stream_capturing():
-        return torch.cat([torch.full((1,), value, device=device) for value in values])
-    return torch.tensor(values, device="cpu").to(device, non_blocking=True)
+from octavo._spec import ops
+from octavo._spec.blocks import GATED, Activation, activation_block, check_activation, within
+from octavo._spec.settings import role_name
+from octavo.pytorch._call.request import Request, RngTracker
+from octavo.pytorch._call.run import run
+from octavo.pytorch._call.sharding import Cut, require_own_parts
+from octavo.pytorch._layers.experts.inputs import Counts, add_counts, add_experts
+from octavo.pytorch._layers.module import Device, InitMethod, Module
+from octavo.pytorch._quantization import weights as _weights
+from octavo.pytorch._quantization.scaling import ScalingState
+from octavo.pytorch._quantization.tensor import QuantizedTensor
 
 
 def _each_matrix(method: InitMethod) -> InitMethod:
@@ -47,117 +27,6 @@ def _each_matrix(method: InitMethod) -> InitMethod:
             method(matrix) if method else matrix.normal_(0, 0.023)
 
     return fill
-
-
-@functools.cache
-def _separate_names(prefix: str, count: int) -> list[str]:
-    return [f"{prefix}weight.{number}" for number in range(count)]
-
-
-class _Stack(torch.autograd.Function):
-    """A tensor of one element that receives the gradients of separate weights as one stack."""
-
-    @staticmethod
-    def forward(ctx: Any, overwrites: bool | None, *weights: Any) -> Tensor:
-        """`overwrites` is None unless the gradients go into `main_grad`."""
-        ctx.overwrites, ctx.weights = overwrites, weights
-        ctx.set_materialize_grads(False)
-        dtype = weights[0].dtype if overwrites is None else torch.float32
-        return torch.empty((), dtype=dtype, device=weights[0].device).expand(len(weights), *weights[0].shape)
-
-    @staticmethod
-    def backward(ctx: Any, stack: Tensor | None) -> tuple[Tensor | None, ...]:
-        if stack is None:  # it is left for `backward_dw`
-            return (None,) * len(ctx.needs_input_grad)
-        if ctx.overwrites is None:
-            return None, *stack.unbind()
-        gradients: list[Tensor | None] = []
-        batches: dict[bool, tuple[list[Tensor], list[Tensor]]] = {}
-        for weight, gradient, wanted in zip(ctx.weights, stack.unbind(), ctx.needs_input_grad[1:], strict=True):
-            hooked = wanted and hasattr(weight, "grad_added_to_main_grad")
-            gradients.append(weight.new_zeros(()).expand_as(weight) if hooked else None)
-            if hooked:  # Megatron's hooks run only if autograd gets a tensor
-                weight.grad_added_to_main_grad = True
-            if wanted:
-                batch = batches.setdefault(ctx.overwrites or getattr(weight, "overwrite_main_grad", False), ([], []))
-                batch[0].append(weight.main_grad)
-                batch[1].append(gradient)
-        for overwrites, batch in batches.items():
-            (torch._foreach_copy_ if overwrites else torch._foreach_add_)(*batch)
-        return None, *gradients
-
-
-class ExpertRequest(Request):
-    """A request whose linear layers may have a weight for each expert."""
-
-    def __init__(self, op: str, first: Tensor, is_first_microbatch: bool | None) -> None:
-        super().__init__(op, "x", first, is_first_microbatch)
-        self._expert_weights: dict[str, Sequence[Tensor]] = {}
-
-    def add_counts(self, owner: object, counts: Counts, groups: int) -> None:
-        if not isinstance(counts, Tensor) or (counts.device != self.device and counts.device.type == "cpu"):
-            rows = self.inputs["x"].shape[:-1].numel()
-            counts = to_device(host_counts(owner, "m_splits", counts, groups, rows), self.device)
-        self.inputs["counts"] = counts.contiguous()
-
-    def add_experts(
-        self, prefix: str, weights: Sequence[Tensor], bias: Tensor | None, state: ScalingState, accumulates: bool
-    ) -> None:
-        """`weights` is one stack, or a matrix for each expert."""
-        self._expert_weights[prefix] = weights
-        self._states[prefix + "scaling"] = state
-        if weights[0].dim() == 3:
-            self.inputs[prefix + "weight"] = weights[0]
-            if accumulates:
-                self._accumulating[prefix] = weights[0]
-        elif not torch.compiler.is_compiling():
-            self._add_separate(prefix, weights, accumulates)
-        elif accumulates or self.backlog is not None or isinstance(weights[0], QuantizedTensor):
-            _add_separate_outside_graph(self, prefix, weights, accumulates)
-        else:
-            self.inputs[prefix + "weight"] = torch.stack(list(weights))
-        if bias is not None:
-            self.inputs[prefix + "bias"] = bias
-
-    def _add_separate(self, prefix: str, weights: Sequence[Any], accumulates: bool) -> None:
-        for number, weight in enumerate(weights if accumulates and torch.is_grad_enabled() else ()):
-            if weight.requires_grad and getattr(getattr(weight, "main_grad", None), "shape", None) != weight.shape:
-                raise ValueError(
-                    f"{self.op}: fuse_wgrad_accumulation needs a tensor of the weight's shape in "
-                    f"weight{number}.main_grad"
-                )
-        self.inputs[prefix + "weight"] = _Stack.apply(bool(self.is_first_microbatch) if accumulates else None, *weights)
-        values = [weight.detach() for weight in weights]
-        if isinstance(values[0], QuantizedTensor):
-            values = [value.dequantize() for value in values]
-        self.inputs.update(zip(_separate_names(prefix, len(values)), values, strict=True))
-
-    def _reuse_weights(self, settings: _Settings, training: bool) -> None:
-        super()._reuse_weights(settings, training)
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return
-        for prefix, weights in self._expert_weights.items():
-            state = self._states[prefix + "scaling"]
-            versions = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights]
-            key = (settings.options, training, _weights._optimizer_steps().count, *versions)
-            if self.is_first_microbatch or state.cached_weight is None or state.cached_weight.key != key:
-                state.cached_weight = None  # so that the old copies and the new never coexist
-                state.cached_weight = _weights.Cached(key, self._quantize_experts(prefix, settings, training))
-            self._add_copies(prefix, state.cached_weight.copies)
-
-    def _quantize_experts(self, prefix: str, settings: _Settings, training: bool) -> _weights.Copies:
-        values = _weights._quantizer_options(settings, prefix)
-        if values.get("scheme") in ("mx", "nv"):  # these are multiplied in 16 bits, so there is nothing to keep
-            return _weights.Copies({}, [])
-        starts = (prefix + "weight", prefix + "scaling")
-        inputs = {name.removeprefix(prefix): x.detach() for name, x in self.inputs.items() if name.startswith(starts)}
-        values |= {"columnwise": int(training)} | ({"record_amax": int(training)} if "scaling" in inputs else {})
-        outputs = _native.run("grouped_quantize", " ".join(f"{key}={value}" for key, value in values.items()), inputs)
-        names = ("rowwise", "rowwise.scale_inv", "columnwise", "columnwise.scale_inv")
-        return _weights.Copies(dict(zip(names, outputs, strict=False)), [])
-
-
-_add_separate_outside_graph = torch._compile._disable_dynamo(ExpertRequest._add_separate)
 
 
 class _Buffered(torch.autograd.Function):
@@ -288,16 +157,18 @@ class GroupedLinear(Grouped):
         dgrad_out: Tensor | None = None,
     ) -> Any:
         """Rows after the last expert's give zeros. With `return_bias` the result is (out, a list of biases)."""
-        request = ExpertRequest("grouped_linear", self._buffered(inp, "dgrad_out", dgrad_out), is_first_microbatch)
-        request.name = self.name
-        request.backlog = self._delaying_backlog() if self.delay_wgrad_compute else None
-        request.add_counts(self, m_splits, self.num_gemms)
+        if self._split is not None and self._split.draws:
+            require_own_parts("GroupedLinear", self._split, dict(self.named_parameters(recurse=False)))
+        request = Request("grouped_linear", "x", self._buffered(inp, "dgrad_out", dgrad_out), is_first_microbatch)
+        request.module_name = self.name
+        request.delayed_wgrads = self._checked_delayed_wgrads() if self.delay_wgrad_compute else None
+        add_counts(request, self, m_splits, self.num_gemms)
         biases = self._look_up(self.bias_names) if self.use_bias or self.return_bias else []
         bias = None
         if self.use_bias and not self.return_bias:
             bias = biases[0] if self.single_grouped_bias else torch.stack(biases)
-        request.add_experts("", self._look_up(self.weight_names), bias, self._scaling[0], self.fuse_wgrad_accumulation)
-        y = self._buffered(request.run(self._visits)[0], "out", out)
+        add_experts(request, "", self._look_up(self.weight_names), bias, self._scaling[0], self.fuse_wgrad_accumulation)
+        y = self._buffered(run(request, ops.Grouped(), self._caller)[0], "out", out)
         if not self.return_bias:
             return y
         if self.single_grouped_bias:
@@ -340,11 +211,9 @@ class GroupedMLP(Grouped):
         self.num_experts = num_experts
         self.hidden_size = _checks.size(self, "hidden_size", hidden_size)
         self.ffn_hidden_size = _checks.size(self, "ffn_hidden_size", ffn_hidden_size)
-        self.activation = _checks.one_of(self, "activation", activation, _UNGATED + _GATED)
-        self.activation_params = dict(activation_params or {})
-        allowed = _CLAMP_PARAMETERS if activation == "clamped_swiglu" else ()
-        known = all(key in allowed for key in self.activation_params)
-        _checks.require(known, self, "activation_params", f"among {allowed} for {activation}", activation_params)
+        check_activation(self, activation, activation_params)
+        self.activation = activation
+        self.activation_params = {key: float(value) for key, value in (activation_params or {}).items()}
         self.use_bias = bias
         self.init_method = init_method
         self.output_layer_init_method = output_layer_init_method
@@ -359,7 +228,7 @@ class GroupedMLP(Grouped):
 
     def _shapes(self, width: int) -> dict[str, tuple[int, int]]:
         """Those of the weights of one MLP with this activation."""
-        return {"fc1": (width * (1 + (self.activation in _GATED)), self.hidden_size), "fc2": (self.hidden_size, width)}
+        return {"fc1": (width * (1 + (self.activation in GATED)), self.hidden_size), "fc2": (self.hidden_size, width)}
 
     def _initialize(self) -> None:
         for stack, method in (self.fc1_weight, self.init_method), (self.fc2_weight, self.output_layer_init_method):
@@ -367,24 +236,22 @@ class GroupedMLP(Grouped):
         self.fc1_bias.zero_()
         self.fc2_bias.zero_()
 
-    def _add_activation(self, request: Request) -> None:
-        request.options.append(f"activation={self.activation}")
-        request.options += [f"{key}={float(value)}" for key, value in self.activation_params.items()]
+    def _activation(self, name: str) -> Activation:
+        return activation_block(self.activation, self.activation_params, name)
 
-    def _add_to(self, request: ExpertRequest, prefix: str) -> None:
-        layers = ("fc1.", self.fc1_weight, self.fc1_bias), ("fc2.", self.fc2_weight, self.fc2_bias)
+    def _add_weights(self, request: Request, name: str, role: str | None) -> None:
+        """`role` is this module's name for a custom recipe."""
+        layers = ("fc1", self.fc1_weight, self.fc1_bias), ("fc2", self.fc2_weight, self.fc2_bias)
         for (layer, weight, bias), state in zip(layers, self._scaling, strict=True):
-            own = bias if self.use_bias else None
-            request.add_experts(prefix + layer, [weight], own, state, self.fuse_wgrad_accumulation)
-        self._add_activation(request)
+            own, accumulates = bias if self.use_bias else None, self.fuse_wgrad_accumulation
+            add_experts(request, within(name, layer), [weight], own, state, accumulates, role_name(role, layer))
 
     def forward(self, inp: Tensor, m_splits: Counts, is_first_microbatch: bool | None = None) -> Tensor:
         """Rows after the last expert's give zeros."""
-        request = ExpertRequest("grouped_mlp", inp, is_first_microbatch)
-        request.name = self.name
-        request.add_counts(self, m_splits, self.num_experts)
-        self._add_to(request, "")
-        return request.run(self._visits)[0]
+        request = Request("grouped_mlp", "x", inp, is_first_microbatch)
+        add_counts(request, self, m_splits, self.num_experts)
+        self._add_weights(request, "", self.name)
+        return run(request, ops.Grouped(self._activation(""), "grouped_mlp"), self._caller)[0]
 
     def extra_repr(self) -> str:
         sizes = f"{self.num_experts}, {self.hidden_size}, {self.ffn_hidden_size}"

@@ -9,16 +9,22 @@ import torch.distributed as dist
 from torch import Tensor
 
 from octavo import _checks
-from octavo.pytorch import _autocast, _weights
-from octavo.pytorch._collectives import Group
-from octavo.pytorch._dispatch import Dispatch
-from octavo.pytorch._grouped import ExpertRequest, GroupedMLP
-from octavo.pytorch._module import Device, InitMethod, Module, resolve_device
-from octavo.pytorch._norm import LayerNorm, RMSNorm
-from octavo.pytorch._parallel import Cut, TensorSplit
-from octavo.pytorch._request import Request, RngTracker
-from octavo.pytorch.permutation import _merge
-from octavo.pytorch.router import _routing_options
+from octavo._spec import ops
+from octavo._spec.blocks import Add, Blocks, Dropout, Linear, Moe, within
+from octavo._spec.layers import Branch
+from octavo._spec.settings import role_name
+from octavo.pytorch._bridge.collectives import Group
+from octavo.pytorch._call.request import LinearLayer, Request, RngTracker
+from octavo.pytorch._call.run import run
+from octavo.pytorch._call.sharding import Cut, TensorSplit
+from octavo.pytorch._layers.experts.dispatch import Dispatch
+from octavo.pytorch._layers.experts.grouped import GroupedMLP
+from octavo.pytorch._layers.experts.permutation import _merge
+from octavo.pytorch._layers.experts.router import checked_routing
+from octavo.pytorch._layers.module import Device, InitMethod, Module, resolve_device
+from octavo.pytorch._layers.norm import LayerNorm, NormModule, RMSNorm
+from octavo.pytorch._quantization import autocast, weights
+from octavo.pytorch._torch import disable_dynamo
 
 
 class MoE(Module):
@@ -62,18 +68,17 @@ class MoE(Module):
     ) -> None:
         super().__init__(0 if shared_ffn_hidden_size is None else 2, name)
         self.num_experts = _checks.size(self, "num_experts", num_experts)
-        self._routing = _routing_options(
+        self._routing = checked_routing(
             self, topk, score_function, use_pre_softmax, num_groups, group_topk, scaling_factor
         )
-        _checks.require(topk <= num_experts, self, "topk", f"at most the {num_experts} experts", topk)
+        self.topk = topk
         biased = expert_bias and score_function == "softmax"
         _checks.require(not biased, self, "expert_bias", "False with the score function softmax", expert_bias)
         ranks = 1 if expert_group is None else dist.get_world_size(expert_group)
         _checks.require(ranks > 0, self, "expert_group", "a group that this process is in", expert_group)
         _checks.require(num_experts % ranks == 0, self, "num_experts", f"a multiple of the {ranks} ranks", num_experts)
         self.hidden_size = hidden_size
-        self.topk = topk
-        self.aux_loss_coeff = aux_loss_coeff
+        self.aux_loss_coeff = None if aux_loss_coeff is None else float(aux_loss_coeff)
         self.return_counts = return_counts
         self.expert_group = expert_group if ranks > 1 else None
         self.fp8_dispatch = fp8_dispatch
@@ -117,7 +122,7 @@ class MoE(Module):
             self._initialize_weight(getattr(self, f"shared_{layer}_weight"), method, None)
             getattr(self, f"shared_{layer}_bias").zero_()
 
-    def _quantize_weights(self, storage: _weights.Storage) -> None:
+    def _quantize_weights(self, storage: weights.Storage) -> None:
         self.experts._quantize_weights(storage)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -128,62 +133,75 @@ class MoE(Module):
             self.expert_bias = bias.to(self.expert_bias.device)
         return self
 
-    def _add_router(self, request: Request) -> None:
-        request.inputs["router.weight"] = self.router_weight
+    def _add_router(self, request: Request, name: str) -> None:
+        request.inputs[within(name, "router.weight")] = self.router_weight
         if self.expert_bias is not None:
-            request.inputs["expert_bias"] = self.expert_bias
-        request.options.append(self._routing)
-        if self.aux_loss_coeff is not None:
-            request.options.append(f"aux_loss_coeff={float(self.aux_loss_coeff)}")
+            request.inputs[within(name, "expert_bias")] = self.expert_bias
 
-    def _add_shared(self, request: Request) -> None:
-        request.name = self.name
+    @property
+    def topk(self) -> int:
+        return self._routing.topk
+
+    @topk.setter
+    def topk(self, topk: int) -> None:
+        _checks.require(topk <= self.num_experts, self, "topk", f"at most the {self.num_experts} experts", topk)
+        self._routing = self._routing._replace(topk=_checks.size(self, "topk", topk))
+
+    def _loss_coefficient(self) -> float | None:
+        return None if self.aux_loss_coeff is None else float(self.aux_loss_coeff)
+
+    def _describe_shared(self, request: Request, name: str) -> Blocks | None:
+        if not self._shared_layers:
+            return None
+        accumulates = self.experts.fuse_wgrad_accumulation
         for layer, state in zip(self._shared_layers, self._scaling, strict=True):
             weight, bias = getattr(self, f"shared_{layer}_weight"), getattr(self, f"shared_{layer}_bias")
-            biases = [bias] if self.experts.use_bias else []
-            request.add_linear(f"{layer}.", [weight], biases, state, self.experts.fuse_wgrad_accumulation)
+            linear = LinearLayer(within(name, layer), [weight], state, accumulates, role=role_name(self.name, layer))
+            request.add_linear(linear, [bias] if self.experts.use_bias else [])
+        return Linear(within(name, "fc1")), self.experts._activation(name), Linear(within(name, "fc2"))
+
+    def _describe(self, request: Request, name: str) -> Moe:
+        """For one rank that holds all the experts."""
+        experts = self._part("experts", GroupedMLP)
+        self._add_router(request, name)
+        experts._add_weights(request, within(name, "experts"), role_name(self.name, "experts"))
+        shared = self._describe_shared(request, name)
+        return Moe(self._routing, experts._activation(name), name, self._loss_coefficient(), shared)
+
+    def _results(self, outputs: Sequence[Tensor]) -> Any:
+        """What was asked for, of a call's output, its optional loss and its counts."""
+        wanted = outputs if self.return_counts else outputs[:-1]
+        return tuple(wanted) if len(wanted) > 1 else wanted[0]
 
     def _sends_fp8(self) -> bool:
-        """A recomputation runs outside `autocast`, and must send what the first pass did."""
-        scope, task = _autocast.local.scope, torch._C._current_graph_task_id()
-        visit = self.experts._visits.recomputed() if task != -1 else None
-        source = visit if visit and not (scope and scope.backward_task == task) else scope
-        return bool(self.fp8_dispatch and source and source.settings and "calibrate=1" not in source.settings.options)
+        settings = scope.settings if (scope := autocast.local.scope) else None
+        return bool(self.fp8_dispatch and settings and not settings.recipe.calibrate)
 
     def _forward_across_ranks(self, inp: Tensor, is_first_microbatch: bool | None) -> Sequence[Tensor]:
         request = Request("router", "x", inp)
-        self._add_router(request)
-        probs, positions, *rest = request.run()
+        self._add_router(request, "")
+        probs, positions, *rest = run(request, ops.Router(self._routing, self._loss_coefficient()))
         tokens = request.inputs["x"].reshape(-1, self.hidden_size)
         if torch.is_autocast_enabled(inp.device.type):
             tokens = tokens.to(torch.get_autocast_dtype(inp.device.type))
-        shared = None
-        if self._shared_layers:
-            request = Request("mlp", "x", tokens, is_first_microbatch)
-            self._add_shared(request)
-            self.experts._add_activation(request)
-            (shared,) = request.run(self._visits)
+        request = Request("mlp", "x", tokens, is_first_microbatch)
+        blocks = self._describe_shared(request, "")
+        shared = None if blocks is None else self._run(request, blocks)[0]
         dispatch = Dispatch(self.expert_group, rest[-1])
         rows = self.experts(dispatch.send(tokens, positions, self._sends_fp8()), dispatch.counts, is_first_microbatch)
         return _merge(dispatch.send_back(rows), positions, probs, shared).view(inp.shape), *rest
 
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         if self.expert_group is not None:
-            out, *rest = _forward_outside_graph(self, inp, is_first_microbatch)
-        else:
-            request = ExpertRequest("moe", inp, is_first_microbatch)
-            self._add_router(request)
-            self._part("experts", GroupedMLP)._add_to(request, "experts.")
-            self._add_shared(request)
-            out, *rest = request.run(self._visits)
-        wanted = rest if self.return_counts else rest[:-1]
-        return (out, *wanted) if wanted else out
+            return self._results(_forward_outside_graph(self, inp, is_first_microbatch))
+        request = Request("moe", "x", inp, is_first_microbatch)
+        return self._results(self._run(request, (self._describe(request, ""),)))
 
     def extra_repr(self) -> str:
-        return f"num_experts={self.num_experts}, {self._routing.replace(' ', ', ')}"
+        return f"num_experts={self.num_experts}, topk={self.topk}, score_function={self._routing.score_function}"
 
 
-_forward_outside_graph = torch._compile._disable_dynamo(MoE._forward_across_ranks)
+_forward_outside_graph = disable_dynamo(MoE._forward_across_ranks)
 
 
 class LayerNormMoE(Module):
@@ -212,17 +230,25 @@ class LayerNormMoE(Module):
         inherited = {key: value for key, value in options.items() if key in inspect.signature(MoE).parameters}
         self.moe = MoE(hidden_size, ffn_hidden_size, **{"name": layer.name, **inherited, **given})
 
-    def _finish(self, layer: Any, attention: Request) -> Any:
-        """Runs the layer's request, which holds all that comes before this branch, and then the rest of the layer."""
-        normed_residual = layer.apply_residual_connection_post_layernorm
-        attention.options.append(f"mlp=0 normed_residual={bool(normed_residual):d}")
-        attention.name = layer.name
-        x = attention.run(layer._visits)[0]
+    def _can_fuse(self) -> bool:
+        """Not if tokens travel between ranks, nor if anybody would miss a call of the norm or of the `MoE`."""
+        stock = self._why_not_fused("norm", NormModule) is None and self._why_not_fused("moe", MoE) is None
+        return stock and self.moe.expert_group is None
+
+    def _describe(self, request: Request) -> Branch:
+        return Branch(self.norm._describe(request, "moe"), (self.moe._describe(request, "moe"),))
+
+    def _after_attention(self, layer: Any, x: Tensor, is_first_microbatch: bool | None) -> Any:
+        """The rest of a layer that cannot fuse this branch."""
         normed = self.norm(x)
-        results = self.moe(normed, attention.is_first_microbatch)
+        results = self.moe(normed, is_first_microbatch)
         out, *rest = results if isinstance(results, tuple) else (results,)
-        request = Request("combine", "x", out)
-        request.inputs["residual"] = normed if normed_residual else x
-        request.add_dropout("dropout", layer.hidden_dropout if layer.training else 0)
-        out = layer.layernorm(request.run()[0]) if layer.output_layernorm else request.run()[0]
+        request = Request("transformer_layer", "x", out)
+        request.inputs["residual"] = normed if layer.apply_residual_connection_post_layernorm else x
+        blocks: Blocks = (Add(),)
+        if layer.training and layer.hidden_dropout:
+            request.add_seed()
+            blocks = (Dropout(float(layer.hidden_dropout)), *blocks)
+        (out,) = run(request, ops.Sequential(blocks, label=request.label))
+        out = layer.layernorm(out) if layer.output_layernorm else out
         return (out, *rest) if rest else out

@@ -1,7 +1,8 @@
 """Decoder: runs a converted language model over Octavo's KV cache, with a CUDA graph for each step of one token."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -9,22 +10,59 @@ import torch
 from torch import Tensor, nn
 
 from octavo import _checks
-from octavo.pytorch import _autocast
-from octavo.pytorch._inference import InferenceParams, upload
-from octavo.pytorch._llama import FusedLayer, angles_at
+from octavo.pytorch._layers.cache import InferenceParams, upload
+from octavo.pytorch._models import stock
+from octavo.pytorch._models.converted import Converted
+from octavo.pytorch._models.serving import own_forward
+from octavo.pytorch._models.serving.snapshot import Snapshot
+from octavo.pytorch._models.serving.stack import PADDING, Stack, stock_stack
+from octavo.pytorch._quantization import autocast
 
 _STEPS_BETWEEN_WAITS = 16  # looking for a stop token makes the host wait for the GPU
 
 
 class _Graph(NamedTuple):
-    graph: torch.cuda.CUDAGraph
+    replay: Callable[[], None]
     logits: Tensor
 
 
+def _capture(run: Callable[[], Tensor], device: torch.device) -> _Graph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+        logits = run()
+
+    def replay() -> None:
+        with torch.cuda.device(device):
+            graph.replay()
+
+    return _Graph(replay, logits)
+
+
+def _config_of(model: Any) -> Any:
+    """That of the model's stack of layers, which may be of a subclass."""
+    has_head = hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is not None
+    if has_head and any(isinstance(module, Converted) for module in model.modules()):
+        for module in model.modules():
+            if any((code := stock.code_of(base)) and code.role == "stack" for base in type(module).__mro__):
+                return module.config
+    expected = "a Llama, Mistral or Qwen language model that convert() has converted"
+    raise ValueError(f"Decoder: model must be {expected}, got a {type(model).__name__} that is not")
+
+
+def _refuse_activated_lora(model: nn.Module) -> None:
+    for config in getattr(model, "peft_config", {}).values():
+        if getattr(config, "alora_invocation_tokens", None):
+            raise NotImplementedError(
+                "Decoder: an activated LoRA looks for its invocation in all tokens, and a step has only the new ones; "
+                "use the model's own generate()"
+            )
+
+
 class Decoder:
-    """For a Llama, Mistral or Qwen model of Transformers that `convert` has fused.
+    """For a Llama, Mistral or Qwen model of Transformers that `convert` has converted.
 
     With `page_size` the cache is paged. `cache_dtype` is by default the model's, and may be `torch.float8_e4m3fn`.
+    A step that finds a hook or any code of the user's in the model runs the model's own `forward` on each sequence.
     """
 
     def __init__(
@@ -39,78 +77,84 @@ class Decoder:
         cuda_graphs: bool = True,
     ) -> None:
         owner: Any = model
-        self._layers = [layer for layer in model.modules() if isinstance(layer, FusedLayer)]
-        config = self._layers[0].self_attn.config if self._layers else None
-        self._head: Any = owner.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-        if config is None or self._head is None or len(self._layers) != config.num_hidden_layers:
-            expected = "a Llama, Mistral or Qwen language model that convert() has fused"
-            raise ValueError(f"Decoder: model must be {expected}, got a {type(model).__name__} that is not")
-        self._model, self._embedding, self._norm = model, owner.get_input_embeddings(), owner.get_decoder().norm
-        weight, rotary = self._embedding.weight, self._layers[0]._rotary
+        self._model = owner
+        config, weight = _config_of(model), owner.get_input_embeddings().weight
+        _checks.require(not weight.is_meta, self, "the model's embedding", "on a device, not offloaded", "meta")
         self.cache = InferenceParams(
             max_batch_size,
             max_sequence_length,
             config.num_key_value_heads,
-            self._layers[0].self_attn.head_dim,
+            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
             cache_dtype or weight.dtype,
             is_paged=page_size is not None,
             total_num_pages=total_num_pages,
             page_size=page_size,
         )
-        fixed = "dynamic" not in rotary.rope_type and rotary.rope_type != "longrope"
-        _checks.require(fixed, self, "the model's rope_type", "one whose frequencies are fixed", rotary.rope_type)
         with torch.inference_mode(False):
-            self._angles = angles_at(rotary, torch.arange(max_sequence_length, device=weight.device))
             self._tokens = torch.zeros(max_batch_size, dtype=torch.int64, device=weight.device)
         self._uses_graphs = cuda_graphs and weight.is_cuda
         self._graphs: dict[tuple[object, ...], _Graph] = {}
-        self._captured_memory: list[Tensor] = []
+        self._snapshot: Snapshot | None = None  # of the model that the graphs compute
+        self._stack: Stack | None = None  # if the latest step found the model stock
+        self._cached_layers: set[int] = set()
+        self._look_at_model(())
+
+    def _look_at_model(self, ids: Collection[Any]) -> None:
+        if self._snapshot is not None and self._snapshot.holds():
+            return
+        self._graphs.clear()
+        self._snapshot = None
+        _refuse_activated_lora(self._model)
+        self._stack = stock_stack(self._model)
+        if self._stack is not None:
+            layers = {layer.self_attn.layer_idx for layer, _ in self._stack.layers}
+            if not layers <= self._cached_layers and any(self.cache.sequences.get(key) for key in ids):
+                raise ValueError("Decoder: the model has layers that these sequences did not pass; start them anew")
+
+    def _graph_key(self, count: int) -> tuple[Any, ...]:
+        """A graph serves a few sizes of batch."""
+        size = min(1 << (count - 1).bit_length() if count <= 8 else count + -count % 8, len(self._tokens))
+        scope, device = autocast.local.scope, self._tokens.device.type
+        recipe = None if scope is None else (scope.settings and scope.settings.recipe,)
+        return size, recipe, torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
 
     def _logits(self, tokens: Tensor, last: Tensor | None = None) -> Tensor:
-        """For packed tokens and the places of those whose logits are wanted, or else for one token per sequence."""
-        x = self._embedding(tokens if last is not None else tokens[:, None])
-        for layer in self._layers:
-            x = layer._decode(x, "bshd" if last is None else "thd", self._angles, self.cache)
-        logits: Tensor = self._head(self._norm(x[:, 0] if last is None else x[last]))
-        return logits
+        assert self._stack is not None
+        return self._stack.logits(tokens, last, self.cache)
 
     def _advance(self, count: int) -> Tensor:
-        """The logits after `_tokens`, valid until the next step. A graph serves a few sizes of batch."""
+        """The logits after `_tokens`, valid until the next step."""
         if not self._uses_graphs:
             return self._logits(self._tokens[:count])
-        size = min(1 << (count - 1).bit_length() if count <= 8 else count + -count % 8, len(self._tokens))
-        scope, recipe = _autocast.local.scope, self._layers[0]._recipe
-        settings = scope.settings if scope else recipe and recipe._settings()
-        key = (size, settings and settings.options, torch.is_autocast_enabled("cuda"))
-        with torch.cuda.device(self._tokens.device):
-            if key not in self._graphs:
-                self._logits(self._tokens[:size])  # plans the step; running it twice stores the same keys twice
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
-                    self._graphs[key] = _Graph(graph, self._logits(self._tokens[:size]))
-                self._captured_memory = self._memory()
-            self._graphs[key].graph.replay()
+        key = self._graph_key(count)
+        if key not in self._graphs:
+            run = partial(self._logits, self._tokens[: key[0]])
+            run()  # plans the step; running it twice stores the same keys twice
+            self._graphs[key] = _capture(run, self._tokens.device)
+            self._snapshot = Snapshot(self._model)
+        self._graphs[key].replay()
         return self._graphs[key].logits[:count]
 
     def _follow(self, ids: Sequence[int], tokens: Tensor) -> Tensor:
         """A step whose tokens are on the device already, so that the host can run ahead."""
+        if self._stack is None:
+            return self.step(dict(zip(ids, tokens[:, None].tolist(), strict=True)))
         self.cache.pre_step(dict.fromkeys(ids, 1))
         self._tokens[: len(ids)] = tokens
+        self._tokens[len(ids) :] = PADDING
         return self._advance(len(ids))
 
-    def _memory(self) -> list[Tensor]:
-        parameters: list[Any] = list(self._model.parameters())
-        return [
-            part.detach()
-            for each in parameters
-            for part in (each._parts().values() if hasattr(each, "_parts") else [each])
-        ]
-
-    def _drop_stale_graphs(self) -> None:
-        """They point at the weights, which may have been replaced since."""
-        if [part.data_ptr() for part in self._memory()] != [part.data_ptr() for part in self._captured_memory]:
-            self._graphs.clear()
-            self._captured_memory = []
+    def _step_natively(self, counts: dict[Any, int], flat: list[int]) -> Tensor:
+        self.cache.pre_step(counts)
+        try:
+            if len(flat) == len(counts):
+                upload(self._tokens, flat + [PADDING] * (len(self._tokens) - len(flat)))
+                return self._advance(len(flat)).clone()
+            ends = torch.tensor(list(accumulate(counts.values())), device=self._tokens.device)
+            return self._logits(torch.tensor(flat, device=self._tokens.device), ends - 1)
+        except BaseException:  # such as a long prompt that runs out of memory
+            self.cache._undo_step()
+            raise
 
     @torch.no_grad()
     def step(self, tokens: Mapping[Any, Sequence[int]]) -> Tensor:
@@ -121,21 +165,22 @@ class Decoder:
         counts = {key: len(own) for key, own in tokens.items()}
         _checks.require(min(counts.values(), default=0) > 0, self, "each sequence's tokens", "one or more", counts)
         flat = [int(token) for own in tokens.values() for token in own]
-        size = len(self._embedding.weight)
+        size = len(self._model.get_input_embeddings().weight)
         for token in (min(flat), max(flat)):
             _checks.require(0 <= token < size, self, "a token", f"from 0 to {size - 1}", token)
-        if self._graphs and not any(key in self.cache.sequences for key in counts):
-            self._drop_stale_graphs()
-        self.cache.pre_step(counts)
-        try:
-            if len(flat) == len(counts):
-                upload(self._tokens[: len(flat)], flat)
-                return self._advance(len(flat)).clone()
-            ends = torch.tensor(list(accumulate(counts.values())), device=self._tokens.device)
-            return self._logits(torch.tensor(flat, device=self._tokens.device), ends - 1)
-        except BaseException:  # such as a long prompt that runs out of memory
+        if self._stack and self._snapshot and len(flat) == len(counts) and self._graph_key(len(flat)) in self._graphs:
+            # The host looks for changes while the GPU works, and seldom has to take the step back.
+            logits = self._step_natively(counts, flat)
+            if self._snapshot.holds():
+                return logits
             self.cache._undo_step()
-            raise
+        self._look_at_model(counts)
+        if self._stack is None:
+            logits, self._cached_layers = own_forward.step(self._model, tokens, self.cache, self._cached_layers)
+            return logits
+        logits = self._step_natively(counts, flat)
+        self._cached_layers = {layer.self_attn.layer_idx for layer, _ in self._stack.layers}
+        return logits
 
     @torch.no_grad()
     def generate(

@@ -1,0 +1,76 @@
+"""Decides which of a weight's gradients replaces what is in its `main_grad`. All others are added.
+
+A weight may be used several times, and its gradients come in any order. So no call owns the overwrite: it falls to the
+first gradient after a forward pass with `is_first_microbatch`, or with `overwrite_main_grad` of each backward pass.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from octavo._spec.blocks import within
+from octavo.pytorch._call.request import Request
+from octavo.pytorch._quantization import recompute
+from octavo.pytorch._quantization.scaling import updates_after_backward
+
+# A weight's attribute for the backward pass that last wrote its main_grad. A plain number can be saved with the weight,
+# and unlike a weak reference it does not stop `Module.to` from swapping it.
+_WRITER = "_octavo_main_grad_writer"
+_STALE = -1
+
+
+class Accumulation(NamedTuple):
+    """A weight whose gradient goes into its `main_grad`. The numbers are those of the two inputs."""
+
+    weight: Any
+    weight_number: int
+    main_grad_number: int
+    overwrites: bool  # as it was planned
+    linear: str
+
+
+def add_inputs(request: Request, inputs: dict[str, Tensor], wanted: list[bool]) -> list[Accumulation]:
+    """Asks for the gradient of each `main_grad` in place of its weight's."""
+    accumulations = []
+    for linear in request.linears:
+        if not linear.accumulates:
+            continue
+        weight, name = linear.weights[0], within(linear.name, "weight")
+        number = list(inputs).index(name)
+        if not wanted[number]:
+            continue
+        destination = getattr(weight, "main_grad", None)
+        if destination is None:
+            raise ValueError(f"{request.label}: fuse_wgrad_accumulation needs a tensor in {name}.main_grad")
+        asked = request.is_first_microbatch or getattr(weight, "overwrite_main_grad", False)
+        overwrites = bool(asked) and request.delayed_wgrads is None
+        accumulations.append(Accumulation(weight, number, len(inputs), overwrites, linear.name))
+        inputs[within(linear.name, "main_grad")] = destination
+        wanted[number] = False
+        wanted.append(True)
+    return accumulations
+
+
+def start_first_microbatch(weights: Iterable[Tensor]) -> None:
+    """In a forward pass with `is_first_microbatch=True`."""
+    if not recompute.is_recomputing() and recompute.expects_backward(recompute.enclosing_checkpoints()):
+        for weight in weights:
+            vars(weight)[_WRITER] = _STALE
+
+
+def backward_pass() -> int:
+    """Stands for the running backward pass, with those that its reentrant checkpoints start."""
+    return updates_after_backward().number
+
+
+def claim_overwrite(weight: Tensor, running: int) -> bool:
+    """Whether the gradient that is about to be written, from that `backward_pass()`, must replace the contents."""
+    writer, vars(weight)[_WRITER] = vars(weight).get(_WRITER), running
+    return writer == _STALE or (writer != running and bool(getattr(weight, "overwrite_main_grad", False)))
+
+
+def clear_if_stale(weight: Tensor, main_grad: Tensor, running: int) -> None:
+    """Before a kernel that can only add."""
+    if claim_overwrite(weight, running):
+        main_grad.zero_()

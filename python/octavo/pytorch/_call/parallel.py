@@ -1,0 +1,146 @@
+"""What tensor, sequence and context parallelism add to a call. The core does the rest."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from octavo import _checks
+from octavo._spec.blocks import Attention, Linear, Norm, walk, within
+from octavo._spec.ops import CallSpec, DotProductAttention, OpSpec, Sequential
+from octavo.pytorch._bridge.collectives import Group
+from octavo.pytorch._call.sharding import TensorSplit
+
+# Steps between the seeds of ranks and of a ring's pieces. They keep a seed's words multiples of 4.
+_TENSOR_STEP, _CONTEXT_STEP, _PIECE_STEP = 4 << 8, 4 << 24, 4 << 40
+
+
+class ContextSplit(NamedTuple):
+    """An attention's place in context parallelism."""
+
+    group: Group
+    exchange: str
+
+
+class _SumGradients(torch.autograd.Function):
+    """Passes on tensors that all ranks share, and sums their gradients in one collective."""
+
+    @staticmethod
+    def forward(ctx: Any, group: Group, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.group = group
+        return tuple(tensor.view_as(tensor) for tensor in tensors)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        dist.all_reduce(flat, group=ctx.group.process_group)
+        sums = flat.split([gradient.numel() for gradient in gradients])
+        return None, *[total.view_as(gradient) for total, gradient in zip(sums, gradients, strict=True)]
+
+
+def sum_gradients(group: Group, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Stand-ins for those of the tensors whose gradients Octavo sums. `sequence_parallel` leaves one to the caller."""
+    ours = {name: x for name, x in tensors.items() if x.requires_grad and not getattr(x, "sequence_parallel", False)}
+    if not ours or not torch.is_grad_enabled():
+        return {}
+    return dict(zip(ours, _SumGradients.apply(group, *ours.values()), strict=True))
+
+
+def gathered(group: Group, own: Tensor) -> Tensor:
+    """The tensors of all ranks, joined along the first axis."""
+    whole = own.new_empty(group.ranks * len(own), *own.shape[1:])
+    dist.all_gather_into_tensor(whole, own.contiguous(), group.process_group)
+    return whole
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, group: Group, own: Tensor) -> Tensor:
+        ctx.group, ctx.shape = group, own.shape
+        return gathered(group, own)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        own = gradient.new_empty(ctx.shape)
+        dist.reduce_scatter_tensor(own, gradient.contiguous(), group=ctx.group.process_group)
+        return None, own
+
+
+class Parallelism:
+    """What one call does across ranks outside the core."""
+
+    def __init__(self) -> None:
+        self.tensor: Group | None = None
+        self.sequence_parallel = False
+        self.context: ContextSplit | None = None
+        self._modes: list[str] = []  # of its split linear layers
+
+    def add_linear(self, owner: str, split: TensorSplit, mode: str) -> None:
+        """For a linear layer that is split by "column" or by "row"."""
+        group = split.require_group()
+        if not self._modes:
+            self.tensor, self.sequence_parallel = group, split.sequence_parallel
+        _checks.require(self.tensor == group, owner, "tp_group", "the same in all parts of a layer", group)
+        self._modes.append(mode)
+
+    def splits_tokens(self) -> bool:
+        return self.context is not None or self.sequence_parallel
+
+    def with_groups(self, call: CallSpec) -> CallSpec:
+        if self._modes and self.tensor is not None:
+            call = call._replace(tensor_parallel=self.tensor.spec(), sequence_parallel=self.sequence_parallel)
+        if self.context is not None:
+            call = call._replace(context_parallel=self.context.group.spec(self.context.exchange))
+        return call
+
+    def finish(self, inputs: dict[str, Tensor], spec: OpSpec) -> None:
+        """Once the call has all its inputs."""
+        if "seed" in inputs:
+            self._part_seeds(inputs, _dropping_attentions(spec))
+        if self.tensor is not None and isinstance(spec, Sequential):
+            inputs.update(sum_gradients(self.tensor, self._partly_applied(inputs, spec)))
+
+    def _partly_applied(self, inputs: dict[str, Tensor], spec: Sequential) -> dict[str, Tensor]:
+        """The inputs that all ranks have, but that each applies to only some of the tokens or heads."""
+        norms: list[Norm] = []
+        names: list[str] = []
+        for block in walk(spec.blocks):
+            if isinstance(block, Attention):
+                norms += [norm for norm in (block.q_norm, block.k_norm) if norm is not None]
+            elif self.sequence_parallel and isinstance(block, Norm):
+                norms.append(block)
+            elif self.sequence_parallel and isinstance(block, Linear) and block.split == "row":
+                bias = within(block.name, "bias")
+                names += [name for name in inputs if name == bias or name.startswith(f"{bias}.")]
+        names += [within(norm.name, parameter) for norm in norms for parameter in ("gamma", "beta")]
+        return {name: inputs[name] for name in names if name in inputs}
+
+    def _part_seeds(self, inputs: dict[str, Tensor], attentions: list[str]) -> None:
+        """Ranks draw the same mask for values that they share, and different masks for all others."""
+        shared = inputs["seed"] + (self.context.group.rank * _CONTEXT_STEP if self.context else 0)
+        own = shared + self.tensor.rank * _TENSOR_STEP if self.tensor else shared
+        inputs["seed"] = own if self.sequence_parallel else shared
+        for name in attentions:
+            inputs[within(name, "attention_dropout.seed")] = own
+        if self.context and self.context.exchange != "a2a" and attentions:
+            pieces = torch.arange(max(self.context.group.ranks, 2), device=own.device)
+            inputs["context_parallel.seeds"] = own + pieces[:, None] * _PIECE_STEP
+
+    def returned(self, bias: Tensor | None, rest: list[Tensor], gathers: bool) -> tuple[Tensor | None, list[Tensor]]:
+        """The bias and the norm's output that a module returns beside its result."""
+        if self.tensor is None or not self.sequence_parallel:
+            return bias, rest
+        if bias is not None and "row" in self._modes:
+            bias = sum_gradients(self.tensor, {"bias": bias}).get("bias", bias)
+        return bias, [_Gather.apply(self.tensor, normed) if gathers else normed for normed in rest]
+
+
+def _dropping_attentions(spec: OpSpec) -> list[str]:
+    """The names of those that have dropout."""
+    if isinstance(spec, DotProductAttention):
+        return [""] if spec.scores.attention_dropout else []
+    blocks = walk(spec.blocks) if isinstance(spec, Sequential) else ()
+    return [block.name for block in blocks if isinstance(block, Attention) and block.scores.attention_dropout]

@@ -1,0 +1,73 @@
+"""Which recipe a call runs under, and what that adds to its inputs: a seed, delayed scales and kept weights."""
+
+import torch
+
+from octavo._spec.blocks import within
+from octavo._spec.settings import RecipeSpec, Settings
+from octavo.pytorch._bridge import native
+from octavo.pytorch._call.request import LinearLayer, Request
+from octavo.pytorch._quantization import autocast, recompute, weights
+from octavo.pytorch._quantization.delayed import Delayed, add_scaling
+from octavo.pytorch._quantization.recompute import Caller
+
+
+def apply_settings(request: Request, settings: Settings | None, training: bool) -> Settings | None:
+    """Gives the settings as they are for this call's layers."""
+    if settings is not None and not request.linears:
+        settings = settings.of_attention()
+    if settings is None:
+        return None
+    if settings.factory is not None:
+        settings = settings.factory.settle(request.roles())
+    request.applied.spec = settings.recipe
+    if settings.recipe.needs_seed():
+        if training:
+            request.add_seed()
+        elif "seed" not in request.inputs:  # only gradients use it, so leave the generator alone
+            request.inputs["seed"] = torch.zeros(2, dtype=torch.int64, device=request.device)
+    return settings
+
+
+def apply_recipe(request: Request, caller: Caller) -> Delayed | None:
+    """For an eager call. The recipe is that of `autocast`, or in a recomputation that of the first pass."""
+    scope = autocast.local.scope
+    settings = scope.settings if scope else None
+    checkpoints, first = recompute.enclosing_checkpoints(), caller.repeat(settings, torch.is_grad_enabled())
+    calibrating = bool(scope and scope.calibrating)
+    if first:
+        settings, training = first.settings, first.training
+    else:
+        training = (calibrating or recompute.expects_backward(checkpoints)) and native.watch.observer is None
+    settings = apply_settings(request, settings, training)
+    delayed = None
+    if settings and settings.history:
+        delayed = add_scaling(request.inputs, request.scaling_states(), settings, request.device, training, first)
+        if not training:
+            request.applied.spec = settings.recipe._replace(record_amax=False)
+    if settings and request.is_first_microbatch is not None and not calibrating:
+        _reuse_weights(request, settings.recipe, training)
+    caller.record(checkpoints, settings, training, delayed.generations if delayed else ())
+    return delayed
+
+
+def _reuse_weights(request: Request, recipe: RecipeSpec, training: bool) -> None:
+    """Quantizes each weight in the first microbatch only. A CUDA graph must not point at copies that go away."""
+    if request.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return
+    for linear in request.linears:
+        if linear.name in request.stored_weights:
+            continue
+        state, key = linear.state, weights.cache_key(linear.weights, recipe, training)
+        if request.is_first_microbatch or key is None or state.cached_weight is None or state.cached_weight.key != key:
+            state.cached_weight = None  # so that the old copies and the new never coexist
+            state.cached_weight = weights.Cached(key, _quantize_weights(request, linear, recipe, training))
+        request.add_copies(linear.name, state.cached_weight.checked_copies(linear.weights))
+
+
+def _quantize_weights(request: Request, linear: LinearLayer, recipe: RecipeSpec, training: bool) -> weights.Copies:
+    quantizer, prefix = recipe.of_layer(linear.name).weight, within(linear.name, "")
+    if not linear.grouped:
+        return weights.quantize_matrix(linear.weights, quantizer, request.inputs.get(prefix + "scaling"), training)
+    own = (prefix + "weight", prefix + "scaling")
+    inputs = {name.removeprefix(prefix): x.detach() for name, x in request.inputs.items() if name.startswith(own)}
+    return weights.quantize_experts(inputs, quantizer, training)

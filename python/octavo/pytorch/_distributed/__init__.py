@@ -1,0 +1,1 @@
+"""Level 5: FSDP2 and sharded checkpoints."""

@@ -1,0 +1,185 @@
+"""Makes `torch.distributed.checkpoint` (DCP) right for state dicts of Octavo's layers.
+
+DCP takes every plain tensor for a replica, reads only the entries that a model has already, and expects an
+`_extra_state` of every layer that can have one. It has no hook through which a module could say otherwise, so four of
+its functions are wrapped. They do as before for all that is not Octavo's.
+"""
+
+import collections
+import copy
+import functools
+import re
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from octavo.pytorch import _torch
+from octavo.pytorch._call.sharding import cut_parameters
+from octavo.pytorch._quantization import extra_state, masters, views
+from octavo.pytorch._quantization.extra_state import KEY
+from octavo.pytorch._torch import local
+
+_layers = WeakIdKeyDictionary()  # by a tensor of a state dict: the layer whose scales DCP should look for beside it
+_found = WeakIdKeyDictionary()  # by the storage of such a tensor: the scales that DCP has read
+_shares = WeakIdKeyDictionary()  # by an optimizer's state for a cut parameter: the ranks that it is cut among
+
+
+def _scales_key(key: str) -> str:
+    """That of the `_extra_state` beside this entry."""
+    return "".join(key.rpartition(".")[:2]) + KEY
+
+
+def _with_placeholders(kind: type[nn.Module], load: Any) -> Any:
+    """Under DDP and `torch.compile`, `set_model_state_dict` refuses a state dict that lacks an `_extra_state`."""
+
+    @functools.wraps(load)
+    def with_placeholders(model: nn.Module, state_dict: dict[str, Any], info: Any) -> Any:
+        paths = [f"{path}.{KEY}".lstrip(".") for path, part in model.named_modules() if isinstance(part, kind)]
+        if state_dict and paths:
+            beside = collections.defaultdict(list)
+            for key, entry in state_dict.items():
+                beside[_scales_key(key)].append(entry)
+            state_dict = copy.copy(state_dict)
+            for key in {key for path in paths for key in _torch.unwrapped_names(model, path)} - state_dict.keys():
+                found = take_found_scales(beside[key])
+                state_dict[key] = _torch.extra_state_placeholder() if found is None else found
+        return load(model, state_dict, info)
+
+    return with_placeholders
+
+
+def _watch_copies(originals: object, copies: object) -> None:
+    if isinstance(originals, dict) and isinstance(copies, dict):
+        for key, entry in copies.items():
+            _watch_copies(originals.get(key), entry)
+    elif isinstance(originals, Tensor) and isinstance(copies, Tensor):
+        for table in _layers, _shares, masters.kept:
+            if originals in table:
+                table[copies] = table[originals]
+
+
+def _with_watched_copies(gather: Any) -> Any:
+    """With `full_state_dict` or `cpu_offload`, `get_model_state_dict` gives copies, which DCP may fill instead."""
+
+    @functools.wraps(gather)
+    def with_watched_copies(state_dict: dict[str, Any], info: Any) -> dict[str, Any]:
+        copies: dict[str, Any] = gather(state_dict, info)
+        _watch_copies(state_dict, copies)
+        return copies
+
+    return with_watched_copies
+
+
+def _after_set_up(planner_class: Any, action: Callable[[Any], None]) -> None:
+    set_up = planner_class.set_up_planner
+
+    @functools.wraps(set_up)
+    def set_up_planner(planner: Any, *arguments: Any, **options: Any) -> None:
+        set_up(planner, *arguments, **options)
+        action(planner)
+
+    planner_class.set_up_planner = set_up_planner
+
+
+@functools.cache
+def adapt(kind: type[nn.Module]) -> None:
+    """For layers of this class. It is put off until DCP could meet one, since importing that takes a second."""
+    if not dist.is_available():
+        return
+    from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+
+    _after_set_up(DefaultSavePlanner, _refuse_shares)
+    _after_set_up(DefaultLoadPlanner, _refuse_shares)
+    _after_set_up(DefaultLoadPlanner, _read_stored_scales)
+    _after_set_up(DefaultLoadPlanner, _skip_unstored_state)
+    _torch.wrap_state_gathering(_with_watched_copies)
+    _torch.wrap_model_state_loading(functools.partial(_with_placeholders, kind))
+
+
+def _refuse_shares(planner: Any) -> None:
+    for key, value in planner.state_dict.items():
+        place = extra_state.place_of(value) if str(key).endswith(KEY) else None
+        if ranks := place.ranks if place else isinstance(value, Tensor) and _shares.get(value):
+            raise ValueError(
+                f"{key} is of a layer that is split over {ranks} ranks, and torch.distributed.checkpoint would "
+                "take its shares for replicas; use octavo.pytorch.distributed.save_checkpoint and load_checkpoint"
+            )
+
+
+@functools.cache
+def watch_optimizers(kind: type) -> None:
+    """From its next step on, each optimizer marks the shares in its state dicts."""
+    watched = weakref.WeakSet[torch.optim.Optimizer]()
+
+    def mark_shares(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+        cut = cut_parameters()
+        for own, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=False):
+            for param, number in zip(own["params"], theirs["params"], strict=False):
+                for value in saved["state"].get(number, {}).values() if param in cut else ():
+                    if isinstance(value, Tensor) and value.numel() > 1:
+                        _shares[value] = cut[param][0].ranks
+                        adapt(kind)
+
+    def watch_once(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if optimizer not in watched:
+            watched.add(optimizer)
+            optimizer.register_state_dict_post_hook(mark_shares)
+
+    register_optimizer_step_pre_hook(_torch.disable_dynamo(watch_once))
+
+
+def _skip_unstored_state(planner: Any) -> None:
+    """Earlier checkpoints lack a master for PyTorch's optimizers, and the `step` of a group that never took one."""
+    entries = planner.state_dict
+    for key in entries.keys() - planner.metadata.state_dict_metadata.keys() if planner.metadata else ():
+        group = re.fullmatch(r"(.*param_groups\.\d+\.)step", str(key))
+        is_own_step = group is not None and any(group[1] + name in entries for name in ("bias_correction", "algorithm"))
+        if is_own_step or (isinstance(entries[key], Tensor) and entries[key] in masters.kept):
+            del entries[key]
+
+
+def watch(layer: nn.Module, entries: Iterable[Tensor]) -> None:
+    """If DCP fills these entries of the layer's state dict, it also reads the scales that are stored beside them."""
+    for entry in entries:
+        _layers[entry] = weakref.ref(layer)
+
+
+def _read_stored_scales(planner: Any) -> None:
+    entries, missing = planner.state_dict, dict[str, list[Tensor]]()
+    stored = planner.metadata.state_dict_metadata if planner.metadata else {}
+    for key, entry in entries.items():
+        if not isinstance(entry, Tensor) or entry not in _layers:
+            continue
+        scales = _scales_key(key)
+        if hasattr(stored.get(scales), "size"):
+            if key == scales:  # the layer may have a history of another length, or none
+                entry.resize_(stored[key].size)
+            elif scales not in entries:
+                missing.setdefault(scales, []).append(entry)
+    if not missing:
+        return
+    entries.update({key: torch.empty(stored[key].size, dtype=torch.uint8, device="cpu") for key in missing})
+    commit = planner.commit_tensor
+
+    def commit_tensor(item: Any, tensor: Tensor) -> None:
+        # The caller's dict gets no new key from DCP, so the layer takes the scales now, and again with its weights.
+        commit(item, tensor)
+        for weight in missing.pop(item.dest_index.fqn, ()):
+            _found[local(weight).untyped_storage()] = tensor
+            if (layer := _layers[weight]()) is not None:
+                layer.set_extra_state(tensor)
+
+    planner.commit_tensor = commit_tensor
+
+
+def take_found_scales(entries: Iterable[object]) -> Tensor | None:
+    """The scales that DCP read when it filled these entries."""
+    tensors = [local(views.unlinked(entry)) for entry in entries if isinstance(entry, Tensor)] if len(_found) else []
+    found = [_found.pop(tensor.untyped_storage(), None) for tensor in tensors if type(tensor) is Tensor]
+    return next((scales for scales in found if scales is not None), None)

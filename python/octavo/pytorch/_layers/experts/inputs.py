@@ -1,0 +1,140 @@
+"""How counts and the experts' weights become the inputs of a call."""
+
+import functools
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo import _checks
+from octavo._spec.blocks import within
+from octavo.pytorch import _torch
+from octavo.pytorch._call import main_grad
+from octavo.pytorch._call.request import LinearLayer, Request
+from octavo.pytorch._quantization.scaling import ScalingState
+from octavo.pytorch._quantization.tensor import QuantizedTensor
+from octavo.pytorch._torch import disable_dynamo
+
+Counts = Sequence[int] | Tensor
+
+
+def host_counts(owner: object, argument: str, counts: Counts, groups: int, rows: int) -> list[int]:
+    listed = counts.tolist() if hasattr(counts, "tolist") else counts
+    whole = isinstance(listed, Sequence) and all(isinstance(count, (int, numbers.Integral)) for count in listed)
+    if not (whole and len(listed) == groups and min(listed) >= 0 and sum(listed) <= rows):
+        expected = f"{groups} integers that are not negative and add up to at most the {rows} rows"
+        _checks.require(False, owner, argument, expected, listed)
+    return list(listed)
+
+
+def to_device(values: Sequence[int], device: torch.device) -> Tensor:
+    """Without waiting for the device. A CUDA graph must not read host memory that goes away."""
+    if torch.compiler.is_compiling() or device.type != "cuda":
+        return torch.tensor(values, device=device)
+    if torch.cuda.is_current_stream_capturing():
+        return torch.cat([torch.full((1,), value, device=device) for value in values])
+    return torch.tensor(values, device="cpu").to(device, non_blocking=True)
+
+
+@functools.cache
+def _separate_names(name: str, count: int) -> list[str]:
+    return [f"{name}.{number}" for number in range(count)]
+
+
+class _Stack(torch.autograd.Function):
+    """A tensor of one element that receives the gradients of separate weights as one stack."""
+
+    @staticmethod
+    def forward(ctx: Any, accumulates: bool, *weights: Any) -> Tensor:
+        """With `accumulates` the gradients go into `main_grad`."""
+        ctx.accumulates, ctx.weights = accumulates, weights
+        ctx.set_materialize_grads(False)
+        dtype = torch.float32 if accumulates else weights[0].dtype
+        return torch.empty((), dtype=dtype, device=weights[0].device).expand(len(weights), *weights[0].shape)
+
+    @staticmethod
+    def backward(ctx: Any, stack: Tensor | None) -> tuple[Tensor | None, ...]:
+        if stack is None:  # it is left for `backward_dw`
+            return (None,) * len(ctx.needs_input_grad)
+        if not ctx.accumulates:
+            return None, *stack.unbind()
+        gradients: list[Tensor | None] = []
+        batches: dict[bool, tuple[list[Tensor], list[Tensor]]] = {}
+        running = main_grad.backward_pass()
+        for weight, gradient, wanted in zip(ctx.weights, stack.unbind(), ctx.needs_input_grad[1:], strict=True):
+            hooked = wanted and hasattr(weight, "grad_added_to_main_grad")
+            gradients.append(weight.new_zeros(()).expand_as(weight) if hooked else None)
+            if hooked:  # Megatron's hooks run only if autograd gets a tensor
+                weight.grad_added_to_main_grad = True
+            if wanted:
+                batch = batches.setdefault(main_grad.claim_overwrite(weight, running), ([], []))
+                batch[0].append(weight.main_grad)
+                batch[1].append(gradient)
+        for overwrites in sorted(batches, reverse=True):  # the copies first, since two experts may be tied
+            (_torch.foreach_copy_ if overwrites else _torch.foreach_add_)(*batches[overwrites])
+        return None, *gradients
+
+
+class _Unwritten(torch.autograd.Function):
+    """Passes a tensor on, and has autograd refuse its gradient if any of the others is written in between."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *others: Tensor) -> Tensor:
+        ctx.save_for_backward(*others)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, *[None for _ in ctx.saved_tensors]
+
+
+def add_counts(request: Request, owner: object, counts: Counts, groups: int) -> None:
+    if not isinstance(counts, Tensor) or (counts.device != request.device and counts.device.type == "cpu"):
+        rows = request.inputs["x"].shape[:-1].numel()
+        counts = to_device(host_counts(owner, "m_splits", counts, groups, rows), request.device)
+    request.inputs["counts"] = counts.contiguous()
+
+
+def add_experts(
+    request: Request,
+    name: str,
+    weights: Sequence[Tensor],
+    bias: Tensor | None,
+    state: ScalingState,
+    accumulates: bool,
+    role: str | None = None,
+) -> None:
+    """Adds a grouped linear layer. `weights` is one stack, or a matrix for each expert."""
+    stacked, weight = weights[0].dim() == 3, within(name, "weight")
+    request.linears.append(LinearLayer(name, weights, state, accumulates and stacked, grouped=True, role=role))
+    if stacked:
+        request.inputs[weight] = weights[0]
+    elif not torch.compiler.is_compiling():
+        _add_separate(request, weight, weights, accumulates)
+    elif accumulates or request.delayed_wgrads is not None or isinstance(weights[0], QuantizedTensor):
+        _add_separate_outside_graph(request, weight, weights, accumulates)
+    else:
+        request.inputs[weight] = torch.stack(list(weights))
+    if bias is not None:
+        request.inputs[within(name, "bias")] = bias
+
+
+def _add_separate(request: Request, name: str, weights: Sequence[Any], accumulates: bool) -> None:
+    for number, weight in enumerate(weights if accumulates and torch.is_grad_enabled() else ()):
+        if weight.requires_grad and getattr(getattr(weight, "main_grad", None), "shape", None) != weight.shape:
+            raise ValueError(
+                f"{request.label}: fuse_wgrad_accumulation needs a tensor of the weight's shape in "
+                f"weight{number}.main_grad"
+            )
+    if accumulates and request.is_first_microbatch:
+        main_grad.start_first_microbatch(weights)
+    request.inputs[name] = _Stack.apply(accumulates, *weights)
+    values = [each._current() if type(each) is QuantizedTensor else each.detach() for each in weights]
+    if codes := [each._codes() for each in weights if type(each) is QuantizedTensor]:
+        request.inputs["x"] = _Unwritten.apply(request.inputs["x"], *codes)
+    request.inputs.update(zip(_separate_names(name, len(values)), values, strict=True))
+
+
+_add_separate_outside_graph = disable_dynamo(_add_separate)

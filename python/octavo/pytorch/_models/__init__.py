@@ -1,0 +1,1 @@
+"""Level 5: the model that a user already has."""

@@ -1,0 +1,1 @@
+"""The fused decoder layers of Hugging Face's model families."""

@@ -1,0 +1,238 @@
+"""Activations. A gated one applies its function to the first half of the features, and multiplies by the second.
+
+With `glu_interleave_size` the two take turns in runs of that length. `cache_quantized_input` keeps the input in FP8
+for the backward pass.
+"""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from octavo import _checks
+from octavo._spec.blocks import GATED, Activation
+from octavo.pytorch._call.run import autocast_dtype
+from octavo.pytorch._ops.call import Call, Use
+from octavo.pytorch._ops.stock import StockOperation, values_of
+
+
+class ActivationOperation(StockOperation):
+    _activation: str  # as the core names it
+
+    def __init__(self, *, cache_quantized_input: bool = False, glu_interleave_size: int | None = None) -> None:
+        super().__init__()
+        if glu_interleave_size is not None:
+            _checks.size(self, "glu_interleave_size", glu_interleave_size)
+            _checks.require(self._is_gated(), self, "glu_interleave_size", "None without a gate", glu_interleave_size)
+        self.cache_quantized_input = cache_quantized_input
+        self.glu_interleave_size = glu_interleave_size
+
+    def _is_gated(self) -> bool:
+        return self._activation in GATED
+
+    def _block(self, name: str) -> Activation:
+        return Activation(self._activation, name, save_hidden_in_fp8=bool(self.cache_quantized_input))
+
+    def _fits(self, call: Call, use: Use, following: Use | None) -> bool:
+        return self.glu_interleave_size is None
+
+    def _describe(self, call: Call, use: Use) -> None:
+        call.blocks.append(self._block(use.name))
+        if call.shape and self._is_gated():
+            call.shape[-1] = call.shape[-1] // 2
+
+    def _in_halves(self, x: Tensor) -> Tensor:
+        size = self.glu_interleave_size or 1
+        if self._is_gated() and (x.dim() == 0 or x.shape[-1] % (2 * size)):
+            _checks.require(False, self, "the input's last axis", f"a multiple of {2 * size}", list(x.shape))
+        if self.glu_interleave_size is None:
+            return x
+        return x.reshape(*x.shape[:-1], x.shape[-1] // (2 * size), 2, size).transpose(-2, -3).flatten(-3)
+
+    def _activate(self, x: Tensor) -> Any:
+        return StockOperation._compute(self, x)
+
+    def _compute(self, x: Tensor) -> Any:  # type: ignore[override]
+        return self._activate(self._in_halves(values_of(x)))
+
+
+class GELU(ActivationOperation):
+    """In its tanh form."""
+
+    _activation = "gelu"
+
+
+class GEGLU(ActivationOperation):
+    """GELU(a) * b."""
+
+    _activation = "geglu"
+
+
+class GLU(ActivationOperation):
+    """sigmoid(a) * b."""
+
+    _activation = "glu"
+
+
+class QGELU(ActivationOperation):
+    """x * sigmoid(1.702 x)."""
+
+    _activation = "qgelu"
+
+
+class QGEGLU(ActivationOperation):
+    """QGELU(a) * b."""
+
+    _activation = "qgeglu"
+
+
+class ReLU(ActivationOperation):
+    """max(x, 0)."""
+
+    _activation = "relu"
+
+
+class ReGLU(ActivationOperation):
+    """max(a, 0) * b."""
+
+    _activation = "reglu"
+
+
+class SReLU(ActivationOperation):
+    """max(x, 0)^2."""
+
+    _activation = "srelu"
+
+
+class SReGLU(ActivationOperation):
+    """max(a, 0)^2 * b."""
+
+    _activation = "sreglu"
+
+
+class SiLU(ActivationOperation):
+    """x * sigmoid(x)."""
+
+    _activation = "silu"
+
+
+class SwiGLU(ActivationOperation):
+    """SiLU(a) * b."""
+
+    _activation = "swiglu"
+
+
+class ClampedSwiGLU(ActivationOperation):
+    """a * sigmoid(alpha a) * (b + glu_linear_offset), with a at most `limit` and b within it."""
+
+    _activation = "clamped_swiglu"
+
+    def __init__(
+        self,
+        *,
+        limit: float = 7.0,
+        alpha: float = 1.702,
+        glu_linear_offset: float = 1.0,
+        cache_quantized_input: bool = False,
+        glu_interleave_size: int | None = None,
+    ) -> None:
+        super().__init__(cache_quantized_input=cache_quantized_input, glu_interleave_size=glu_interleave_size)
+        self.limit, self.alpha, self.glu_linear_offset = limit, alpha, glu_linear_offset
+
+    def _block(self, name: str) -> Activation:
+        clamp = float(self.limit), float(self.alpha), float(self.glu_linear_offset)
+        return Activation(self._activation, name, *clamp, bool(self.cache_quantized_input))
+
+
+class SiTUGLU(ActivationOperation):
+    """beta1 tanh(a / beta1) sigmoid(a) * beta2 tanh(b / beta2)."""
+
+    def __init__(
+        self,
+        *,
+        beta1: float = 4.0,
+        beta2: float = 25.0,
+        cache_quantized_input: bool = False,
+        glu_interleave_size: int | None = None,
+    ) -> None:
+        super().__init__(glu_interleave_size=glu_interleave_size)
+        _checks.not_yet(self, cache_quantized_input=cache_quantized_input)
+        for argument, value in ("beta1", beta1), ("beta2", beta2):
+            _checks.require(0 < value < math.inf, self, argument, "positive and finite", value)
+        self.beta1, self.beta2 = beta1, beta2
+
+    def _is_gated(self) -> bool:
+        return True
+
+    def _fits(self, call: Call, use: Use, following: Use | None) -> bool:
+        return False
+
+    def _activate(self, x: Tensor) -> Any:
+        a, b = x.float().chunk(2, -1)
+        y = (a / self.beta1).tanh() * a.sigmoid() * (b / self.beta2).tanh() * (self.beta1 * self.beta2)
+        return y.to(autocast_dtype(x.device) or x.dtype)
+
+
+class _Scaled(ActivationOperation):
+    """Its extra input has a factor for each token."""
+
+    num_extra_inputs = 1
+
+    def _fits(self, call: Call, use: Use, following: Use | None) -> bool:
+        return False
+
+    def _compute(self, x: Tensor, scales: Tensor) -> Any:  # type: ignore[override]
+        if not isinstance(scales, Tensor) or scales.shape != x.shape[:-1]:
+            shape = getattr(scales, "shape", scales)
+            _checks.require(False, self, "the extra input", f"a tensor of shape {list(x.shape[:-1])}", shape)
+        y = ActivationOperation._compute(self, x)
+        return (y * scales.unsqueeze(-1)).to(y.dtype)
+
+
+class ScaledSwiGLU(_Scaled):
+    """`SwiGLU`, times a factor for each token."""
+
+    _activation = "swiglu"
+
+    def __init__(self, glu_interleave_size: int | None = None, *, activation_recompute_in_mlp: bool = False) -> None:
+        super().__init__(glu_interleave_size=glu_interleave_size)
+
+
+class ScaledSReLU(_Scaled):
+    """`SReLU`, times a factor for each token."""
+
+    _activation = "srelu"
+
+    def __init__(self, *, activation_recompute_in_mlp: bool = False) -> None:
+        super().__init__()
+
+
+class ScaledClampedQGeGLU(_Scaled, ClampedSwiGLU):
+    """`ClampedSwiGLU`, times a factor for each token."""
+
+    def __init__(
+        self,
+        glu_interleave_size: int | None = None,
+        *,
+        activation_recompute_in_mlp: bool = False,
+        limit: float = 7.0,
+        alpha: float = 1.702,
+        glu_linear_offset: float = 1.0,
+    ) -> None:
+        super().__init__(
+            limit=limit, alpha=alpha, glu_linear_offset=glu_linear_offset, glu_interleave_size=glu_interleave_size
+        )
+
+
+class ScaledSiTUGLU(_Scaled, SiTUGLU):
+    """`SiTUGLU`, times a factor for each token."""
+
+    def __init__(
+        self,
+        glu_interleave_size: int | None = None,
+        *,
+        activation_recompute_in_mlp: bool = False,
+        beta1: float = 4.0,
+        beta2: float = 25.0,
+    ) -> None:
+        super().__init__(beta1=beta1, beta2=beta2, glu_interleave_size=glu_interleave_size)

@@ -1,0 +1,157 @@
+"""Runs operations whose passes are written by hand under autograd."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from octavo.pytorch import _torch
+from octavo.pytorch._ops.call import Use
+from octavo.pytorch._ops.placement import placed
+
+
+class OperationContext:
+    """What one call of a basic operation keeps for its backward pass. It takes any further attribute."""
+
+    def __init__(self, requires_grad: bool = True) -> None:
+        self.requires_grad = requires_grad  # whether there can be a backward pass
+        self.to_save: Sequence[Tensor | None] | None = None
+        self.saved_tensors: Sequence[Tensor | None] = ()  # `to_save`, during the backward pass
+        self._graph: Sequence[Tensor] = ()  # the ends of what a stock forward pass recorded
+        self._used_autograd = False  # whether a stock backward pass gave the gradients
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        self.to_save = tensors
+
+
+class Step(NamedTuple):
+    """An operation, which stands for a range of basic ones."""
+
+    op: Any
+    start: int
+    stop: int
+
+
+class Segment(NamedTuple):
+    """Basic operations, and the steps that cover them in each pass."""
+
+    uses: Sequence[Use]
+    forward: Sequence[Step]
+    backward: Sequence[Step]
+
+
+def _per_operation(step: Step, what: str, groups: Any, counts: Sequence[int]) -> list[tuple[Any, ...]]:
+    """Checks that a pass gave so many tensors for each basic operation."""
+    found = [(None,) * count for count in counts] if groups is None else [tuple(each or ()) for each in groups]
+    if [len(each) for each in found] != list(counts):
+        raise ValueError(
+            f"{type(step.op).__name__}: the numbers of {what} of its basic operations must be {list(counts)}, "
+            f"got {[len(each) for each in found]}"
+        )
+    return found
+
+
+def _require_plain_parameters(op: nn.Module) -> None:
+    """The gradient of a computed tensor would be taken for that of the parameter from which it was computed."""
+    stems = [name.rpartition("_")[0] for name in _torch.own_parameters(op) if name.endswith(("_orig", "_v"))]
+    computed = [stem for stem in stems if getattr(vars(op).get(stem), "requires_grad", False)]
+    if parametrize.is_parametrized(op):
+        computed += [name for name, _ in op.get_submodule("parametrizations").named_children()]
+    if computed and any(each.requires_grad for each in op.parameters()):
+        raise NotImplementedError(
+            f"{type(op).__name__}: a pass written by hand gives gradients only to parameters, and {computed[0]} is "
+            "a computed tensor; override forward instead"
+        )
+
+
+def _require_no_lost_gradient(segment: Segment, tensors: Sequence[Any]) -> None:
+    """A backward pass has a place for the gradients of `tensors` only."""
+    for use in segment.uses:
+        for name, value in use.options.items():
+            if isinstance(value, Tensor) and value.requires_grad:
+                raise NotImplementedError(
+                    f"{type(use.module).__name__}: the keyword argument {name} would get no gradient; "
+                    "make it an extra input, or detach it"
+                )
+    known = {id(each) for each in tensors}
+    for step in *segment.forward, *segment.backward:
+        for name, parameter in step.op.named_parameters():
+            if parameter.requires_grad and id(parameter) not in known:
+                raise NotImplementedError(
+                    f"{type(step.op).__name__}: {name} would get no gradient; give it to one of the basic operations"
+                )
+
+
+class _Function(torch.autograd.Function):
+    """Its tensors are the input, all extra inputs, and then all parameters."""
+
+    @staticmethod
+    def forward(ctx: Any, segment: Segment, requires_grad: bool, x: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
+        uses, extra_outputs = segment.uses, []
+        contexts = [OperationContext(requires_grad) for _ in uses]
+        for step in segment.forward:
+            own = uses[step.start : step.stop]
+            with placed(own[0].placement):
+                x, extras = step.op.fuser_forward(
+                    contexts[step.start : step.stop],
+                    x,
+                    basic_op_extra_inputs=[tuple(use.extra_inputs) for use in own],
+                    prev_op_grad_output_quantizer=None,
+                    next_op_input_quantizer=None,
+                    basic_op_kwargs=[dict(use.options) for use in own],
+                )
+            counts = [use.module.num_extra_outputs for use in own]
+            extra_outputs += [
+                tensor for each in _per_operation(step, "extra outputs", extras, counts) for tensor in each
+            ]
+        kept = [group for context in contexts for group in (context.to_save or (), context._graph)]
+        ctx.save_for_backward(*[tensor for group in kept for tensor in group])
+        for context in contexts:
+            context.to_save, context._graph = None, ()
+        ctx.segment = segment._replace(uses=[use._replace(extra_inputs=()) for use in uses])
+        ctx.contexts, ctx.counts = contexts, [len(group) for group in kept]
+        return x, *extra_outputs
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor, *of_extra_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        uses, contexts = ctx.segment.uses, ctx.contexts
+        saved, counts, given = iter(ctx.saved_tensors), iter(ctx.counts), iter(of_extra_outputs)
+        for context in contexts:
+            context.saved_tensors, context._graph = (tuple(next(saved) for _ in range(next(counts))) for _ in range(2))
+        by_operation = [tuple(next(given) for _ in range(use.module.num_extra_outputs)) for use in uses]
+        of_parameters: list[tuple[Any, ...]] = []
+        of_extra_inputs: list[tuple[Any, ...]] = []
+        for step in reversed(ctx.segment.backward):
+            ops = [use.module for use in uses[step.start : step.stop]]
+            with placed(uses[step.start].placement):
+                gradient, parameters, extras = step.op.fuser_backward(
+                    contexts[step.start : step.stop],
+                    gradient,
+                    basic_op_grad_extra_outputs=by_operation[step.start : step.stop],
+                )
+            sizes = [len(list(op.parameters())) for op in ops], [op.num_extra_inputs for op in ops]
+            of_parameters[:0] = _per_operation(step, "parameter gradients", parameters, sizes[0])
+            of_extra_inputs[:0] = _per_operation(step, "extra input gradients", extras, sizes[1])
+        for use, context in zip(uses, contexts, strict=True):
+            context.saved_tensors = context._graph = ()
+            if not context._used_autograd:
+                _require_plain_parameters(use.module)
+        return None, None, gradient, *[each for group in of_extra_inputs + of_parameters for each in group]
+
+
+@_torch.disable_dynamo
+def run_by_hand(segment: Segment, x: Tensor) -> list[Tensor]:
+    """The result, then the extra outputs."""
+    for use in segment.uses:
+        use.module._prepare_once()
+    tensors = [x, *[each for use in segment.uses for each in use.extra_inputs]]
+    tensors += [each for use in segment.uses for each in use.module.parameters()]
+    requires_grad = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in tensors)
+    if torch.is_grad_enabled():
+        _require_no_lost_gradient(segment, tensors)
+    for use in segment.uses:
+        use.module.pre_fuser_forward(requires_grad=requires_grad)
+    return list(_Function.apply(segment, requires_grad, *tensors))

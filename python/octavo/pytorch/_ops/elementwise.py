@@ -1,0 +1,120 @@
+"""Operations without parameters that scale, drop, reshape, add or branch."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from octavo import _checks
+from octavo._spec import blocks
+from octavo._spec.blocks import within
+from octavo.pytorch._ops.call import Call, Use
+from octavo.pytorch._ops.stock import StockOperation, values_of
+
+
+class Identity(StockOperation):
+    """Gives its input."""
+
+    _is_affine = True
+
+    def _fits(self, call: Call, use: Use, following: Use | None) -> bool:
+        return True
+
+    def _describe(self, call: Call, use: Use) -> None:
+        pass
+
+
+class ConstantScale(StockOperation):
+    """scale * x."""
+
+    _is_affine = True
+
+    def __init__(self, scale: float) -> None:
+        super().__init__()
+        self.scale = scale
+
+    def _compute(self, x: Tensor) -> Any:  # type: ignore[override]
+        return values_of(x) * self.scale
+
+    def extra_repr(self) -> str:
+        return f"{self.scale}"
+
+
+class Reshape(StockOperation):
+    """As `torch.reshape`."""
+
+    def __init__(self, shape: Iterable[int]) -> None:
+        super().__init__()
+        self.shape = tuple(shape)
+
+    def _compute(self, x: Tensor) -> Any:  # type: ignore[override]
+        return values_of(x).reshape(self.shape)
+
+    def extra_repr(self) -> str:
+        return f"{self.shape}"
+
+
+class Dropout(StockOperation):
+    """In training, zeroes each value with probability p and divides the others by 1 - p."""
+
+    _is_random = True
+
+    def __init__(self, p: float) -> None:
+        super().__init__()
+        self.dropout_probability = _checks.rate(self, "p", p)
+
+    def _fits(self, call: Call, use: Use, following: Use | None) -> bool:
+        group = None if use.placement is None else use.placement.group
+        return not (self.training and self.dropout_probability) or call.allows(group, group is not None)
+
+    def _describe(self, call: Call, use: Use) -> None:
+        if self.training and self.dropout_probability:
+            group = None if use.placement is None else use.placement.group
+            call.spread(group, group is not None)  # ranks with different values draw different masks
+            call.request.add_seed()
+            call.blocks.append(blocks.Dropout(float(self.dropout_probability), within(use.name, "dropout")))
+
+    def extra_repr(self) -> str:
+        return f"p={self.dropout_probability}"
+
+
+class AddExtraInput(StockOperation):
+    """Adds its extra input. That is never written, whatever `in_place` says."""
+
+    num_extra_inputs = 1
+    _is_affine = True
+
+    def __init__(self, *, in_place: bool = False) -> None:
+        super().__init__()
+
+    def _fits(self, call: Call, use: Use, following: Use | None) -> bool:
+        """PyTorch adds what it would broadcast or promote, so that an FP32 residual stream stays in FP32."""
+        (term,) = use.extra_inputs
+        alike = isinstance(term, Tensor) and term.dtype == call.dtype and list(term.shape) == call.shape
+        return alike and len(call.blocks) > 0
+
+    def _describe(self, call: Call, use: Use) -> None:
+        call.request.inputs[within(use.name, "residual")] = values_of(use.extra_inputs[0])
+        call.blocks.append(blocks.Add(use.name))
+
+    def _compute(self, x: Tensor, term: Tensor) -> Any:  # type: ignore[override]
+        return values_of(x) + values_of(term)
+
+
+class MakeExtraOutput(StockOperation):
+    """Gives its input as an extra output too. That one's gradient is never written, whatever `in_place` says."""
+
+    num_extra_outputs = 1
+    _is_affine = True
+
+    def __init__(self, *, in_place: bool = False) -> None:
+        super().__init__()
+
+    def _fits(self, call: Call, use: Use, following: Use | None) -> bool:
+        return True
+
+    def _describe(self, call: Call, use: Use) -> None:
+        if call.blocks:
+            call.blocks.append(blocks.Output(within(use.name, "extra")))
+        else:  # the call's own input needs no copy, and keeps its dtype under torch.autocast
+            call.extra_outputs.append(call.x)

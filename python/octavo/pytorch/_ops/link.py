@@ -1,0 +1,63 @@
+"""What a chain asks of the operations and containers in it."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from torch import nn
+
+from octavo.pytorch import _torch
+from octavo.pytorch._layers.module import Module
+from octavo.pytorch._ops.call import Call, Use
+from octavo.pytorch._ops.placement import Transition
+
+
+class Link(Module):
+    """An operation, or a container of them. Any other module in a chain is only called."""
+
+    _most_extra_inputs: ClassVar[int | None] = None  # that its `forward` has room for, which may supply others itself
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        arguments = inspect.getfullargspec(inspect.unwrap(cls.forward))
+        cls._most_extra_inputs = None if arguments.varargs else max(len(arguments.args) - 2, 0)
+
+    def _arity(self) -> tuple[int, int]:
+        """The numbers of its extra inputs and outputs."""
+        counts = [part._arity() for _, part in self._parts() or () if isinstance(part, Link)]
+        inputs, most = sum([count[0] for count in counts]), self._most_extra_inputs
+        return inputs if most is None else min(inputs, most), sum([count[1] for count in counts])
+
+    def _parts(self) -> Sequence[tuple[str, nn.Module]] | None:
+        """A container's, with their paths."""
+        return None
+
+    def _transitions(self) -> list[Transition]:
+        return [each for _, part in self._parts() or () if isinstance(part, Link) for each in part._transitions()]
+
+    def _is_plain(self) -> bool:
+        """Whether calling it would run Octavo's `forward` and nothing else."""
+        kind = type(self)
+        return (
+            kind.forward is kind._stock_forward
+            and kind.__call__ is nn.Module.__call__
+            and "forward" not in self.__dict__
+            and not _torch.has_call_hooks(self)
+        )
+
+    def _is_stock(self) -> bool:
+        """Whether its passes are Octavo's, and not written by hand."""
+        return True
+
+    def _fits(self, call: Call, use: Use, following: Use | None) -> bool:
+        """Whether it can be the next part of this call. `following` is the next operation, if that is stock."""
+        return False
+
+    def _describe(self, call: Call, use: Use) -> None:
+        raise NotImplementedError
+
+
+def leaves(module: nn.Module) -> list[nn.Module]:
+    """The basic operations and ordinary modules in it, in the order in which they run."""
+    parts = module._parts() if isinstance(module, Link) else None
+    return [module] if parts is None else [leaf for _, part in parts for leaf in leaves(part)]

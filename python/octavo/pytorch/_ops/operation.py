@@ -1,0 +1,204 @@
+"""The classes from which users derive their own operations."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from octavo import _checks
+from octavo.pytorch import _torch
+from octavo.pytorch._ops.by_hand import OperationContext, Segment, Step, run_by_hand
+from octavo.pytorch._ops.chain import Options, run_chain, uses_of
+from octavo.pytorch._ops.link import Link
+from octavo.pytorch._ops.placement import Transition
+
+PerOperation = Iterable[Iterable[Tensor | None]]  # some tensors for each basic operation
+Gradients = tuple[Tensor, PerOperation, PerOperation]
+
+
+class FusibleOperation(Link):
+    """The base of `BasicOperation` and `FusedOperation`. Both passes take lists, with an item per basic operation."""
+
+    is_fused_op = False
+
+    def fuser_forward(
+        self,
+        basic_op_ctxs: list[OperationContext],
+        input_: Tensor,
+        *,
+        basic_op_extra_inputs: list[tuple[Tensor, ...]],
+        basic_op_kwargs: list[dict[str, Any]],
+        **quantizers: None,
+    ) -> tuple[Tensor, PerOperation]:
+        """The result, and the extra outputs."""
+        raise NotImplementedError(f"{type(self).__name__} must define fuser_forward")
+
+    def fuser_backward(
+        self,
+        basic_op_ctxs: list[OperationContext],
+        grad_output: Tensor,
+        *,
+        basic_op_grad_extra_outputs: list[tuple[Tensor, ...]],
+    ) -> Gradients:
+        """The gradients of the input, of the parameters and of the extra inputs."""
+        raise NotImplementedError(f"{type(self).__name__} must define fuser_backward")
+
+    def _overrides(self, name: str, base: type) -> bool:
+        return getattr(type(self), name) is not getattr(base, name) or name in self.__dict__
+
+
+@functools.lru_cache(maxsize=256)
+def _takes(function: Callable[..., Any], keyword: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    return keyword in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+
+class BasicOperation(FusibleOperation):
+    """An operation that owns its parameters. Define `op_forward` and `op_backward`, which run outside autograd.
+
+    One with extra inputs or outputs sets their numbers, and defines `fuser_forward` and `fuser_backward` instead.
+    """
+
+    num_extra_inputs = 0
+    num_extra_outputs = 0
+    _keeps_empty_extra_state = True
+    _is_prepared = False
+
+    def pre_first_fuser_forward(self) -> None:
+        """Runs before its first forward pass."""
+
+    def pre_fuser_forward(self, *, requires_grad: bool) -> None:
+        """Runs before each forward pass."""
+
+    def _prepare_once(self) -> None:
+        if not self._is_prepared:
+            self.pre_first_fuser_forward()
+            self._is_prepared = True
+
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        fills = self._overrides("reset_parameters", BasicOperation) or self._overrides("_initialize", BasicOperation)
+        if not fills and not defer_init and any(each.is_meta for each in self.parameters(recurse=False)):
+            raise NotImplementedError(
+                f"{type(self).__name__} has parameters on the meta device, so it must define reset_parameters"
+            )
+        super().reset_parameters(defer_init)
+
+    def op_forward(self, ctx: OperationContext, input_: Tensor, **options: Any) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} must define op_forward")
+
+    def op_backward(self, ctx: OperationContext, grad_output: Tensor) -> tuple[Tensor, Iterable[Tensor | None]]:
+        """The gradient of the input, and that of each of `parameters()`."""
+        raise NotImplementedError(f"{type(self).__name__} must define op_backward")
+
+    def _require_no_extras(self, method: str) -> None:
+        if self.num_extra_inputs or self.num_extra_outputs:
+            raise NotImplementedError(f"{type(self).__name__} has extra inputs or outputs, so it must define {method}")
+
+    def fuser_forward(
+        self,
+        basic_op_ctxs: list[OperationContext],
+        input_: Tensor,
+        *,
+        basic_op_extra_inputs: list[tuple[Tensor, ...]],
+        basic_op_kwargs: list[dict[str, Any]],
+        **quantizers: None,
+    ) -> tuple[Tensor, PerOperation]:
+        self._require_no_extras("fuser_forward")
+        function = getattr(self.op_forward, "__func__", self.op_forward)
+        taken = {name: None for name in quantizers if _takes(function, name)}
+        return self.op_forward(basic_op_ctxs[0], input_, **taken, **basic_op_kwargs[0]), [()]
+
+    def fuser_backward(
+        self,
+        basic_op_ctxs: list[OperationContext],
+        grad_output: Tensor,
+        *,
+        basic_op_grad_extra_outputs: list[tuple[Tensor, ...]],
+    ) -> Gradients:
+        self._require_no_extras("fuser_backward")
+        gradient, of_parameters = self.op_backward(basic_op_ctxs[0], grad_output)
+        return gradient, [of_parameters], [()]
+
+    def _arity(self) -> tuple[int, int]:
+        return self.num_extra_inputs, self.num_extra_outputs
+
+    def _transitions(self) -> list[Transition]:
+        return []
+
+    def _is_stock(self) -> bool:
+        return False
+
+    def _has_own_extra_state(self) -> bool:
+        return not self._scaling and self._overrides("get_extra_state", BasicOperation)
+
+    def _check_extra_state(self, value: object, key: str) -> None:
+        if not self._has_own_extra_state():
+            super()._check_extra_state(value, key)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if self._has_own_extra_state():
+            _torch.save_module_state(self, destination, prefix, keep_vars)
+        else:
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        if self._has_own_extra_state():
+            _torch.load_module_state(self, state_dict, prefix, *arguments)
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def forward(self, input: Tensor, *extra_inputs: Any, **options: Any) -> Any:
+        return run_chain(self, input, extra_inputs, {"": options} if options else {})
+
+
+class FusedOperation(FusibleOperation):
+    """Stands for its `basic_ops`, which keep all state. A pass that it does not define is theirs."""
+
+    is_fused_op = True
+
+    def __init__(self, basic_ops: Iterable[FusibleOperation]) -> None:
+        super().__init__()
+        ops = list(basic_ops)
+        sound = bool(ops) and all(isinstance(op, FusibleOperation) for op in ops)
+        _checks.require(sound, self, "basic_ops", "one or more operations", ops)
+        self.basic_ops = nn.ModuleList(ops)
+
+    def _parts(self) -> Sequence[tuple[str, nn.Module]]:
+        ops: Any = self._modules["basic_ops"]  # a module's own attribute lookup is slow
+        return [(f"basic_ops.{key}", op) for key, op in ops._modules.items()]
+
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        for op in self.basic_ops:
+            if isinstance(op, Link) and not defer_init:
+                op.reset_parameters()
+
+    def _is_stock(self) -> bool:
+        return not self._overrides("fuser_forward", FusedOperation) and not self._overrides(
+            "fuser_backward", FusedOperation
+        )
+
+    @_torch.disable_dynamo
+    def _run_own_passes(self, x: Tensor, extra_inputs: Sequence[Any], options: Options) -> Any:
+        uses = uses_of(self, extra_inputs, options)
+        for use in uses:
+            if use.module._parts() is not None or not use.module._is_plain():
+                raise NotImplementedError(
+                    f"{type(self).__name__}: its own passes would skip the hooks or the forward of {use.name}; "
+                    "put them on the fused operation"
+                )
+        whole, each = [Step(self, 0, len(uses))], [Step(use.module, at, at + 1) for at, use in enumerate(uses)]
+        steps = [
+            whole if self._overrides(name, FusedOperation) else each for name in ("fuser_forward", "fuser_backward")
+        ]
+        y, *extra_outputs = run_by_hand(Segment(uses, *steps), x)
+        return (y, *extra_outputs) if extra_outputs else y
+
+    def forward(
+        self, input: Tensor, *extra_inputs: Any, basic_op_kwargs: Sequence[Mapping[str, Any]] | None = None
+    ) -> Any:
+        options: Options = {f"basic_ops.{index}": own for index, own in enumerate(basic_op_kwargs or ()) if own}
+        if self._is_stock():
+            return run_chain(self, input, extra_inputs, options)
+        return self._run_own_passes(input, extra_inputs, options)

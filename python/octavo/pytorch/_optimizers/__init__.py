@@ -1,0 +1,1 @@
+"""Level 5: the optimizers and Newton-Schulz."""

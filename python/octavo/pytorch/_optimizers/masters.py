@@ -1,0 +1,83 @@
+"""The masters of quantized weights. For other weights the kernel itself finds what was written between steps."""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from octavo.pytorch._optimizers.steps import is_capturing
+from octavo.pytorch._quantization.tensor import QuantizedTensor
+from octavo.pytorch._torch import local, version_of
+
+
+def is_quantized(param: Tensor) -> bool:
+    return type(param) is not torch.nn.Parameter and isinstance(local(param), QuantizedTensor)
+
+
+def quantized_shard(param: Tensor) -> QuantizedTensor:
+    shard = local(param)
+    assert isinstance(shard, QuantizedTensor)
+    return shard
+
+
+def write(param: Tensor, master: Tensor) -> None:
+    """Rounds to nearest and never waits for the device, unlike a quantized weight's `copy_`."""
+    if is_quantized(param):
+        quantized_shard(param)._assign(local(master))
+    else:
+        local(param).copy_(local(master))
+
+
+def precise_values(param: Tensor) -> Tensor:
+    """A copy of this rank's shard in FP32, from before it was quantized if that was kept."""
+    shard = local(param)
+    if not isinstance(shard, QuantizedTensor):
+        return shard.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    kept = getattr(param, "get_high_precision_init_val", lambda: None)()
+    if kept is not None and kept.shape == shard.shape:
+        values: Tensor = kept.to(param.device, torch.float32, copy=True)
+        # They are stale if other weights have been loaded since.
+        if torch.equal(shard.quantizer(kept.to(param.device)).dequantize(), shard.dequantize()):
+            return values
+    return shard.dequantize(dtype=torch.float32).detach()
+
+
+def followed(master: Tensor, param: Tensor) -> Tensor:
+    """A master's shard, with the weight's values wherever those are not what the master gives.
+
+    It depends on values alone, so a run that loads its model and its optimizer keeps its masters in either order.
+    """
+    shard = quantized_shard(param)
+    values, scratch = shard.dequantize(dtype=torch.float32), quantized_shard(shard.clone())
+
+    def stored(source: Tensor) -> Tensor:
+        scratch._assign(source)
+        return scratch.dequantize(dtype=torch.float32)
+
+    expected = stored(master)
+    agrees = values == expected
+    if not is_capturing(param.device):
+        # A checkpoint may hold the weight, or its master, in the weight's dtype. That rounding moves the scales.
+        for source in (expected, master):
+            agrees |= (values == stored(source.to(shard.dtype))).all()
+    return master.where(agrees, values)
+
+
+class Writes:
+    """Tells which quantized weights may have been written since their masters were last in agreement with them."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Tensor, tuple[weakref.ref[Tensor], int]] = {}
+
+    @staticmethod
+    def _codes(param: Tensor) -> Tensor:
+        return next(iter(quantized_shard(param)._parts().values()))
+
+    def settle(self, param: Tensor) -> None:
+        codes = self._codes(param)
+        self._seen[param] = weakref.ref(codes), version_of(codes)
+
+    def may_have_changed(self, param: Tensor) -> bool:
+        """A graph's replays cannot ask, so they always compare."""
+        codes, seen = self._codes(param), self._seen.get(param)
+        return seen is None or seen[0]() is not codes or seen[1] != version_of(codes) or is_capturing(param.device)

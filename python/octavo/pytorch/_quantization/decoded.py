@@ -1,0 +1,113 @@
+"""A quantized weight as the plain tensor of a state dict, and the way back to the same codes and scales.
+
+The scales have no entry of their own, so that PyTorch's layers load the same keys. The values give them again.
+"""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from octavo.pytorch._quantization.tensor import QuantizedTensor
+
+# A scale that is measured from decoded values has been rounded at most six more times, by half an ulp each.
+_ULPS = sorted(range(-6, 7), key=abs)
+_NEAR = 2.0**-20
+# A write may keep a scale whose largest code is then below the format's, by a power of two from it or from these.
+_OTHER_SIGNIFICANDS = {
+    torch.float8_e4m3fn: (416, 384, 352, 320, 288, 256, 240),
+    torch.float8_e5m2: (49152, 40960, 32768),
+}
+
+
+def exact_values(weight: "QuantizedTensor") -> Tensor:
+    return weight._decode(torch.float32)
+
+
+def values_to_store(weight: "QuantizedTensor") -> Tensor:
+    """FP32, since 16 bits lose the scales that a master gave. A frozen weight keeps its dtype if that loses nothing."""
+    exact = exact_values(weight)
+    if weight.requires_grad or weight.dtype == torch.float32:
+        return exact
+    narrow = weight._decode(weight.dtype)
+    return narrow if torch.equal(exact_values(restored(weight, narrow)), exact) else exact
+
+
+def restored(weight: "QuantizedTensor", values: Tensor) -> "QuantizedTensor":
+    """`values`, quantized as `weight` is. If they are a weight's exact values, with the scales that it had."""
+    values = values.detach().to(weight.device)
+    result = weight._with(weight.quantizer._cast(values))
+    if values.dtype != torch.float32 or not values.numel() or not result._is_decodable():
+        return result
+    copy = result._copy_name()
+    spec = weight.quantizer._spec()
+    scales = getattr(result, f"{copy}_block_scales" if spec.scheme == "block" else f"{copy}_scale_inv")
+
+    def as_matrix(tensor: Tensor) -> Tensor:
+        matrix = tensor.reshape(-1, tensor.shape[-1])
+        return matrix if copy == "rowwise" else matrix.T
+
+    matrix, codes, block = as_matrix(values), result._codes(), 16 if spec.scheme == "nv" else 128
+    # What one scale decodes has at most 8 significands besides 0, which tells ordinary weights at a glance.
+    ordinary = len(matrix[0, :block].abs().frexp()[0].unique()) > 9
+    if scales is None or ordinary or torch.equal(exact_values(result), values):
+        return result
+    layout = _Layout(scales.shape, matrix.shape, block if spec.square else 1, block)
+    measured, unsettled = scales.clone(), torch.ones_like(scales, dtype=torch.bool)
+
+    def settle(guesses: Tensor) -> None:
+        """Tries the neighbours of these scales. Those that give their values exactly stay."""
+        scales.copy_(guesses.where(unsettled, scales))
+        found = as_matrix(exact_values(result))
+        near = unsettled & ~layout.any(~torch.isclose(found, matrix, rtol=_NEAR, atol=0))
+        for ulps in _ULPS:
+            if not near.any():
+                return
+            scales.copy_((guesses.view(torch.int32) + ulps).view(torch.float32).where(near, scales))
+            exact = near & ~layout.any(as_matrix(exact_values(result)) != matrix)
+            near &= ~exact
+            unsettled.logical_and_(~exact)
+
+    def replace_unsettled_codes(others: Tensor) -> None:
+        own = codes.view(torch.uint8)[: len(matrix), : matrix.shape[1]]
+        own.copy_(others.view(torch.uint8).where(layout.spread(unsettled), own))
+
+    settle(measured)
+    if codes.dtype in _OTHER_SIGNIFICANDS and unsettled.any():
+        nearest = codes[: len(matrix), : matrix.shape[1]].clone()
+        for largest in _OTHER_SIGNIFICANDS[codes.dtype]:
+            guesses = measured * (torch.finfo(codes.dtype).max / largest)
+            replace_unsettled_codes((matrix / layout.spread(guesses)).nan_to_num(0).to(codes.dtype))
+            settle(guesses)
+        replace_unsettled_codes(nearest)
+    scales.copy_(measured.where(unsettled, scales))
+    return result
+
+
+class _Layout(NamedTuple):
+    """Which values of a matrix each FP32 scale decodes. src/formats/quantizer.h has the layouts."""
+
+    scales: torch.Size
+    matrix: torch.Size
+    height: int  # of a block
+    width: int
+
+    def any(self, flags: Tensor) -> Tensor:
+        """For each scale, whether one of its values is flagged."""
+        if self.scales.numel() == 1:
+            return flags.any().view(self.scales)
+        if len(self.scales) == 1:
+            return nn.functional.pad(flags.any(1), (0, self.scales[0] - len(flags)))
+        padded = nn.functional.pad(flags, (0, -self.matrix[1] % self.width, 0, -self.matrix[0] % self.height))
+        blocks = padded.unflatten(1, (-1, self.width)).any(2).unflatten(0, (-1, self.height)).any(1)
+        blocks = blocks.T if self.height == 1 else blocks
+        return nn.functional.pad(blocks, (0, self.scales[1] - blocks.shape[1], 0, self.scales[0] - len(blocks)))
+
+    def spread(self, scales: Tensor) -> Tensor:
+        """The scale of each value, in a shape that broadcasts."""
+        rows, columns = self.matrix
+        if scales.dim() < 2:
+            return scales.view(-1, 1)[:rows]
+        by_row = scales.T if self.height == 1 else scales.repeat_interleave(self.height, 0)
+        return by_row[:rows].repeat_interleave(self.width, 1)[:, :columns]

@@ -1,0 +1,1 @@
+"""Level 5: tools that tell what runs, and how well."""

@@ -1,0 +1,1 @@
+"""Level 5: checkpointing, CUDA graphs, offloading and random streams."""

@@ -1,0 +1,83 @@
+// The shapes of the Hopper GEMM, and what its main loop, tile schedulers and epilogues pass to each other.
+#pragma once
+
+#include "cuda/sm90/arch/ptx.cuh"
+
+namespace octavo::sm90 {
+
+inline constexpr int kTile = 128;      // rows of a tile, and columns of each of its one or two halves
+inline constexpr int kRowBytes = 128;  // of a row in shared memory, which is the span of the swizzle
+inline constexpr int kBoxRows = 64;    // of one TMA load
+inline constexpr int kBoxBytes = kBoxRows * kRowBytes;
+inline constexpr int kConsumerWarps = 8, kThreads = 384;
+inline constexpr int kWarpRows = 16;  // of a tile, that one consumer warp holds
+inline constexpr int kStoreBufferBytes = kWarpRows * kRowBytes;
+
+// FP8 tensor cores keep only about 14 bits of a sum. With promotion they sum one K block at a time, and the threads
+// scale those partial sums and add them to their FP32 accumulators.
+enum class Promotion : uint8_t {
+  kNone,
+  kPlain,    // no block scales
+  kSquares,  // a has a block scale for each row, and b one for each half of the tile
+  kColumns,  // likewise, but b has one for each column
+};
+
+// Departures from the usual kernel, which has K-major operands, tiles of 128 x 256, clusters of two and four stages.
+using Variant = unsigned;
+inline constexpr Variant kUsual = 0;
+inline constexpr Variant kTransposeA = 1, kTransposeB = 2;  // the operand is stored with K outermost
+inline constexpr Variant kNarrow = 4;                       // tiles of 128 x 128, and six stages
+inline constexpr Variant kNoCluster = 8;
+inline constexpr Variant kThreeStages = 16;  // which leaves store buffers for a whole tile
+
+constexpr Variant transposing(bool a, bool b) { return (a ? kTransposeA : kUsual) | (b ? kTransposeB : kUsual); }
+
+template <DType kA, DType kB, Promotion kHow, Variant kVariant = kUsual>
+struct Config {
+  static constexpr Promotion kPromotion = kHow;
+  static constexpr bool kBlockScaled = kHow >= Promotion::kSquares;
+  static constexpr bool kTransposedA = (kVariant & kTransposeA) != 0, kTransposedB = (kVariant & kTransposeB) != 0;
+  using Types = WgmmaTypes<kA, kB, kTransposedA, kTransposedB>;
+
+  static constexpr int kHalves = (kVariant & kNarrow) != 0 ? 1 : 2;
+  static constexpr int kCluster = (kVariant & kNoCluster) != 0 ? 1 : 2;
+  static constexpr int kBlockK = is_fp8(kA) ? kRowBytes : kRowBytes / 2;  // values of K in a stage
+  static constexpr int kStages = (kVariant & kThreeStages) != 0 ? 3 : (kHalves == 1 ? 6 : 4);
+  static constexpr int kStageBytes = (1 + kHalves) * kTile * kRowBytes;
+  // Scales come in loads of 16 bytes, so a half's square comes with those of three more K blocks.
+  static constexpr int kScalesOfB = kHow == Promotion::kSquares ? 2 * 4 : kHalves * kTile;
+  static constexpr int kScales = kBlockScaled ? kTile + kScalesOfB : 4;
+  // What the pipeline leaves of the 227 KiB of shared memory goes to the epilogue, as buffers for each warp.
+  static constexpr int kPipelineBytes = kStages * (kStageBytes + kScales * sizeof(float) + 2 * sizeof(uint64_t));
+  static constexpr int kStoreBuffers = (227 * 1024 - kPipelineBytes) / (kConsumerWarps * kStoreBufferBytes);
+
+  struct SharedStorage {
+    uint8_t stages[kStages][kStageBytes];  // a's boxes, then b's
+    uint8_t store_buffers[kConsumerWarps][kStoreBuffers][kStoreBufferBytes];
+    float scales[kStages][kScales];  // a's, then b's
+    uint64_t full[kStages], empty[kStages];
+  };
+};
+
+// What a tile scheduler gives. With multicast, the tiles of a cluster may differ only in a's fields.
+struct Tile {
+  int a_row, b_rows[2];  // where each operand's rows start; a half of b need not follow the other
+  int a_matrix, b_matrix;
+  int k_start, k_blocks;  // the first value of K, and how many K blocks follow, at least one
+  bool no_multicast;      // the cluster's tiles differ in b's fields too, so each block loads all of its own
+};
+
+// A consumer thread's share of a tile, in wgmma's layout. It is pairs of neighbouring columns, in two rows: number
+// 4i + 2r + c of a half is at row thread_row() + 8r and column thread_column() + 8i + c.
+template <class C>
+using Accumulators = float[C::kHalves * 64];
+
+__device__ __forceinline__ int warp_row() { return static_cast<int>(threadIdx.x / 32 * kWarpRows); }
+__device__ __forceinline__ int row_in_warp() { return static_cast<int>(threadIdx.x % 32 / 4); }
+__device__ __forceinline__ int thread_row() { return warp_row() + row_in_warp(); }
+__device__ __forceinline__ int thread_column() { return static_cast<int>(threadIdx.x % 4 * 2); }
+
+// The r of accumulator number i.
+__device__ __forceinline__ constexpr int row_of_accumulator(int i) { return i / 2 % 2; }
+
+}  // namespace octavo::sm90

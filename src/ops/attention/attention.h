@@ -1,0 +1,61 @@
+// Grouped-query attention: the best implementation of each pass, and the light kernels around it.
+#pragma once
+
+#include <array>
+
+#include "ops/attention/implementation.h"
+
+namespace octavo {
+
+class Attention {
+ public:
+  // In FP32; absent where the spec has no such input.
+  struct Gradients {
+    Tensor bias, sinks;
+  };
+
+  Attention(Builder& builder, AttentionSpec spec, Heads inputs, Tensor output, Heads gradients);
+
+  // Returns each head's largest score in FP32, if the spec asks for it.
+  Tensor forward();
+  // `output_gradient` has the strides of the output.
+  Gradients backward(Tensor output_gradient);
+  // FP32 [lines, positions, heads, 1]: what forward() writes and backward() reads, besides the output.
+  [[nodiscard]] const Tensor& lse() const { return operands_.lse; }
+
+ private:
+  // An implementation for this attention.
+  struct Candidate {
+    const AttentionImplementation* implementation = nullptr;
+    std::shared_ptr<AttentionRecorder> recorder;
+
+    [[nodiscard]] std::optional<Refusal> refusal(const AttentionFacts& facts, const AttentionOperands& operands,
+                                                 const std::vector<octavo_pass>& passes) const;
+  };
+  struct Chosen : Candidate {
+    std::string reasons;  // of the better ones
+  };
+
+  Tensor per_row();
+  void zero_padding();
+  void decode_inputs();
+  void split_by_mask();
+  // The operands of an implementation that takes no mask, and of the tiled kernel that makes up for it.
+  [[nodiscard]] AttentionOperands unmasked_part() const;
+  [[nodiscard]] AttentionOperands masked_part() const;
+  void choose_implementations();
+  void record(octavo_pass pass);
+  void add_sinks();
+  Tensor per_head(const char* name, const Tensor& values, const Tensor& sinks);
+  Tensor bias_gradient();
+
+  Builder& builder_;
+  AttentionOperands operands_;
+  AttentionFacts facts_;
+  std::array<Chosen, 2> chosen_;
+  // As SplitByMaskArgs writes them.
+  Tensor plain_queries_, plain_keys_, masked_queries_, masked_keys_;
+  bool trims_keys_ = false;
+};
+
+}  // namespace octavo

@@ -1,0 +1,85 @@
+// When the Hopper GEMM is taken. cuBLASLt comes next and is about as fast, so no refusal is worth reporting.
+//
+// The rules come from benchmarks/single_kernels.py. They time nothing, so every run of a model gives the same bits.
+#include "contracts/hopper_gemm.h"
+#include "ops/gemm/implementation.h"
+
+namespace octavo {
+namespace {
+
+// Block scales are laid out for the padded rows, which must be those that the kernel works out.
+bool can_load(const Factor& factor) {
+  return factor.data.offset * size_of(factor.data.dtype) % 16 == 0 &&
+         (!factor.block_scales || factor.data.shape[0] == round_up(factor.rows, kQuantizedPadding));
+}
+
+bool can_run(const Target& target, const Product& product) {
+  if constexpr (kWithCuda) {
+    return target.capability == 90 && product.preference != Preference::kCublas && can_load(product.a) &&
+           can_load(product.b) && has_hopper_gemm(product.problem());
+  }
+  return false;
+}
+
+bool fills_two_waves(const Target& target, const Product& product) {
+  return ceil_div(product.a.rows, 128) * ceil_div(product.b.rows, 256) >= int64_t{2} * target.multiprocessors;
+}
+
+bool beats_cublas(const Target& target, const Product& product) {
+  const Factor &a = product.a, &b = product.b;
+  if (!a.is_quantized() || a.quantizer.scheme == Scheme::kRow) return false;
+  // It is a few percent ahead on promoted sums. E5M2 gradients stay with cuBLASLt all the same: a backward pass often
+  // runs beside collectives, and a multiprocessor that those hold delays this kernel's fixed share of the tiles.
+  if (!a.block_scales)
+    return a.data.dtype == DType::kE4M3 && !product.fast_accumulation && fills_two_waves(target, product);
+  // cuBLASLt would need a second kernel for rows of padding.
+  if (a.rows != a.data.shape[0] || b.rows != b.data.shape[0]) return true;
+  return b.quantizer.square && fills_two_waves(target, product);
+}
+
+std::optional<Refusal> refuse_linear(const Target& target, const Product& product) {
+  const bool wanted = product.preference == Preference::kOctavo || beats_cublas(target, product);
+  if (wanted && can_run(target, product)) return std::nullopt;
+  return not_preferred();
+}
+
+Progress record_linear(Builder& builder, const Product& product, const std::string& refusal) {
+  Kernel<HopperGemmArgs> kernel;
+  const Tensor d = product.bind(builder, kernel);
+  kernel.record(builder, product.name, "octavo", refusal);
+  return {.d = d};
+}
+
+std::optional<Refusal> refuse_gated(const Target& target, const Product& product) {
+  const Epilogue& epilogue = product.epilogue;
+  if (!epilogue.activation || !can_run(target, product) || !fills_two_waves(target, product)) return not_preferred();
+  // A cast by any other scheme would have to read d again anyway.
+  const std::optional<Quantizer>& cast = epilogue.quantization.quantizer;
+  if (cast && cast->scheme != Scheme::kTensor && cast->scheme != Scheme::kBlock) return not_preferred();
+  if constexpr (kWithCuda) {
+    if (has_gated_gemm(product.problem(), *epilogue.activation)) return std::nullopt;
+  }
+  return not_preferred();
+}
+
+Progress record_gated(Builder& builder, const Product& product, const std::string& refusal) {
+  const Epilogue& epilogue = product.epilogue;
+  Kernel<GatedGemmArgs> kernel;
+  kernel->activation = *epilogue.activation;
+  const Tensor d = product.bind(builder, kernel);
+  Source activated = Source::activated(d, kernel->activation);
+  if (!epilogue.quantization.quantizer) {
+    activated.plain = builder.temporary(epilogue.dtype, {product.a.rows, activated.columns()});
+  }
+  kernel.offer(kernel->plain, activated.plain);
+  activated.cast_early(builder, kernel, epilogue.quantization);
+  kernel.record(builder, product.name + "_activation", "octavo", refusal);
+  return {.d = d, .activated = activated};
+}
+
+}  // namespace
+
+const GemmImplementation kHopper{refuse_linear, record_linear};
+const GemmImplementation kHopperGated{refuse_gated, record_gated};
+
+}  // namespace octavo

@@ -1,0 +1,1 @@
+"""References, comparisons and cases that several test files share."""
