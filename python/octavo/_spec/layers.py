@@ -34,20 +34,24 @@ def transformer_layer(
     With `normed_residual` each branch is added to its norm's output instead of to x. Without `mlp` the description
     stops before it, for a caller that must run its own in between.
     """
-    of_values: Blocks = (Dropout(dropout, "hidden_dropout"),) if dropout else ()
-    drops: Blocks = (*of_values, DropPath(drop_path)) if drop_path else of_values
+    drop = drops(dropout, drop_path)
     if parallel and mlp is not None:
-        blocks: Blocks = (Residual((Sum((attention.blocks(), mlp.blocks())), *drops)),)
+        blocks: Blocks = (Residual((Sum((attention.blocks(), mlp.blocks())), *drop)),)
     else:
-        blocks = residual(attention, drops, normed_residual)
+        blocks = residual(attention, drop, normed_residual)
         if cross_attention is not None:
-            blocks += residual(cross_attention, of_values, normed_residual)
+            blocks += residual(cross_attention, drops(dropout), normed_residual)
         if mlp is not None:
-            blocks += residual(mlp, drops, normed_residual)
+            blocks += residual(mlp, drop, normed_residual)
     return (ClearPadding(blocks if output_norm is None else (*blocks, output_norm)),)
 
 
-def residual(branch: Branch, drops: Blocks = (), normed_residual: bool = False) -> Blocks:
+def drops(dropout: float, drop_path: float = 0.0) -> Blocks:
+    of_values: Blocks = (Dropout(dropout, "hidden_dropout"),) if dropout else ()
+    return (*of_values, DropPath(drop_path)) if drop_path else of_values
+
+
+def residual(branch: Branch, drop: Blocks = (), normed_residual: bool = False) -> Blocks:
     if normed_residual and branch.norm is not None:
-        return branch.norm, Residual(branch.body + drops)
-    return (Residual(branch.blocks() + drops),)
+        return branch.norm, Residual(branch.body + drop)
+    return (Residual(branch.blocks() + drop),)

@@ -58,6 +58,11 @@ def test_a_layer_matches_one_process(device, size, exchange):
     on_ranks(size, compare_layer, device, exchange)
 
 
+@each_exchange
+def test_a_layer_with_hooked_parts_matches_one_process(device, exchange):
+    on_ranks(2, compare_layer, device, exchange, None)
+
+
 def causal_masks(device):
     """Megatron-Core passes the rows of the causal mask that belong to the rank."""
     attention, x = te.DotProductAttention(2, 8, cp_group=dist.group.WORLD), random((24, 1, 2, 8), FP32, device)

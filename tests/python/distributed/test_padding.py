@@ -1,10 +1,12 @@
 """NaN in padding, where a rank holds only some of the tokens."""
 
+import copy
+
 import torch
 import torch.distributed as dist
 
 import octavo.pytorch as te
-from support.checks import FP32, NO_DROPOUT, assert_same, each, quantized, random, randomize
+from support.checks import FP32, NO_DROPOUT, assert_same, each, hook_parts, quantized, random, randomize
 from support.parallel_checks import on_ranks, own
 
 WIDTH = 32
@@ -14,7 +16,14 @@ def sums(numbers, device):
     return torch.tensor([0, *numbers], device=device).cumsum(0, dtype=torch.int32)
 
 
-def assert_harmless(layer, inputs, padded, keywords):
+def assert_harmless(layer, *arguments):
+    hooked = copy.deepcopy(layer)
+    hook_parts(hooked)
+    for each_layer in layer, hooked:
+        assert_like_zeros(each_layer, *arguments)
+
+
+def assert_like_zeros(layer, inputs, padded, keywords):
     """NaN in the padded rows of the inputs and of the result's gradient does what zeros do."""
     dy, results = random(inputs["hidden_states"].shape, FP32, inputs["hidden_states"].device), []
     for filler in 0, torch.nan:

@@ -41,6 +41,12 @@ def test_a_layer_matches_one_process(device, size, options):
     on_ranks(size, compare_layer, device, LAYERS[options], "plain")
 
 
+@each("options", LAYERS)
+@each("hooked", [None, ["layernorm_mlp"], ["self_attention"]])
+def test_a_layer_with_hooked_parts_matches_one_process(device, options, hooked):
+    on_ranks(2, compare_layer, device, LAYERS[options], "plain", hooked)
+
+
 @each("size,recipe", [(2 + number % 3, name) for number, name in enumerate(list(RECIPES)[1:])])
 def test_a_quantized_layer_matches_one_process(device, size, recipe):
     on_ranks(2 if device == "cuda" else size, compare_layer, device, LAYERS["llama"], recipe)

@@ -44,16 +44,6 @@ def test_a_key_value_cache_must_be_one(name):
         make(name)(*inputs_of(name), inference_params=object())
 
 
-@each("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"])
-def test_a_hook_on_a_fused_part_is_not_skipped_silently(kind):
-    module, x = make("TransformerLayer", layer_type="decoder", qk_norm_type="RMSNorm"), torch.ones(5, 2, 16)
-    for name, part in list(module.named_modules())[1:]:
-        message = "hooks on " + name.rpartition(".")[2]
-        with getattr(part, "register_" + kind)(lambda *_: None), pytest.raises(NotImplementedError, match=message):
-            module(x, encoder_output=x)
-    module(x, encoder_output=x)
-
-
 @each(
     "name,argument,value",
     [

@@ -4,7 +4,20 @@ import pytest
 import torch
 
 import octavo.pytorch as te
-from support.checks import BF16, FP16, FP32, LLAMA, NO_DROPOUT, assert_same, build, each, each_dtype, random, run_op
+from support.checks import (
+    BF16,
+    FP16,
+    FP32,
+    LLAMA,
+    NO_DROPOUT,
+    assert_same,
+    build,
+    each,
+    each_dtype,
+    hook_parts,
+    random,
+    run_op,
+)
 from support.reference_arithmetic import UNIT
 
 FP8 = torch.float8_e4m3fn
@@ -122,7 +135,8 @@ def test_options_of_attention(device, dtype, options):
         {"qk_norm_type": "L2Normalization", "window_size": (5, 0)},
     ],
 )
-def test_layers_decode_as_they_run_whole(device, layout, options):
+@each("hooked", [False, True])
+def test_layers_decode_as_they_run_whole(device, layout, options, hooked):
     def make(number, layout):
         settings = LLAMA | NO_DROPOUT | options | {"attn_input_format": layout, "layer_number": number}
         return build(te.TransformerLayer, 48, 64, 4, dtype=FP32, device=device, **settings)
@@ -130,6 +144,7 @@ def test_layers_decode_as_they_run_whole(device, layout, options):
     layers, twins = [make(number, layout) for number in (1, 2)], [make(number, "bshd") for number in (1, 2)]
     for layer, twin in zip(layers, twins, strict=True):
         twin.load_state_dict(layer.state_dict())
+        hook_parts(layer, None if hooked else ())
     angles = te.RotaryPositionEmbedding(8, interleaved="rotary_pos_interleaved" in options)(100).to(device)
     cache = te.InferenceParams(3, 100, 2, 12, FP32, **PAGED)
 

@@ -176,3 +176,12 @@ def step(module, x, dy, recipe="plain", call=None):
     y.backward(dy)
     gradients = {name: p.grad.clone() for name, p in module.named_parameters() if p.grad is not None}
     return {"y": y.detach(), "x": x.grad, **gradients}
+
+
+def hook_parts(module, names=None):
+    """Gives these parts, or all, a hook that changes nothing. The list that it returns gets the name of each call."""
+    calls = []
+    for name, part in module.named_modules():
+        if name and (names is None or name in names):
+            part.register_forward_hook(lambda *_, name=name: calls.append(name))
+    return calls

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import octavo.pytorch as te
-from support.checks import BF16, NO_DROPOUT, planned_capability, random, randomize, step
+from support.checks import BF16, NO_DROPOUT, hook_parts, planned_capability, random, randomize, step
 from support.parallel_checks import assert_near, dtypes_on, summed
 
 HEAD = 16
@@ -53,7 +53,7 @@ def compare(module, call, width, out_width, layout, exchange, dtype, device):
     assert_near({name: value if name in "xy" else summed(value) for name, value in actual.items()}, expected, dtype)
 
 
-def compare_layer(device, exchange):
+def compare_layer(device, exchange, hooked=()):
     groups = dist.get_world_size()
     for dtype in dtypes_on(device):
         for layout, mask in ("sbhd", "causal"), ("thd", "padding_causal"):
@@ -61,6 +61,7 @@ def compare_layer(device, exchange):
             layer = randomize(
                 te.TransformerLayer(32, 48, 2 * groups, groups, params_dtype=dtype, device=device, **options)
             )
+            hook_parts(layer, hooked)
             angles = te.RotaryPositionEmbedding(HEAD)(48).to(device)
             call = functools.partial(layer, rotary_pos_emb=angles, **lengths(layout, device))
             # No piece may fall from cuDNN to the slower kernel.

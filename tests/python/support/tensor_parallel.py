@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 import octavo.pytorch as te
 from octavo import recipe as recipes
-from support.checks import BF16, FP32, NO_DROPOUT, assert_same, random, randomize, step
+from support.checks import BF16, FP32, NO_DROPOUT, assert_same, hook_parts, random, randomize, step
 from support.parallel_checks import (
     RECIPES,
     assert_near,
@@ -56,10 +56,11 @@ def layer_pair(device, dtype, sequence_parallel, **options):
     return whole, part
 
 
-def compare_layer(device, options, recipe):
+def compare_layer(device, options, recipe, hooked=()):
     for dtype in dtypes_on(device):
         for sequence_parallel in (False, True):
             whole, part = layer_pair(device, dtype, sequence_parallel, **options)
+            hook_parts(part, hooked)
             mine = own if sequence_parallel else lambda tensor: tensor
             x, dy, memory = (random((48, 4, HIDDEN), dtype, device) for _ in range(3))
             angles = te.RotaryPositionEmbedding(HEAD)(48).to(device)

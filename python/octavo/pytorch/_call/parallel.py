@@ -1,5 +1,6 @@
 """What tensor, sequence and context parallelism add to a call. The core does the rest."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -99,7 +100,7 @@ class Parallelism:
     def finish(self, inputs: dict[str, Tensor], spec: OpSpec) -> None:
         """Once the call has all its inputs."""
         if "seed" in inputs:
-            self._part_seeds(inputs, _dropping_attentions(spec))
+            self.part_seeds(inputs, _dropping_attentions(spec))
         if self.tensor is not None and isinstance(spec, Sequential):
             inputs.update(sum_gradients(self.tensor, self._partly_applied(inputs, spec)))
 
@@ -118,7 +119,7 @@ class Parallelism:
         names += [within(norm.name, parameter) for norm in norms for parameter in ("gamma", "beta")]
         return {name: inputs[name] for name in names if name in inputs}
 
-    def _part_seeds(self, inputs: dict[str, Tensor], attentions: list[str]) -> None:
+    def part_seeds(self, inputs: dict[str, Tensor], attentions: Sequence[str] = ()) -> None:
         """Ranks draw the same mask for values that they share, and different masks for all others."""
         shared = inputs["seed"] + (self.context.group.rank * _CONTEXT_STEP if self.context else 0)
         own = shared + self.tensor.rank * _TENSOR_STEP if self.tensor else shared

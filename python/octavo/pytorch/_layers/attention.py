@@ -68,6 +68,33 @@ class Bias(NamedTuple):
     alibi_slopes: Tensor | None
 
 
+class AttentionCall(NamedTuple):
+    """The arguments that a layer hands on to its attention."""
+
+    masking: Masking
+    bias: Bias
+    lengths: Lengths
+
+
+def as_keywords(call: AttentionCall) -> dict[str, Any]:
+    """For `DotProductAttention` or `MultiheadAttention`."""
+    masking, bias, lengths = call
+    return {
+        "attention_mask": masking.attention_mask,
+        "attn_mask_type": masking.mask_type,
+        "window_size": masking.window,
+        "bottom_right_diagonal": masking.bottom_right,
+        "inference_params": masking.cache,
+        "core_attention_bias_type": bias.kind,
+        "core_attention_bias": bias.values,
+        "alibi_slopes": bias.alibi_slopes,
+        "cu_seqlens_q": lengths.q,
+        "cu_seqlens_kv": lengths.kv,
+        "cu_seqlens_q_padded": lengths.q_padded,
+        "cu_seqlens_kv_padded": lengths.kv_padded,
+    }
+
+
 class DotProductAttention(Module):
     """softmax(Q K^T * scale) V with grouped keys and values. The result has its heads merged into one axis.
 
@@ -167,29 +194,30 @@ class DotProductAttention(Module):
         _checks.one_of(self, "attn_mask_type", mask_type, _MASK_TYPES)
         return window_bounds(self, mask_type, window)
 
+    def _settled(self, masking: Masking) -> Masking:
+        """With this module's settings for those that the call leaves out."""
+        return Masking(
+            masking.attention_mask,
+            masking.mask_type or self.attn_mask_type,
+            self.window_size if masking.window is None else masking.window,
+            self.bottom_right_diagonal if masking.bottom_right is None else masking.bottom_right,
+            masking.cache,
+        )
+
     def _band(self, masking: Masking) -> tuple[int, int, bool]:
         """How far a query sees to the left and to the right of a diagonal, and whether that is at the bottom right."""
-        mask_type = masking.mask_type or self.attn_mask_type
-        left, right = self._window(mask_type, self.window_size if masking.window is None else masking.window)
-        diagonal = self.bottom_right_diagonal if masking.bottom_right is None else masking.bottom_right
-        return left, right, _is_bottom_right(mask_type, diagonal)
+        mask_type = str(masking.mask_type)
+        left, right = self._window(mask_type, masking.window)
+        return left, right, _is_bottom_right(mask_type, masking.bottom_right)
 
     def _counts_from_the_end(self, masking: Masking, bias: Bias) -> bool:
         """Whether a query's result depends on how many queries follow it."""
         left, right, bottom_right = self._band(masking)
         return bottom_right and (left != -1 or right != -1 or bias.kind == "alibi")
 
-    def _add_masks(
-        self,
-        request: Request,
-        name: str,
-        layout: str,
-        masking: Masking,
-        lengths: Lengths,
-        mask_type: str,
-        bottom_right: bool,
-    ) -> bool:
+    def _add_masks(self, request: Request, name: str, layout: str, masking: Masking, lengths: Lengths) -> bool:
         """Says whether there is a mask beside what the mask type does."""
+        mask_type = str(masking.mask_type)
         first, keys = next(iter(request.inputs.values())), request.inputs.get("k")
         # Few callers who bring keys of another length say that their attention is cross.
         cross = self.attention_type == "cross" or (keys is not None and keys.shape[:-2] != first.shape[:-2])
@@ -203,11 +231,15 @@ class DotProductAttention(Module):
         extra = "attention_mask" in masks and mask_type != "arbitrary"
         if masks and not torch.compiler.is_compiling() and self._context is None:
             queries = first.shape[1 if layout == "bshd" else 0] if first.dim() > 1 else 1
-            self._host_check.run(masks, extra, cached or bottom_right, queries)
+            self._host_check.run(masks, extra, cached or _is_bottom_right(mask_type, masking.bottom_right), queries)
         for key, tensor in (inputs | masks).items():
             if tensor is not None:
                 request.inputs[within(name, key)] = tensor
         return extra
+
+    def _check_cache(self, cache: object) -> None:
+        fits = isinstance(cache, InferenceParams) and self.attention_type == "self"
+        _checks.require(fits, self, "inference_params", "an InferenceParams, in self attention", cache)
 
     def _add_bias(self, request: Request, name: str, bias: Bias) -> None:
         kind = _checks.one_of(self, "core_attention_bias_type", bias.kind, _BIAS_TYPES)
@@ -221,16 +253,13 @@ class DotProductAttention(Module):
         if bias.alibi_slopes is not None:
             request.inputs[within(name, "alibi_slopes")] = bias.alibi_slopes
 
-    def _describe(
-        self, request: Request, name: str, layout: str, masking: Masking, bias: Bias, lengths: Lengths
-    ) -> Scores:
+    def _describe(self, request: Request, name: str, layout: str, call: AttentionCall) -> Scores:
         """Adds all its inputs but q, k and v."""
-        mask_type = masking.mask_type or self.attn_mask_type
+        masking, bias = self._settled(call.masking), call.bias
         left, right, bottom_right = self._band(masking)
-        extra_mask = self._add_masks(request, name, layout, masking, lengths, mask_type, bottom_right)
+        extra_mask = self._add_masks(request, name, layout, masking, call.lengths)
         if masking.cache is not None:
-            fits = isinstance(masking.cache, InferenceParams) and self.attention_type == "self"
-            _checks.require(fits, self, "inference_params", "an InferenceParams, in self attention", masking.cache)
+            self._check_cache(masking.cache)
             masking.cache._add_to(request, self, self.layer_number, layout)
         self._add_bias(request, name, bias)
         if self.softmax_type == "learnable":
@@ -330,14 +359,12 @@ class DotProductAttention(Module):
             "value_layer", value_layer, self.num_gqa_groups, self.hidden_size_per_attention_head_v
         )
         layout = _checks.one_of(self, "qkv_format", qkv_format or self.qkv_format, LAYOUTS)
-        scores = self._describe(
-            request,
-            "",
-            layout,
+        call = AttentionCall(
             Masking(attention_mask, attn_mask_type, window_size, bottom_right_diagonal, inference_params),
             Bias(core_attention_bias_type, core_attention_bias, alibi_slopes),
             Lengths(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
         )
+        scores = self._describe(request, "", layout, call)
         spec = ops.DotProductAttention(layout, scores, bool(self.return_max_logit), request.label)
         out, *max_logits = run(request, spec, self._caller if inference_params is None else None)
         if fp8_output:

@@ -13,6 +13,7 @@ from octavo._spec.attention import Scores
 from octavo._spec.ops import DotProductAttention
 from octavo.pytorch._call.request import Request
 from octavo.pytorch._call.run import run
+from octavo.pytorch._layers.masks import Lengths, batch_and_length
 from octavo.pytorch._layers.module import Device, resolve_device
 
 _PADDING = 8  # of a head in the cache
@@ -23,6 +24,11 @@ class _Cache(NamedTuple):
     keys: Tensor
     values: Tensor
     scales: Tensor | None
+
+
+def _refuse_capture(device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("InferenceParams: run one step, or call allocate_memory, before capturing a CUDA graph")
 
 
 class InferenceParams:
@@ -138,8 +144,7 @@ class InferenceParams:
         if layer_number in self._caches:
             return
         place = resolve_device(device)
-        if place.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("InferenceParams: run one step, or call allocate_memory, before capturing a CUDA graph")
+        _refuse_capture(place)
         shape = (self.total_num_pages, self.page_size, self.num_heads_kv)
         with torch.inference_mode(False):
             keys, values = (
@@ -148,22 +153,32 @@ class InferenceParams:
             )
             fp8 = self.dtype.itemsize == 1
             scales = torch.zeros(*shape, 2, dtype=torch.float32, device=place) if fp8 else None
-            if keys.device not in self._maps:
-                step = torch.zeros(4 * self.max_batch_size + 1, dtype=torch.int32, device=place)
-                self._steps[keys.device] = step
-                self._maps[keys.device] = (
-                    step[: 3 * self.max_batch_size].view(-1, 3),
-                    torch.zeros(self.max_batch_size, self._width, dtype=torch.int32, device=place),
-                )
-                self._upload(keys.device, with_table=True)
+        self._prepare(keys.device)
         self._caches[layer_number] = _Cache(keys, values, scales)
+
+    def _prepare(self, device: torch.device) -> None:
+        """Makes the description of steps that a device's layers share."""
+        if device in self._maps:
+            return
+        _refuse_capture(device)
+        with torch.inference_mode(False):
+            step = self._steps[device] = torch.zeros(4 * self.max_batch_size + 1, dtype=torch.int32, device=device)
+            self._maps[device] = (
+                step[: 3 * self.max_batch_size].view(-1, 3),
+                torch.zeros(self.max_batch_size, self._width, dtype=torch.int32, device=device),
+            )
+            self._upload(device, with_table=True)
 
     def _device(self) -> torch.device:
         return next(iter(self._maps), resolve_device(None))
 
-    def _new_token_sums(self, device: torch.device) -> Tensor:
-        """The step's `cu_seqlens_q` for `max_batch_size` sequences, as a view that `pre_step` keeps up to date."""
-        return self._steps[device][3 * self.max_batch_size :]
+    def _step_of(self, tokens: Tensor, layout: str) -> tuple[Tensor, Tensor]:
+        """Each sequence's cached length, and the step's `cu_seqlens_q`, as views that `pre_step` keeps up to date."""
+        self._prepare(tokens.device)
+        batch = self.max_batch_size if layout == "thd" else batch_and_length(tokens, layout, Lengths())[0]
+        return self._maps[tokens.device][0][:batch, 0], self._steps[tokens.device][3 * self.max_batch_size :][
+            : batch + 1
+        ]
 
     def get_seqlens_pre_step(self) -> Tensor:
         """Each sequence's length before the present step, as int32. It is a view that `pre_step` keeps up to date."""

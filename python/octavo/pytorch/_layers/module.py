@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Self, TypeVar, cast
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +31,6 @@ Device = torch.device | str | int | None
 InitMethod = Callable[[Tensor], object] | None
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_Part = TypeVar("_Part", bound="Module")
 
 
 def resolve_device(device: Device) -> torch.device:
@@ -206,30 +205,24 @@ class Module(nn.Module):
             fill = method or (lambda values: values.normal_(0, 0.023))
             sharding.initialize(weight, self._split, own, tracker is not None, fill)
 
-    def _why_not_fused(self, name: str, kind: type["Module"]) -> str | None:
-        """Why a child's work cannot be done in this module's native call, where its own `forward` never runs."""
-        part = self._modules[name]
-        if (
-            not isinstance(part, kind)
-            or type(part).forward is not kind._stock_forward
-            or type(part).__call__ is not kind.__call__
-            or "forward" in part.__dict__
-        ):
-            return f"Octavo does not support replacing {name} yet"
-        if _torch.has_call_hooks(part):
-            return f"Octavo does not support hooks on {name} yet"
-        if _torch.has_foreign_global_hooks():
-            return (
-                f"global module hooks would miss {name}, which runs inside this layer's call; "
-                "register them on the layer itself"
-            )
-        return None
+    def _fuses(self, name: str, kind: type["Module"]) -> bool:
+        """Whether a child's work may be done in this module's native call, where its own `forward` never runs."""
+        part = self._modules.get(name)
+        return (
+            isinstance(part, kind)
+            and type(part).forward is kind._stock_forward
+            and type(part).__call__ is kind.__call__
+            and "forward" not in part.__dict__
+            and not _torch.has_call_hooks(part)
+            and part._can_fuse()
+        )
 
-    def _part(self, name: str, kind: type[_Part]) -> _Part:
-        """A child whose work is done in this module's native call."""
-        if (reason := self._why_not_fused(name, kind)) is not None:
-            raise NotImplementedError(f"{type(self).__name__}: {reason}")
-        return cast(_Part, self._modules[name])
+    def _can_fuse(self) -> bool:
+        """Whether its own parts can all run in one native call, global hooks aside."""
+        return True
+
+    def _is_one_call(self) -> bool:
+        return self._can_fuse() and not _torch.has_foreign_global_hooks()
 
     def _linear(self, request: Request, name: str, split: str) -> Linear:
         """The block of one of its linear layers, which tensor parallelism would `split` by column or by row."""

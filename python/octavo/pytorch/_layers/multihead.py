@@ -1,17 +1,23 @@
 """MultiheadAttention."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from octavo import _checks
-from octavo._spec.blocks import Attention, Blocks, ClearPadding, within
+from octavo._spec import ops
+from octavo._spec.blocks import Attention, Blocks, ClearPadding, Norm, within
 from octavo._spec.layers import Branch
+from octavo._spec.settings import role_name
+from octavo.pytorch._call.parallel import Parallelism
 from octavo.pytorch._call.request import Request, RngTracker
-from octavo.pytorch._layers.attention import Bias, DotProductAttention, Masking, Window
+from octavo.pytorch._call.run import run
+from octavo.pytorch._layers import parts
+from octavo.pytorch._layers.attention import AttentionCall, Bias, DotProductAttention, Masking, Window, as_keywords
 from octavo.pytorch._layers.linear import LayerNormLinear, Linear, Projection
-from octavo.pytorch._layers.masks import Lengths
+from octavo.pytorch._layers.masks import Lengths, length_inputs
 from octavo.pytorch._layers.module import Device, InitMethod, Module
 from octavo.pytorch._layers.norm import LayerNorm, NormModule, RMSNorm
 from octavo.pytorch._layers.padding import clear_own, clear_unseen
@@ -20,18 +26,22 @@ Angles = Tensor | tuple[Tensor, Tensor] | None
 
 
 class _L2Normalization(Module):
-    """Stands for x / sqrt(sum(x^2) + eps) among a layer's parts, where Transformer Engine's checkpoints expect it."""
+    """x / sqrt(sum(x^2) + eps)."""
 
     def __init__(self, eps: float) -> None:
         super().__init__()
         self.eps = float(eps)
 
+    def forward(self, x: Tensor) -> Tensor:
+        norm = Norm("", "L2Normalization", float(self.eps))
+        return run(Request("norm", "x", x), ops.Sequential((norm,), label="norm"))[0]
 
-def setting_of(part: str, name: str) -> property:
-    """An attribute that Transformer Engine's layer has, and that only a part reads here."""
+
+def setting_of(core: str, name: str) -> property:
+    """A layer's attribute that the core attention which it built holds, so that assigning to either takes effect."""
     return property(
-        lambda layer: getattr(getattr(layer, part), name),
-        lambda layer, value: setattr(getattr(layer, part), name, value),
+        lambda layer: getattr(getattr(layer, core), name),
+        lambda layer, value: setattr(getattr(layer, core), name, value),
     )
 
 
@@ -42,13 +52,14 @@ class MultiheadAttention(Module):
     It gives `out`, or `(out, [bias], [norm output])` as the flags ask.
     """
 
-    q_norm: Module
-    k_norm: Module
+    q_norm: Any
+    k_norm: Any
+    _core: DotProductAttention  # as it was built, whatever has taken its place since
 
-    attn_mask_type = setting_of("core_attention", "attn_mask_type")
-    window_size = setting_of("core_attention", "window_size")
-    bottom_right_diagonal = setting_of("core_attention", "bottom_right_diagonal")
-    qkv_format = setting_of("core_attention", "qkv_format")
+    attn_mask_type = setting_of("_core", "attn_mask_type")
+    window_size = setting_of("_core", "window_size")
+    bottom_right_diagonal = setting_of("_core", "bottom_right_diagonal")
+    qkv_format = setting_of("_core", "qkv_format")
 
     def __init__(
         self,
@@ -121,6 +132,7 @@ class MultiheadAttention(Module):
             softmax_type=softmax_type,
         )
         core_attention._place(device)
+        vars(self)["_core"] = core_attention  # and not as a second child
         self.num_attention_heads, self.num_gqa_groups = (
             core_attention.num_attention_heads,
             core_attention.num_gqa_groups,
@@ -146,76 +158,89 @@ class MultiheadAttention(Module):
             "params_dtype": params_dtype,
             "device": device,
         }
-        if qk_norm_type == "L2Normalization":
+        if qk_norm_type is None:
+            self.q_norm = self.k_norm = None
+        elif qk_norm_type == "L2Normalization":
             self.q_norm = self.k_norm = _L2Normalization(qk_norm_eps)
-        elif qk_norm_type is not None:
+        else:
             kind = RMSNorm if qk_norm_type == "RMSNorm" else LayerNorm
             self.q_norm = kind(head_size, qk_norm_eps, dtype=params_dtype, device=device)
             self.k_norm = kind(head_size, qk_norm_eps, dtype=params_dtype, device=device)
 
-        def project(rows: dict[str, int], normed: bool, split: bool = not fuse_qkv_params) -> Projection:
+        def project(role: str, rows: dict[str, int], normed: bool, split: bool = not fuse_qkv_params) -> Projection:
             options = {**shared, "init_method": init_method, "parameters_split": rows if split else None}
+            options.update(name=role_name(name, role))
             options.update(
                 parallel_mode="column", _sections=() if split or self.qkv_weight_interleaved else [*rows.values()]
             )
             if not normed:
                 return Linear(hidden_size, sum(rows.values()), **options)
             options.update(normalization=normalization, zero_centered_gamma=zero_centered_gamma)
+            options.update(return_layernorm_output=return_layernorm_output)
             return LayerNormLinear(hidden_size, sum(rows.values()), layernorm_epsilon, **options)
 
         query, key_value = {"query": heads * head_size}, {"key": groups * head_size, "value": groups * head_size}
         if attention_type == "self":
             self._first = "layernorm_qkv" if input_layernorm else "qkv"
-            self.add_module(self._first, project(query | key_value, input_layernorm))
+            self.add_module(self._first, project("qkv", query | key_value, input_layernorm))
         else:
             self._first = "layernorm_query" if input_layernorm else "query_layer"
-            self.add_module(self._first, project(query, input_layernorm, input_layernorm and not fuse_qkv_params))
-            self.key_value = project(key_value, normed=False)
+            split = input_layernorm and not fuse_qkv_params
+            self.add_module(self._first, project("query", query, input_layernorm, split))
+            self.key_value = project("key_value", key_value, normed=False)
         self.core_attention = core_attention
-        self.proj = Linear(
-            heads * head_size, hidden_size, init_method=output_layer_init_method, parallel_mode="row", **shared
-        )
+        shared.update(init_method=output_layer_init_method, return_bias=return_bias, name=role_name(name, "proj"))
+        self.proj = Linear(heads * head_size, hidden_size, parallel_mode="row", **shared)
 
     def set_context_parallel_group(
         self, cp_group: Any, cp_global_ranks: list[int] | None = None, cp_stream: Any = None, cp_comm_type: str = "p2p"
     ) -> None:
         """As in `DotProductAttention`."""
-        self.core_attention.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+        for core in dict.fromkeys((self._core, self.core_attention)):
+            core.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+
+    def _can_fuse(self) -> bool:
+        if self.q_norm is None or self.k_norm is None:
+            norms = self.q_norm is self.k_norm
+        elif isinstance(self.q_norm, _L2Normalization):
+            norms = self.q_norm is self.k_norm and self._fuses("q_norm", _L2Normalization)
+        else:
+            norms = self._fuses("q_norm", NormModule) and self._fuses("k_norm", NormModule)
+        return (
+            norms
+            and self._fuses(self._first, LayerNormLinear if self.input_layernorm else Linear)
+            and (self.attention_type != "cross" or self._fuses("key_value", Linear))
+            and self._fuses("core_attention", DotProductAttention)
+            and self._fuses("proj", Linear)
+        )
 
     def _describe(
-        self,
-        request: Request,
-        name: str,
-        rotary_pos_emb: Angles,
-        masking: Masking,
-        bias: Bias,
-        lengths: Lengths,
-        add_bias: bool = True,
+        self, request: Request, name: str, rotary_pos_emb: Angles, call: AttentionCall, add_bias: bool = True
     ) -> Branch:
         """Adds all its inputs but `encoder_output`."""
         cross = self.attention_type == "cross"
-        first: Projection = self._part(self._first, LayerNormLinear if self.input_layernorm else Linear)
+        first: Projection = getattr(self, self._first)
         norm, projection = first._describe(request, within(name, "query" if cross else "qkv"))
         key_value: Blocks | None = None
         if cross:
-            key_value = self._part("key_value", Linear)._describe(request, within(name, "key_value")).body
+            key_value = self.key_value._describe(request, within(name, "key_value")).body
         if isinstance(rotary_pos_emb, (tuple, list)):
             request.inputs[within(name, "query_angles")], request.inputs[within(name, "key_angles")] = rotary_pos_emb
         elif rotary_pos_emb is not None:
             request.inputs[within(name, "query_angles")] = rotary_pos_emb
-        core_attention = self._part("core_attention", DotProductAttention)
-        layout = core_attention.qkv_format
-        scores = core_attention._describe(request, name, layout, masking, bias, lengths)
+        layout = self._core.qkv_format
+        call = AttentionCall(self._core._settled(call.masking), call.bias, call.lengths)
+        scores = self.core_attention._describe(request, name, layout, call)
         if key_value is not None:
             key_value = (ClearPadding(key_value, name, "clear_key_padding"),)
             key_value = clear_unseen(request, name, key_value, "encoder_output", layout)
-        proj = self._part("proj", Linear)._describe(request, within(name, "proj"), add_bias).body
+        proj = self.proj._describe(request, within(name, "proj"), add_bias).body
         q_norm = k_norm = l2_eps = None
-        if self.qk_norm_type == "L2Normalization":
-            l2_eps = float(self._part("q_norm", _L2Normalization).eps)
-        elif self.qk_norm_type is not None:
-            q_norm = self._part("q_norm", NormModule)._describe(request, within(name, "q_norm"))
-            k_norm = self._part("k_norm", NormModule)._describe(request, within(name, "k_norm"))
+        if isinstance(self.q_norm, _L2Normalization):
+            l2_eps = float(self.q_norm.eps)
+        elif self.q_norm is not None:
+            q_norm = self.q_norm._describe(request, within(name, "q_norm"))
+            k_norm = self.k_norm._describe(request, within(name, "k_norm"))
         attention = Attention(
             self.num_attention_heads,
             self.num_gqa_groups,
@@ -227,10 +252,81 @@ class MultiheadAttention(Module):
             q_norm=q_norm,
             k_norm=k_norm,
             qk_l2_eps=l2_eps,
-            qk_norm_before_rope=self.qk_norm_type is not None and bool(self.qk_norm_before_rope),
+            qk_norm_before_rope=self.q_norm is not None and bool(self.qk_norm_before_rope),
             key_value=key_value,
         )
         return Branch(norm, (*projection, attention, *proj))
+
+    def _split_heads(self, projected: Tensor, counts: list[int]) -> list[Tensor]:
+        """`counts` has each result's heads per group."""
+        groups, size = self.num_gqa_groups, self.hidden_size_per_attention_head
+        tokens = projected.flatten(0, -2) if self._core.qkv_format == "thd" else projected
+        if self.qkv_weight_interleaved:
+            return [
+                part.flatten(-3, -2) for part in tokens.unflatten(-1, (groups, sum(counts), size)).split(counts, -2)
+            ]
+        return list(tokens.unflatten(-1, (groups * sum(counts), size)).split([groups * count for count in counts], -2))
+
+    def _rotated(self, heads: Tensor, side: str, angles: Tensor, call: AttentionCall, ranks: Parallelism) -> Tensor:
+        """`side` is q or kv."""
+        layout, cache = self._core.qkv_format, call.masking.cache
+        request = Request("rope", "x", heads)
+        inputs: dict[str, Tensor | None] = {"angles": angles}
+        if cache is not None:
+            cached, inputs["cu_seqlens"] = cache._step_of(heads, layout)
+            inputs["start_positions"] = cached.contiguous()
+        elif layout == "thd":
+            lengths = length_inputs(self, layout, call.lengths, self.attention_type == "cross")
+            sums = f"cu_seqlens_{side}" if f"cu_seqlens_{side}" in lengths else "cu_seqlens_q"
+            inputs.update(cu_seqlens=lengths[sums], cu_seqlens_padded=lengths[f"{sums}_padded"])
+        request.inputs.update({name: tensor for name, tensor in inputs.items() if tensor is not None})
+        group = None if ranks.context is None else ranks.context.group.spec()
+        return run(request, ops.Rope(layout, bool(self.rotary_pos_interleaved), group))[0]
+
+    def _call_parts(
+        self,
+        x: Tensor,
+        memory: Tensor | None,
+        is_first_microbatch: bool | None,
+        rotary_pos_emb: Angles,
+        call: AttentionCall,
+        hints: dict[str, Any],
+    ) -> Any:
+        layout, ranks = self._core.qkv_format, parts.ranks_of(self, self._core, self.sequence_parallel)
+        call = AttentionCall(self._core._settled(call.masking), call.bias, call.lengths)
+        padding = parts.Padding(self._core, x, layout, call, ranks)
+        rows = "clear_padding" if memory is None else "clear_query_padding"
+        returns_normed = self.return_layernorm_output and self.input_layernorm
+        first = parts.call_part(
+            self, self._first, padding.cleared(x, rows), returns_normed, is_first_microbatch=is_first_microbatch
+        )
+        per_group = self.num_attention_heads // self.num_gqa_groups
+        if memory is None:
+            q, k, v = self._split_heads(parts.biased(first), [per_group, 1, 1])
+        else:
+            memory = padding.cleared(memory, "clear_key_padding")
+            key_value = parts.call_part(self, "key_value", memory, is_first_microbatch=is_first_microbatch)
+            (q,) = self._split_heads(parts.biased(first), [per_group])
+            k, v = self._split_heads(parts.biased(key_value), [1, 1])
+
+        def prepared(heads: Tensor, side: str, norm: Any, angles: Tensor | None) -> Tensor:
+            if norm is not None and self.qk_norm_before_rope:
+                heads = parts.call_on_share(norm, heads, ranks.tensor)
+            if angles is not None:
+                heads = self._rotated(heads, side, angles, call, ranks)
+            if norm is not None and not self.qk_norm_before_rope:
+                heads = parts.call_on_share(norm, heads, ranks.tensor)
+            return heads
+
+        pair = rotary_pos_emb if isinstance(rotary_pos_emb, (tuple, list)) else (rotary_pos_emb, rotary_pos_emb)
+        q, k = prepared(q, "q", self.q_norm, pair[0]), prepared(k, "kv", self.k_norm, pair[1])
+        context = self.core_attention(q, k, v, qkv_format=layout, **as_keywords(call), **hints)
+        context = context.reshape(*first.out.shape[:-1], math.prod(context.shape[q.dim() - 2 :]))
+        last = parts.call_part(self, "proj", context, is_first_microbatch=is_first_microbatch)
+        out = padding.cleared(last.out if self.return_bias else parts.biased(last), rows)
+        rest = [out.new_empty(0) if last.bias is None else last.bias] if self.return_bias else []
+        rest += [first.normed] if first.normed is not None and returns_normed else []
+        return (out, *rest) if rest else out
 
     def forward(
         self,
@@ -259,20 +355,22 @@ class MultiheadAttention(Module):
         request = Request("multihead_attention", "x", hidden_states, is_first_microbatch)
         fits = (encoder_output is not None) == (self.attention_type == "cross")
         _checks.require(fits, self, "encoder_output", "given exactly if attention_type is cross", self.attention_type)
-        if encoder_output is not None:
-            request.inputs["encoder_output"] = encoder_output
-        branch = self._describe(
-            request,
-            "",
-            rotary_pos_emb,
+        call = AttentionCall(
             Masking(attention_mask, attn_mask_type, window_size, bottom_right_diagonal, inference_params),
             Bias(core_attention_bias_type, core_attention_bias, alibi_slopes),
             Lengths(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
-            add_bias=not self.return_bias,
         )
+        if not self._is_one_call():
+            hints = parts.hints(
+                checkpoint_core_attention, max_seqlen_q, max_seqlen_kv, fast_zero_fill, pad_between_seqs
+            )
+            return self._call_parts(hidden_states, encoder_output, is_first_microbatch, rotary_pos_emb, call, hints)
+        if encoder_output is not None:
+            request.inputs["encoder_output"] = encoder_output
+        branch = self._describe(request, "", rotary_pos_emb, call, add_bias=not self.return_bias)
         bias = self.proj._returned_bias(self.return_bias)
         blocks = branch.blocks(self.return_layernorm_output and self.input_layernorm)
-        layout = self.core_attention.qkv_format
+        layout = self._core.qkv_format
         if encoder_output is None:
             blocks = clear_unseen(request, "", (ClearPadding(blocks),), "x", layout, inference_params)
         else:

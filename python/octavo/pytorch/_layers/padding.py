@@ -32,8 +32,7 @@ def clear_unseen(
     batch, length = batch_and_length(request.inputs[tokens], layout, Lengths())
     scope = autocast.local.scope
     if cache is not None and scope and scope.settings:  # otherwise a step's tokens share nothing
-        sums = cache._new_token_sums(request.device)
-        request.inputs[within(name, "cu_seqlens_q")] = sums if layout == "thd" else sums[: batch + 1]
+        request.inputs[within(name, "cu_seqlens_q")] = cache._step_of(request.inputs[tokens], layout)[1]
     elif cache is None and mask is not None and layout != "thd" and mask.dim() == 4:
         if (mask.shape[0], mask.shape[3]) != (batch, length) or mask.shape[1:3] == (1, 1):
             return blocks

@@ -1,15 +1,23 @@
 """TransformerLayer."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from octavo import _checks
-from octavo._spec.layers import Branch, transformer_layer
+from octavo._spec import ops
+from octavo._spec.blocks import Add
+from octavo._spec.layers import Branch, drops, transformer_layer
+from octavo._spec.settings import role_name
+from octavo.pytorch import _torch
+from octavo.pytorch._call.parallel import Parallelism
 from octavo.pytorch._call.request import Request, RngTracker
-from octavo.pytorch._layers.attention import Bias, Masking, Window
+from octavo.pytorch._call.run import run
+from octavo.pytorch._layers import parts
+from octavo.pytorch._layers.attention import AttentionCall, Bias, DotProductAttention, Masking, Window, as_keywords
 from octavo.pytorch._layers.experts.moe import LayerNormMoE
 from octavo.pytorch._layers.masks import Lengths
 from octavo.pytorch._layers.mlp import LayerNormMLP
@@ -19,11 +27,19 @@ from octavo.pytorch._layers.norm import LayerNorm, NormModule, RMSNorm
 from octavo.pytorch._layers.padding import clear_unseen
 
 
+class _Inputs(NamedTuple):
+    """What a call gives the layer's attentions."""
+
+    angles: Angles
+    own: AttentionCall
+    memory: Tensor | None  # these two in a decoder
+    cross: AttentionCall | None
+
+
 def _lengths_over_whole_memory(
-    attention: MultiheadAttention, masking: Masking, bias: Bias, lengths: Lengths, memory: Tensor
+    core: DotProductAttention, masking: Masking, bias: Bias, lengths: Lengths, memory: Tensor
 ) -> Lengths:
     """For cross attention without `cu_seqlens_kv`. The queries' lengths are left out where they change no token."""
-    core = attention.core_attention
     paired = isinstance(masking.attention_mask, (tuple, list))
     if lengths.q is None or paired or not core._counts_from_the_end(masking, bias):
         return Lengths()
@@ -40,12 +56,15 @@ class TransformerLayer(Module):
     With `moe`, the arguments of a `MoE`, that is the MLP, and the layer gives what it does.
     """
 
-    self_attn_mask_type = setting_of("self_attention", "attn_mask_type")
-    window_size = setting_of("self_attention", "window_size")
-    bottom_right_diagonal = setting_of("self_attention", "bottom_right_diagonal")
-    enc_dec_attn_mask_type = setting_of("inter_attention", "attn_mask_type")
-    enc_dec_window_size = setting_of("inter_attention", "window_size")
-    enc_dec_bottom_right_diagonal = setting_of("inter_attention", "bottom_right_diagonal")
+    _core: DotProductAttention  # these two as they were built, whatever has taken their place since
+    _cross_core: DotProductAttention
+
+    self_attn_mask_type = setting_of("_core", "attn_mask_type")
+    window_size = setting_of("_core", "window_size")
+    bottom_right_diagonal = setting_of("_core", "bottom_right_diagonal")
+    enc_dec_attn_mask_type = setting_of("_cross_core", "attn_mask_type")
+    enc_dec_window_size = setting_of("_cross_core", "window_size")
+    enc_dec_bottom_right_diagonal = setting_of("_cross_core", "bottom_right_diagonal")
 
     def __init__(
         self,
@@ -133,6 +152,8 @@ class TransformerLayer(Module):
             "set_parallel_mode": set_parallel_mode,
             "get_rng_state_tracker": get_rng_state_tracker,
             "bias": bias,
+            "return_bias": not parallel_attention_mlp,
+            "return_layernorm_output": apply_residual_connection_post_layernorm,
             "normalization": normalization,
             "zero_centered_gamma": zero_centered_gamma,
             "params_dtype": params_dtype,
@@ -158,8 +179,10 @@ class TransformerLayer(Module):
             window_size=window_size,
             bottom_right_diagonal=bottom_right_diagonal,
             input_layernorm=not output_layernorm,
+            name=name,
             **attention,
         )
+        vars(self)["_core"] = self.self_attention._core
         if layer_type == "decoder":
             self.inter_attention = MultiheadAttention(
                 *sizes,
@@ -168,8 +191,10 @@ class TransformerLayer(Module):
                 bottom_right_diagonal=enc_dec_bottom_right_diagonal,
                 input_layernorm=True,
                 attention_type="cross",
+                name=role_name(name, "cross"),
                 **attention,
             )
+            vars(self)["_cross_core"] = self.inter_attention._core
         _checks.require(moe is None or not save_hidden_in_fp8, self, "save_hidden_in_fp8", "False with moe", True)
         mlp: Any = functools.partial(LayerNormMLP, save_hidden_in_fp8=save_hidden_in_fp8)
         if moe is not None:
@@ -180,9 +205,11 @@ class TransformerLayer(Module):
             layernorm_epsilon,
             activation=activation,
             activation_params=activation_params,
+            name=name,
             **shared,
         )
-        self.add_module("layernorm_mlp" if moe is None else "layernorm_moe", branch)
+        self._mlp = "layernorm_mlp" if moe is None else "layernorm_moe"
+        self.add_module(self._mlp, branch)
         if output_layernorm:
             self.layernorm = (LayerNorm if normalization == "LayerNorm" else RMSNorm)(
                 hidden_size,
@@ -198,6 +225,103 @@ class TransformerLayer(Module):
         """As in `DotProductAttention`."""
         for name in ("inter_attention", "self_attention")[self.layer_type != "decoder" :]:
             getattr(self, name).set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+        self._core.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+
+    def _can_fuse_attention(self) -> bool:
+        return self._fuses("self_attention", MultiheadAttention) and (
+            self.layer_type != "decoder" or self._fuses("inter_attention", MultiheadAttention)
+        )
+
+    def _can_fuse(self) -> bool:
+        return (
+            self._can_fuse_attention()
+            and self._fuses(self._mlp, LayerNormMLP if self._mlp == "layernorm_mlp" else LayerNormMoE)
+            and (not self.output_layernorm or self._fuses("layernorm", NormModule))
+        )
+
+    def _rates(self) -> tuple[float, float]:
+        """Of dropout and of drop path."""
+        return (float(self.hidden_dropout), float(self.drop_path_rate)) if self.training else (0.0, 0.0)
+
+    def _layout(self) -> str:
+        return str(getattr(self.self_attention, "qkv_format", self._core.qkv_format))
+
+    def _run_fused(self, request: Request, inputs: _Inputs, whole: bool) -> Sequence[Tensor]:
+        """The attentions in one native call, and with `whole` the rest too."""
+        dropout, drop_path = self._rates()
+        if dropout or drop_path:
+            request.add_seed()
+        attention, cross = self.self_attention._describe(request, "", inputs.angles, inputs.own), None
+        if inputs.memory is not None and inputs.cross is not None:
+            request.inputs["encoder_output"] = inputs.memory
+            cross = self.inter_attention._describe(request, "cross", inputs.angles, inputs.cross)
+        mlp: Branch | None = getattr(self, self._mlp)._describe(request) if whole else None
+        blocks = transformer_layer(
+            attention,
+            mlp,
+            cross_attention=cross,
+            output_norm=self.layernorm._describe(request, "output") if whole and self.output_layernorm else None,
+            dropout=dropout,
+            drop_path=drop_path,
+            parallel=bool(self.parallel_attention_mlp),
+            normed_residual=bool(self.apply_residual_connection_post_layernorm),
+        )
+        layout = self.self_attention._core.qkv_format
+        return self._run(request, clear_unseen(request, "", blocks, "x", layout, inputs.own.masking.cache), layout)
+
+    def _added(self, out: Tensor, residual: Tensor, lengths: Lengths | None, ranks: Parallelism) -> Tensor:
+        """residual + drop(out). Without `lengths` no path is dropped."""
+        dropout, drop_path = self._rates()
+        request = Request("transformer_layer", "x", out)
+        request.inputs["residual"] = residual
+        layout = self._layout() if drop_path and lengths is not None else ""
+        _checks.not_yet("TransformerLayer with split tokens", drop_path_rate=bool(layout) and ranks.splits_tokens())
+        if lengths is not None and layout == "thd":
+            given = {"cu_seqlens_q": lengths.q, "cu_seqlens_q_padded": lengths.q_padded}
+            request.inputs.update({name: sums for name, sums in given.items() if sums is not None})
+        blocks = drops(dropout, drop_path if layout else 0.0)
+        if blocks:
+            request.add_seed()
+            ranks.part_seeds(request.inputs)
+        return run(request, ops.Sequential((*blocks, Add()), layout, request.label))[0]
+
+    def _call_parts(self, request: Request, inputs: _Inputs, hints: dict[str, Any]) -> Any:
+        x, lengths, normed = request.inputs["x"], inputs.own.lengths, self.apply_residual_connection_post_layernorm
+        ranks = parts.ranks_of(self.self_attention, self._core, self.sequence_parallel)
+        padding = parts.Padding(self._core, x, self._layout(), inputs.own, ranks)
+
+        def branch(name: str, x: Tensor, normed: bool, **keywords: Any) -> tuple[Tensor, Tensor]:
+            """Its output, and the residual that this is added to."""
+            results = parts.call_part(
+                self, name, x, normed, is_first_microbatch=request.is_first_microbatch, **keywords
+            )
+            return parts.biased(results), results.normed if normed and results.normed is not None else x
+
+        def attend(name: str, x: Tensor, normed: bool, call: AttentionCall, **keywords: Any) -> tuple[Tensor, Tensor]:
+            return branch(name, x, normed, rotary_pos_emb=inputs.angles, **as_keywords(call), **hints, **keywords)
+
+        rest: list[Tensor] = []
+        if self._can_fuse_attention() and not (self.parallel_attention_mlp or _torch.has_foreign_global_hooks()):
+            (x,) = self._run_fused(request, inputs, whole=False)
+        else:
+            x = padding.cleared(x)
+            attended, residual = attend("self_attention", x, normed and not self.output_layernorm, inputs.own)
+            if not self.parallel_attention_mlp:
+                x = self._added(attended, residual, lengths, ranks)
+            if inputs.cross is not None:
+                x = self._added(
+                    *attend("inter_attention", x, normed, inputs.cross, encoder_output=inputs.memory), None, ranks
+                )
+        if self._mlp == "layernorm_moe":
+            out, *rest = parts.as_sequence(getattr(self, self._mlp)(x, request.is_first_microbatch))
+            residual = rest.pop() if normed else x
+        else:
+            out, residual = branch(self._mlp, x, normed)
+        x = self._added(attended + out if self.parallel_attention_mlp else out, residual, lengths, ranks)
+        if self.output_layernorm:
+            x = parts.call_on_share(self.layernorm, x, ranks.tensor if ranks.sequence_parallel else None)
+        x = padding.cleared(x)
+        return (x, *rest) if rest else x
 
     def forward(
         self,
@@ -232,48 +356,22 @@ class TransformerLayer(Module):
         fits = encoder_output is not None if decoder else encoder_output is None and enc_dec_attn_mask is None
         expected = "given to a decoder, and neither it nor enc_dec_attn_mask to an encoder"
         _checks.require(fits, self, "encoder_output", expected, self.layer_type)
-        dropout, drop_path = (float(self.hidden_dropout), float(self.drop_path_rate)) if self.training else (0.0, 0.0)
-        if dropout or drop_path:
-            request.add_seed()
-        self_attention = self._part("self_attention", MultiheadAttention)
         masking = Masking(attention_mask, self_attn_mask_type, window_size, bottom_right_diagonal, inference_params)
         bias = Bias(core_attention_bias_type, core_attention_bias, alibi_slopes)
         lengths = Lengths(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded)
         # In a decoder, the keys' lengths are the encoder's.
-        own = Lengths(q=cu_seqlens_q, q_padded=cu_seqlens_q_padded) if decoder else lengths
-        attention, cross = self_attention._describe(request, "", rotary_pos_emb, masking, bias, own), None
+        own_lengths = Lengths(q=cu_seqlens_q, q_padded=cu_seqlens_q_padded) if decoder else lengths
+        own, cross = AttentionCall(self._core._settled(masking), bias, own_lengths), None
         if encoder_output is not None:
-            request.inputs["encoder_output"] = encoder_output
-            masking = Masking(
-                enc_dec_attn_mask, enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal
+            masking = self._cross_core._settled(
+                Masking(enc_dec_attn_mask, enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal)
             )
-            inter_attention = self._part("inter_attention", MultiheadAttention)
             if cu_seqlens_kv is None and cu_seqlens_kv_padded is None:
-                lengths = _lengths_over_whole_memory(inter_attention, masking, bias, lengths, encoder_output)
-            cross = inter_attention._describe(request, "cross", rotary_pos_emb, masking, bias, lengths)
-        experts = self._part("layernorm_moe", LayerNormMoE) if "layernorm_moe" in self._modules else None
-        if experts is None:
-            mlp: Branch | None = self._part("layernorm_mlp", LayerNormMLP)._describe(request)
-        else:
-            mlp = experts._describe(request) if experts._can_fuse() and self._fuses_output_norm() else None
-        normed = self.output_layernorm and mlp is not None
-        blocks = transformer_layer(
-            attention,
-            mlp,
-            cross_attention=cross,
-            output_norm=self._part("layernorm", NormModule)._describe(request, "output") if normed else None,
-            dropout=dropout,
-            drop_path=drop_path,
-            parallel=bool(self.parallel_attention_mlp),
-            normed_residual=bool(self.apply_residual_connection_post_layernorm),
-        )
-        layout = self_attention.core_attention.qkv_format
-        outputs = self._run(request, clear_unseen(request, "", blocks, "x", layout, inference_params), layout)
-        if experts is None:
-            return outputs[0]
-        if mlp is None:
-            return experts._after_attention(self, outputs[0], is_first_microbatch)
-        return experts.moe._results(outputs)
-
-    def _fuses_output_norm(self) -> bool:
-        return not self.output_layernorm or self._why_not_fused("layernorm", NormModule) is None
+                lengths = _lengths_over_whole_memory(self._cross_core, masking, bias, lengths, encoder_output)
+            cross = AttentionCall(masking, bias, lengths)
+        inputs = _Inputs(rotary_pos_emb, own, encoder_output, cross)
+        if self._is_one_call():
+            outputs = self._run_fused(request, inputs, whole=True)
+            return getattr(self, self._mlp).moe._results(outputs) if self._mlp == "layernorm_moe" else outputs[0]
+        hints = parts.hints(checkpoint_core_attention, max_seqlen_q, max_seqlen_kv, fast_zero_fill, pad_between_seqs)
+        return self._call_parts(request, inputs, hints)

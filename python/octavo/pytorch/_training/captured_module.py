@@ -19,9 +19,11 @@ def _is_setting(value: object) -> bool:
 class CapturedModule:
     def __init__(self, module: nn.Module) -> None:
         parts = list(module.modules())
+        # A layer's settings stay in the attention that it built, also when another has taken its place.
+        unregistered = [value for part in parts for value in vars(part).values() if isinstance(value, nn.Module)]
         watched = [
             (vars(part), name)
-            for part in parts
+            for part in dict.fromkeys(parts + unregistered)
             for name, value in vars(part).items()
             if not name.startswith("_") and _is_setting(value)
         ]

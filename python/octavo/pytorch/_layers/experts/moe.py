@@ -10,7 +10,7 @@ from torch import Tensor
 
 from octavo import _checks
 from octavo._spec import ops
-from octavo._spec.blocks import Add, Blocks, Dropout, Linear, Moe, within
+from octavo._spec.blocks import Blocks, Linear, Moe, within
 from octavo._spec.layers import Branch
 from octavo._spec.settings import role_name
 from octavo.pytorch._bridge.collectives import Group
@@ -19,10 +19,11 @@ from octavo.pytorch._call.run import run
 from octavo.pytorch._call.sharding import Cut, TensorSplit
 from octavo.pytorch._layers.experts.dispatch import Dispatch
 from octavo.pytorch._layers.experts.grouped import GroupedMLP
-from octavo.pytorch._layers.experts.permutation import _merge
+from octavo.pytorch._layers.experts.permutation import _merge, _spread
 from octavo.pytorch._layers.experts.router import checked_routing
 from octavo.pytorch._layers.module import Device, InitMethod, Module, resolve_device
 from octavo.pytorch._layers.norm import LayerNorm, NormModule, RMSNorm
+from octavo.pytorch._layers.parts import as_sequence
 from octavo.pytorch._quantization import autocast, weights
 from octavo.pytorch._torch import disable_dynamo
 
@@ -160,9 +161,11 @@ class MoE(Module):
             request.add_linear(linear, [bias] if self.experts.use_bias else [])
         return Linear(within(name, "fc1")), self.experts._activation(name), Linear(within(name, "fc2"))
 
+    def _can_fuse(self) -> bool:
+        return self.expert_group is None and self._fuses("experts", GroupedMLP)
+
     def _describe(self, request: Request, name: str) -> Moe:
-        """For one rank that holds all the experts."""
-        experts = self._part("experts", GroupedMLP)
+        experts = self.experts
         self._add_router(request, name)
         experts._add_weights(request, within(name, "experts"), role_name(self.name, "experts"))
         shared = self._describe_shared(request, name)
@@ -177,7 +180,7 @@ class MoE(Module):
         settings = scope.settings if (scope := autocast.local.scope) else None
         return bool(self.fp8_dispatch and settings and not settings.recipe.calibrate)
 
-    def _forward_across_ranks(self, inp: Tensor, is_first_microbatch: bool | None) -> Sequence[Tensor]:
+    def _call_parts(self, inp: Tensor, is_first_microbatch: bool | None) -> Sequence[Tensor]:
         request = Request("router", "x", inp)
         self._add_router(request, "")
         probs, positions, *rest = run(request, ops.Router(self._routing, self._loss_coefficient()))
@@ -187,13 +190,17 @@ class MoE(Module):
         request = Request("mlp", "x", tokens, is_first_microbatch)
         blocks = self._describe_shared(request, "")
         shared = None if blocks is None else self._run(request, blocks)[0]
-        dispatch = Dispatch(self.expert_group, rest[-1])
-        rows = self.experts(dispatch.send(tokens, positions, self._sends_fp8()), dispatch.counts, is_first_microbatch)
-        return _merge(dispatch.send_back(rows), positions, probs, shared).view(inp.shape), *rest
+        if self.expert_group is None:
+            rows = self.experts(_spread(tokens, positions, positions.numel()), rest[-1], is_first_microbatch)
+        else:
+            dispatch = Dispatch(self.expert_group, rest[-1])
+            sent = dispatch.send(tokens, positions, self._sends_fp8())
+            rows = dispatch.send_back(self.experts(sent, dispatch.counts, is_first_microbatch))
+        return _merge(rows, positions, probs, shared).view(inp.shape), *rest
 
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
-        if self.expert_group is not None:
-            return self._results(_forward_outside_graph(self, inp, is_first_microbatch))
+        if not self._is_one_call():
+            return self._results(_call_parts_outside_graph(self, inp, is_first_microbatch))
         request = Request("moe", "x", inp, is_first_microbatch)
         return self._results(self._run(request, (self._describe(request, ""),)))
 
@@ -201,11 +208,11 @@ class MoE(Module):
         return f"num_experts={self.num_experts}, topk={self.topk}, score_function={self._routing.score_function}"
 
 
-_forward_outside_graph = disable_dynamo(MoE._forward_across_ranks)
+_call_parts_outside_graph = disable_dynamo(MoE._call_parts)
 
 
 class LayerNormMoE(Module):
-    """The last branch of a transformer layer with experts: x + dropout(moe(norm(x)))."""
+    """The last branch of a transformer layer with experts. It gives what `moe(norm(x))` does, and `[norm output]`."""
 
     def __init__(
         self, layer: Any, given: dict[str, Any], hidden_size: int, ffn_hidden_size: int, eps: float, **options: Any
@@ -228,27 +235,16 @@ class LayerNormMoE(Module):
             device=options["device"],
         )
         inherited = {key: value for key, value in options.items() if key in inspect.signature(MoE).parameters}
-        self.moe = MoE(hidden_size, ffn_hidden_size, **{"name": layer.name, **inherited, **given})
+        self.moe = MoE(hidden_size, ffn_hidden_size, **inherited | given)
+        self.return_layernorm_output = options["return_layernorm_output"]
 
     def _can_fuse(self) -> bool:
-        """Not if tokens travel between ranks, nor if anybody would miss a call of the norm or of the `MoE`."""
-        stock = self._why_not_fused("norm", NormModule) is None and self._why_not_fused("moe", MoE) is None
-        return stock and self.moe.expert_group is None
+        return self._fuses("norm", NormModule) and self._fuses("moe", MoE)
 
     def _describe(self, request: Request) -> Branch:
         return Branch(self.norm._describe(request, "moe"), (self.moe._describe(request, "moe"),))
 
-    def _after_attention(self, layer: Any, x: Tensor, is_first_microbatch: bool | None) -> Any:
-        """The rest of a layer that cannot fuse this branch."""
-        normed = self.norm(x)
+    def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
+        normed = self.norm(inp)
         results = self.moe(normed, is_first_microbatch)
-        out, *rest = results if isinstance(results, tuple) else (results,)
-        request = Request("transformer_layer", "x", out)
-        request.inputs["residual"] = normed if layer.apply_residual_connection_post_layernorm else x
-        blocks: Blocks = (Add(),)
-        if layer.training and layer.hidden_dropout:
-            request.add_seed()
-            blocks = (Dropout(float(layer.hidden_dropout)), *blocks)
-        (out,) = run(request, ops.Sequential(blocks, label=request.label))
-        out = layer.layernorm(out) if layer.output_layernorm else out
-        return (out, *rest) if rest else out
+        return (*as_sequence(results), normed) if self.return_layernorm_output else results
