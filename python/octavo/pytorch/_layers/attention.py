@@ -53,13 +53,13 @@ def must_be_deterministic() -> bool:
 
 
 class Masking(NamedTuple):
-    """Which keys a query sees in one call. None stands for the constructor's value."""
+    """Which keys a query sees in one call. None stands for what the mask type implies."""
 
     attention_mask: Any
-    mask_type: str | None
+    mask_type: str
     window: Window
     bottom_right: bool | None
-    cache: InferenceParams | None = None
+    cache: InferenceParams | None
 
 
 class Bias(NamedTuple):
@@ -194,21 +194,26 @@ class DotProductAttention(Module):
         _checks.one_of(self, "attn_mask_type", mask_type, _MASK_TYPES)
         return window_bounds(self, mask_type, window)
 
-    def _settled(self, masking: Masking) -> Masking:
-        """With this module's settings for those that the call leaves out."""
+    def _masking(
+        self, mask: Any, mask_type: str | None, window: Window, bottom_right: bool | None, cache: InferenceParams | None
+    ) -> Masking:
+        """A call's arguments, with this module's settings for those that it leaves out."""
         return Masking(
-            masking.attention_mask,
-            masking.mask_type or self.attn_mask_type,
-            self.window_size if masking.window is None else masking.window,
-            self.bottom_right_diagonal if masking.bottom_right is None else masking.bottom_right,
-            masking.cache,
+            mask,
+            mask_type or self.attn_mask_type,
+            self.window_size if window is None else window,
+            self.bottom_right_diagonal if bottom_right is None else bottom_right,
+            cache,
         )
+
+    def _handed_on(self, call: AttentionCall, to: "DotProductAttention") -> AttentionCall:
+        """A call that has this module's settings, as the attention that took its place would complete it."""
+        return call if to is self else AttentionCall(to._masking(*call.masking), call.bias, call.lengths)
 
     def _band(self, masking: Masking) -> tuple[int, int, bool]:
         """How far a query sees to the left and to the right of a diagonal, and whether that is at the bottom right."""
-        mask_type = str(masking.mask_type)
-        left, right = self._window(mask_type, masking.window)
-        return left, right, _is_bottom_right(mask_type, masking.bottom_right)
+        left, right = self._window(masking.mask_type, masking.window)
+        return left, right, _is_bottom_right(masking.mask_type, masking.bottom_right)
 
     def _counts_from_the_end(self, masking: Masking, bias: Bias) -> bool:
         """Whether a query's result depends on how many queries follow it."""
@@ -217,7 +222,7 @@ class DotProductAttention(Module):
 
     def _add_masks(self, request: Request, name: str, layout: str, masking: Masking, lengths: Lengths) -> bool:
         """Says whether there is a mask beside what the mask type does."""
-        mask_type = str(masking.mask_type)
+        mask_type = masking.mask_type
         first, keys = next(iter(request.inputs.values())), request.inputs.get("k")
         # Few callers who bring keys of another length say that their attention is cross.
         cross = self.attention_type == "cross" or (keys is not None and keys.shape[:-2] != first.shape[:-2])
@@ -255,13 +260,14 @@ class DotProductAttention(Module):
 
     def _describe(self, request: Request, name: str, layout: str, call: AttentionCall) -> Scores:
         """Adds all its inputs but q, k and v."""
-        masking, bias = self._settled(call.masking), call.bias
+        masking, bias, lengths = call
         left, right, bottom_right = self._band(masking)
-        extra_mask = self._add_masks(request, name, layout, masking, call.lengths)
+        extra_mask = self._add_masks(request, name, layout, masking, lengths)
         if masking.cache is not None:
             self._check_cache(masking.cache)
             masking.cache._add_to(request, self, self.layer_number, layout)
-        self._add_bias(request, name, bias)
+        if bias.kind != "no_bias" or bias.values is not None or bias.alibi_slopes is not None:
+            self._add_bias(request, name, bias)
         if self.softmax_type == "learnable":
             request.inputs[within(name, "softmax_offset")] = self.softmax_offset.to(request.device)
         if self._context is not None:
@@ -360,7 +366,7 @@ class DotProductAttention(Module):
         )
         layout = _checks.one_of(self, "qkv_format", qkv_format or self.qkv_format, LAYOUTS)
         call = AttentionCall(
-            Masking(attention_mask, attn_mask_type, window_size, bottom_right_diagonal, inference_params),
+            self._masking(attention_mask, attn_mask_type, window_size, bottom_right_diagonal, inference_params),
             Bias(core_attention_bias_type, core_attention_bias, alibi_slopes),
             Lengths(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
         )

@@ -217,6 +217,10 @@ class Module(nn.Module):
             and part._can_fuse()
         )
 
+    def _part(self, name: str) -> Any:
+        """A child, without the failed lookup that `nn.Module` spends on an attribute."""
+        return self._modules[name]
+
     def _can_fuse(self) -> bool:
         """Whether its own parts can all run in one native call, global hooks aside."""
         return True
@@ -245,7 +249,7 @@ class Module(nn.Module):
             gathers = getattr(self, "return_layernorm_output_gathered", False)
             bias, rest = request.parallelism.returned(bias, rest, gathers)
         if bias is not None:
-            rest.insert(0, bias.to(out.dtype))
+            rest = [bias.to(out.dtype), *rest]
         return (out, *rest) if rest else out
 
     def _checked_delayed_wgrads(self) -> DelayedWgrads:

@@ -15,7 +15,7 @@ from octavo.pytorch._call.parallel import Parallelism
 from octavo.pytorch._call.request import Request, RngTracker
 from octavo.pytorch._call.run import run
 from octavo.pytorch._layers import parts
-from octavo.pytorch._layers.attention import AttentionCall, Bias, DotProductAttention, Masking, Window, as_keywords
+from octavo.pytorch._layers.attention import AttentionCall, Bias, DotProductAttention, Window, as_keywords
 from octavo.pytorch._layers.linear import LayerNormLinear, Linear, Projection
 from octavo.pytorch._layers.masks import Lengths, length_inputs
 from octavo.pytorch._layers.module import Device, InitMethod, Module
@@ -219,7 +219,7 @@ class MultiheadAttention(Module):
     ) -> Branch:
         """Adds all its inputs but `encoder_output`."""
         cross = self.attention_type == "cross"
-        first: Projection = getattr(self, self._first)
+        first: Projection = self._part(self._first)
         norm, projection = first._describe(request, within(name, "query" if cross else "qkv"))
         key_value: Blocks | None = None
         if cross:
@@ -228,13 +228,12 @@ class MultiheadAttention(Module):
             request.inputs[within(name, "query_angles")], request.inputs[within(name, "key_angles")] = rotary_pos_emb
         elif rotary_pos_emb is not None:
             request.inputs[within(name, "query_angles")] = rotary_pos_emb
-        layout = self._core.qkv_format
-        call = AttentionCall(self._core._settled(call.masking), call.bias, call.lengths)
-        scores = self.core_attention._describe(request, name, layout, call)
+        layout, core = self._core.qkv_format, self._part("core_attention")
+        scores = core._describe(request, name, layout, self._core._handed_on(call, core))
         if key_value is not None:
             key_value = (ClearPadding(key_value, name, "clear_key_padding"),)
             key_value = clear_unseen(request, name, key_value, "encoder_output", layout)
-        proj = self.proj._describe(request, within(name, "proj"), add_bias).body
+        proj = self._part("proj")._describe(request, within(name, "proj"), add_bias).body
         q_norm = k_norm = l2_eps = None
         if isinstance(self.q_norm, _L2Normalization):
             l2_eps = float(self.q_norm.eps)
@@ -293,7 +292,6 @@ class MultiheadAttention(Module):
         hints: dict[str, Any],
     ) -> Any:
         layout, ranks = self._core.qkv_format, parts.ranks_of(self, self._core, self.sequence_parallel)
-        call = AttentionCall(self._core._settled(call.masking), call.bias, call.lengths)
         padding = parts.Padding(self._core, x, layout, call, ranks)
         rows = "clear_padding" if memory is None else "clear_query_padding"
         returns_normed = self.return_layernorm_output and self.input_layernorm
@@ -356,7 +354,7 @@ class MultiheadAttention(Module):
         fits = (encoder_output is not None) == (self.attention_type == "cross")
         _checks.require(fits, self, "encoder_output", "given exactly if attention_type is cross", self.attention_type)
         call = AttentionCall(
-            Masking(attention_mask, attn_mask_type, window_size, bottom_right_diagonal, inference_params),
+            self._core._masking(attention_mask, attn_mask_type, window_size, bottom_right_diagonal, inference_params),
             Bias(core_attention_bias_type, core_attention_bias, alibi_slopes),
             Lengths(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
         )

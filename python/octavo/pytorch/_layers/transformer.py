@@ -251,11 +251,15 @@ class TransformerLayer(Module):
         dropout, drop_path = self._rates()
         if dropout or drop_path:
             request.add_seed()
-        attention, cross = self.self_attention._describe(request, "", inputs.angles, inputs.own), None
+        own, cross = self._part("self_attention"), None
+        attention = own._describe(request, "", inputs.angles, self._core._handed_on(inputs.own, own._core))
         if inputs.memory is not None and inputs.cross is not None:
             request.inputs["encoder_output"] = inputs.memory
-            cross = self.inter_attention._describe(request, "cross", inputs.angles, inputs.cross)
-        mlp: Branch | None = getattr(self, self._mlp)._describe(request) if whole else None
+            inter = self._part("inter_attention")
+            cross = inter._describe(
+                request, "cross", inputs.angles, self._cross_core._handed_on(inputs.cross, inter._core)
+            )
+        mlp: Branch | None = self._part(self._mlp)._describe(request) if whole else None
         blocks = transformer_layer(
             attention,
             mlp,
@@ -266,7 +270,7 @@ class TransformerLayer(Module):
             parallel=bool(self.parallel_attention_mlp),
             normed_residual=bool(self.apply_residual_connection_post_layernorm),
         )
-        layout = self.self_attention._core.qkv_format
+        layout = own._core.qkv_format
         return self._run(request, clear_unseen(request, "", blocks, "x", layout, inputs.own.masking.cache), layout)
 
     def _added(self, out: Tensor, residual: Tensor, lengths: Lengths | None, ranks: Parallelism) -> Tensor:
@@ -314,7 +318,7 @@ class TransformerLayer(Module):
                 )
         if self._mlp == "layernorm_moe":
             out, *rest = parts.as_sequence(getattr(self, self._mlp)(x, request.is_first_microbatch))
-            residual = rest.pop() if normed else x
+            residual, rest = (rest[-1], rest[:-1]) if normed else (x, rest)
         else:
             out, residual = branch(self._mlp, x, normed)
         x = self._added(attended + out if self.parallel_attention_mlp else out, residual, lengths, ranks)
@@ -356,15 +360,17 @@ class TransformerLayer(Module):
         fits = encoder_output is not None if decoder else encoder_output is None and enc_dec_attn_mask is None
         expected = "given to a decoder, and neither it nor enc_dec_attn_mask to an encoder"
         _checks.require(fits, self, "encoder_output", expected, self.layer_type)
-        masking = Masking(attention_mask, self_attn_mask_type, window_size, bottom_right_diagonal, inference_params)
+        masking = self._core._masking(
+            attention_mask, self_attn_mask_type, window_size, bottom_right_diagonal, inference_params
+        )
         bias = Bias(core_attention_bias_type, core_attention_bias, alibi_slopes)
         lengths = Lengths(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded)
         # In a decoder, the keys' lengths are the encoder's.
         own_lengths = Lengths(q=cu_seqlens_q, q_padded=cu_seqlens_q_padded) if decoder else lengths
-        own, cross = AttentionCall(self._core._settled(masking), bias, own_lengths), None
+        own, cross = AttentionCall(masking, bias, own_lengths), None
         if encoder_output is not None:
-            masking = self._cross_core._settled(
-                Masking(enc_dec_attn_mask, enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal)
+            masking = self._cross_core._masking(
+                enc_dec_attn_mask, enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal, None
             )
             if cu_seqlens_kv is None and cu_seqlens_kv_padded is None:
                 lengths = _lengths_over_whole_memory(self._cross_core, masking, bias, lengths, encoder_output)
