@@ -151,6 +151,32 @@ def test_every_group_counts_every_step(device, capturable):
     assert [int(group["step"]) for group in optimizer.state_dict()["param_groups"]] == [2] * 4
 
 
+@each("kind", ADAMS)
+def test_a_group_that_copies_anothers_settings_counts_its_own_steps(device, kind):
+    params, expected = make(device), make("cpu", torch.float64)
+    for make_optimizer, own in (ADAMS[kind], params), (reference, expected):
+        optimizer = train(make_optimizer([own[0]]), own, range(3))
+        optimizer.add_param_group(optimizer.param_groups[0] | {"params": [own[1]]})
+        train(optimizer, own, range(3, 6))
+    assert_close(params, expected)
+
+
+@each("kind", [FusedAdam, lambda params: FusedSGD(params, momentum=0.9), Muon])
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_tied_weight_that_is_listed_twice_takes_one_step(device, kind):
+    runs = [[nn.Parameter(param.detach().view(20, 15)) for param in make(device)] for _ in range(2)]
+    train(kind(runs[0]), runs[0], range(5))
+    train(kind(runs[1] * 2), runs[1], range(5))
+    assert_close(*runs, 0)
+
+
+@each("algorithm", ["muon", "adamw"])
+@each("option", ["maximize", "amsgrad"])
+def test_muon_refuses_options_of_pytorch_that_it_lacks(algorithm, option):
+    with pytest.raises(ValueError, match=f"{option} must be False"):
+        Muon([{"params": [torch.ones(8, 4)], "algorithm": algorithm, option: True}])
+
+
 @each("step_first", [False, True])
 def test_a_trainer_may_restore_the_groups_step_and_the_moments_itself(device, step_first):
     params, expected = make(device, count=1), make(device, count=1)
@@ -276,6 +302,22 @@ def test_a_quantized_weights_master_follows_a_write(device, kind, route):
     # An element that was left alone keeps its master, which is within E4M3's rounding of it.
     master = optimizer.state_dict()["state"][0]["master_param"]
     torch.testing.assert_close(master, written, rtol=2**-4 + 2**-9, atol=2**-17 * float(written.abs().max()))
+
+
+@each("kind", [FusedAdam, torch.optim.Adam])
+@each("write", [lambda w, norm: w.mul_(0.999), lambda w, norm: w.mul_(norm / w.norm())])
+def test_small_steps_add_up_though_a_quantized_weight_is_scaled_between_them(device, kind, write):
+    with te.quantized_model_init():
+        weight = te.Linear(64, 48, device=device).weight
+    plain, gradient = nn.Parameter(weight.dequantize().detach()), torch.randn(48, 64, device=device)
+    for param in weight, plain:
+        optimizer, norm = kind([param], 1e-4), param.detach().norm()
+        for _ in range(40):
+            param.grad = gradient
+            optimizer.step()
+            write(param.data, norm)
+    # The steps come to 17% of the weight, and E4M3 rounds by at most 1/16.
+    assert (weight.dequantize() - plain).norm() < 2**-4 * plain.norm()
 
 
 @each("kind", OF_QUANTIZED)

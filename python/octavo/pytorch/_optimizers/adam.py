@@ -240,8 +240,7 @@ class FusedAdam(Optimizer):
     def _check_group(self, group: Group) -> None:
         self._check_numbers(group, "eps")
         self._check_numbers(group, "betas", below=1)
-        for name in ("amsgrad", "maximize"):
-            _checks.require(not group.get(name), self, name, "False", group.get(name))
+        self._check_unset(group, "amsgrad", "maximize")
         theirs = bool(group.get("decoupled_weight_decay", self.adam_w_mode))  # PyTorch's name for it
         fits = theirs == bool(self.adam_w_mode) or not group["weight_decay"]
         _checks.require(fits, self, "adam_w_mode", f"{theirs}, like decoupled_weight_decay", self.adam_w_mode)

@@ -71,6 +71,8 @@ class Optimizer(torch.optim.Optimizer):
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
+        if isinstance(step := param_group.get("step"), Tensor):  # a copy of another group would count in its tensor
+            param_group["step"] = step.clone()
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self._sets_grad_none if set_to_none is None else set_to_none)
@@ -91,8 +93,10 @@ class Optimizer(torch.optim.Optimizer):
     @_torch.disable_dynamo
     @torch.no_grad()
     def _step_all(self) -> None:
-        # Everything is checked before anything changes.
-        work = [(group, [p for p in group["params"] if self._is_ready(p)]) for group in self.param_groups]
+        # Everything is checked before anything changes. A tied weight may be listed twice, and its entries would race.
+        work = [
+            (group, [p for p in dict.fromkeys(group["params"]) if self._is_ready(p)]) for group in self.param_groups
+        ]
         self._check_step(work)
         for number, (group, params) in enumerate(work):
             is_whole = len(params) in (0, len(group["params"]))
@@ -210,7 +214,9 @@ class Optimizer(torch.optim.Optimizer):
         else:
             group["step"] = int(group.get("step", 0)) + 1
         if len(params) < len(group["params"]):
-            self._missed.add([p for p in group["params"] if p not in entries and self.state.get(p)], taken)
+            self._missed.add(
+                [p for p in dict.fromkeys(group["params"]) if p not in entries and self.state.get(p)], taken
+            )
         # A graph reads the counts in any case, since other steps may come between its replays.
         if capturing or self._missed.are_behind(params):
             for param, entry in entries.items():
@@ -302,6 +308,10 @@ class Optimizer(torch.optim.Optimizer):
             )
             kind = "two numbers" if name == "betas" else "a number"
             _checks.require(fits, self, name, f"{kind} of at least 0 and below {below}", group[name])
+
+    def _check_unset(self, group: Group, *names: str) -> None:
+        for name in names:
+            _checks.require(not group.get(name), self, name, "False", group.get(name))
 
     def _check_group(self, group: Group) -> None:
         raise NotImplementedError

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from octavo.pytorch._optimizers.steps import is_capturing
+from octavo.pytorch._quantization.masters import rescaled
 from octavo.pytorch._quantization.tensor import QuantizedTensor
 from octavo.pytorch._torch import local, version_of
 
@@ -43,7 +44,7 @@ def precise_values(param: Tensor) -> Tensor:
 
 
 def followed(master: Tensor, param: Tensor) -> Tensor:
-    """A master's shard, with the weight's values wherever those are not what the master gives.
+    """A master's shard, which follows the weight wherever its values are not what the master gives.
 
     It depends on values alone, so a run that loads its model and its optimizer keeps its masters in either order.
     """
@@ -60,7 +61,7 @@ def followed(master: Tensor, param: Tensor) -> Tensor:
         # A checkpoint may hold the weight, or its master, in the weight's dtype. That rounding moves the scales.
         for source in (expected, master):
             agrees |= (values == stored(source.to(shard.dtype))).all()
-    return master.where(agrees, values)
+    return master.where(agrees, rescaled(master, expected, values))
 
 
 class Writes:

@@ -156,6 +156,7 @@ class Muon(Optimizer):
 
     def _check_group(self, group: Group) -> None:
         self._check_numbers(group, "eps")
+        self._check_unset(group, "amsgrad", "maximize")
         splits = group.get("splits")
         if _checks.one_of(self, "algorithm", group.get("algorithm", "muon"), ("muon", "adamw")) == "adamw":
             self._check_numbers(group, "betas", below=1)

@@ -41,7 +41,7 @@ class FusedSGD(Optimizer):
     def _check_group(self, group: Group) -> None:
         self._check_numbers(group, "momentum")
         _checks.rate(self, "dampening", group["dampening"])
-        _checks.require(not group.get("maximize"), self, "maximize", "False", group.get("maximize"))
+        self._check_unset(group, "maximize")
         fits = not group["nesterov"] or (group["momentum"] > 0 and group["dampening"] == 0)
         _checks.require(fits, self, "nesterov", "False without momentum or with dampening", group["nesterov"])
 

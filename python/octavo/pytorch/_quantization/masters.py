@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from octavo.pytorch._quantization.tensor import QuantizedTensor
 
 _MASTER = "master_param"
+_RESCALED = 2.0**-5  # half of the least that another code changes a value by
 _HOOKS_CALLER = torch.optim.Optimizer.profile_hook_step.__code__.co_filename
 
 
@@ -66,6 +67,18 @@ def is_stepping() -> bool:
     return _local.step is not None
 
 
+def rescaled(master: Tensor, expected: Tensor, values: Tensor) -> Tensor:
+    """The master for a weight that has been written: it holds `values`, where its master gave `expected`.
+
+    A decay or a normalization between steps moves the scales, and with them every value, but leaves most codes. If
+    those elements began again from their values each time, no step below one of the format would ever arrive.
+    """
+    factors = values / expected
+    has_its_code = (factors - 1).abs() < _RESCALED
+    has_its_code &= 2 * has_its_code.sum() > values.count_nonzero()  # other weights agree only by chance
+    return torch.where(has_its_code, master * factors, values).to(master.dtype)
+
+
 def master_of(tensor: "QuantizedTensor") -> Tensor | None:
     """Its master, if an optimizer that has it as a parameter is taking a step."""
     step = _local.step if is_stepping() else None
@@ -86,6 +99,6 @@ def master_of(tensor: "QuantizedTensor") -> Tensor | None:
         rounded = tensor._with(tensor.quantizer._cast(master))._decode(torch.float32)
         # A state dict of 16 bits gives the same codes back, with scales that are a little off.
         same = (rounded - values).abs() <= 2 * torch.finfo(values.dtype).eps * values.abs()
-        torch.where(same, master, values, out=master)
+        torch.where(same, master, rescaled(master, rounded, values), out=master)
     step.masters[param] = master
     return master
