@@ -234,6 +234,44 @@ def test_a_run_of_small_updates_moves_large_and_small_values_alike(device, name)
         assert abs((values(weight) - start)[chosen].mean() / 3e-3 - 1) < 0.1
 
 
+RUNS = {
+    "descent": lambda w, noise: w.sub_(noise, alpha=0.02),
+    "lerp": lambda w, noise: w.lerp_(w + noise, 0.02),
+    "two writes": lambda w, noise: w.mul_(0.98).add_(noise, alpha=0.02),
+    "copy": lambda w, noise: w.copy_(w - 0.007 * noise),
+}
+
+
+@each("recipe", [recipes.Float8CurrentScaling, recipes.Float8BlockScaling])
+@each("way", RUNS)
+@each("route", ["data", "state dict", "one state dict"])
+def test_the_errors_of_a_run_of_updates_do_not_add_up(device, recipe, way, route):
+    with te.quantized_model_init(recipe=recipe()):
+        layer = te.Linear(SIZE, SIZE, device=device)
+    plain, entry = values(layer.weight), layer.state_dict()["weight"]
+    for _ in range(40):
+        noise = random(plain.shape, FP32, device, 0.03)
+        targets = {"data": layer.weight.data, "state dict": layer.state_dict()["weight"], "one state dict": entry}
+        RUNS[way](targets[route], noise)
+        RUNS[way](plain, noise)
+    # One rounding to a random neighbour is off by 0.04, and the first update's stays.
+    assert (values(layer.weight) - plain).norm() < 2**-4 * plain.norm()
+
+
+def test_new_values_and_zeros_owe_nothing_to_earlier_updates(device):
+    weight, original = weight_of("square", FP32, device)
+    for _ in range(3):
+        weight.add_(random(original.shape, FP32, device, 1e-4))
+    pruned = values(weight).abs() < 1e-3
+    weight.copy_((weight + 1e-5).masked_fill(pruned, 0))
+    assert not values(weight)[pruned].any()
+    fresh = QUANTIZERS["square"](original.flip(0))
+    weight.copy_(original.flip(0))
+    for each_weight in weight, fresh:
+        each_weight.add_(1e-4).add_(1e-4)
+    assert_same(bits(weight), bits(fresh))
+
+
 @each("dtype", [FP32, BF16])
 def test_a_partial_write_leaves_the_other_values(device, dtype):
     weight, _ = weight_of("square", dtype, device)

@@ -79,6 +79,7 @@ class Snapshot:
         self.owner = base._with(base._parts())
         self.values = values
         self._version = _torch.writes_to(self.owner._codes())
+        self._debt = writes.debt_of(self.owner)
 
     def catch_up(self) -> None:
         pass
@@ -87,13 +88,16 @@ class Snapshot:
         """A write applies to what the weight is now."""
         if self._version != _torch.writes_to(self.owner._codes()):
             self.values.copy_(self.owner._decode(self.values.dtype))
+            self._debt = writes.debt_of(self.owner)
 
     def end_write(self, kind: writes.Kind) -> None:
         """The values stay unrounded, so a load can pass through them in pieces, and an average can build up."""
         exact = decoded.restored(self.owner, self.values)
-        if torch.equal(exact._decode(self.values.dtype), self.values):
+        is_in_a_run = kind is writes.Kind.ARITHMETIC and self._debt is not None
+        if not is_in_a_run and torch.equal(exact._decode(self.values.dtype), self.values):
             self.owner._assign(exact)
         else:
+            writes.set_debt(self.owner, self._debt)  # the values hold what its own earlier writes left
             writes.write(self.owner, self.values, kind)
         self._version = _torch.writes_to(self.owner._codes())
 
@@ -113,6 +117,13 @@ class View(Decodable):
 
     _mirror: _Mirror | Snapshot
     _plain: Tensor
+
+    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
+        """For Accelerate, which makes a parameter of a state dict's entry, and then calls its class to move it."""
+        return torch.nn.Parameter(data, requires_grad)
+
+    def __init__(self, *arguments: object, requires_grad: bool = False) -> None:
+        pass
 
     @staticmethod
     def of(mirror: _Mirror | Snapshot, values: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 New values are rounded to nearest, as a quantizer would. That would drop an update, a change of the present values by
 less than a step of the format, so updates are rounded in a way that keeps them, and can be taken back exactly.
+In a run of updates, as of a moving average, each makes up for the last one's rounding, or the errors would add up.
 """
 
 import math
@@ -37,10 +38,24 @@ class _Update(NamedTuple):
 
 
 _updates = WeakTensorKeyDictionary()  # by the codes, the latest last
+_debts = WeakTensorKeyDictionary()  # by the codes: what they lack of a run of updates, in FP32 on the host
+
+
+def debt_of(tensor: "QuantizedTensor") -> Tensor | None:
+    debt: Tensor | None = _debts.get(tensor._codes())
+    return debt
+
+
+def set_debt(tensor: "QuantizedTensor", debt: Tensor | None) -> None:
+    if debt is None:
+        _debts.pop(tensor._codes(), None)
+    else:
+        _debts[tensor._codes()] = debt.cpu()
 
 
 def inherit_updates(tensor: "QuantizedTensor", source: "QuantizedTensor | None") -> None:
     """`tensor` now has the codes of `source`, or wholly new ones."""
+    set_debt(tensor, None if source is None else debt_of(source))
     if source is not None and (updates := _updates.get(source._codes())):
         _updates[tensor._codes()] = updates
     else:
@@ -80,15 +95,21 @@ def write(
             tensor._assign(master.add_(change))
             return
     updates: tuple[_Update, ...] = _updates.get(tensor._codes(), ())
+    if (debt := debt_of(tensor)) is not None:
+        debt = debt.to(old.device).masked_fill((values == 0) & (change != 0), 0)  # what is pruned stays 0
     if updates and _is_undone_by(updates[-1], change):
-        tensor._assign(tensor._with(updates[-1].before))
-        _updates[tensor._codes()] = updates[:-1]
-        return
-    rounded, is_update = _rounded(tensor, values, old, change, kind, bool(updates))
-    if is_update:
-        before = {name: part.to("cpu", copy=True) for name, part in tensor._parts().items()}
-        _updates[rounded._codes()] = (*updates, _Update(before, _fingerprint(change)))[-_REMEMBERED:]
+        rounded, updates = tensor._with(updates[-1].before), updates[:-1]
+    else:
+        rounded, is_update = _rounded(tensor, values, old, change, kind, bool(updates), debt)
+        updates = (*updates, _Update(_on_host(tensor), _fingerprint(change)))[-_REMEMBERED:] if is_update else ()
     tensor._assign(rounded)
+    _updates[tensor._codes()] = updates
+    if len(updates) > 1 and _is_small(old, change):  # a lone update, such as a merge, shall cost no more memory
+        set_debt(tensor, old - tensor._decode(torch.float32) + (change if debt is None else change + debt))
+
+
+def _on_host(tensor: "QuantizedTensor") -> dict[str, Tensor]:
+    return {name: part.to("cpu", copy=True) for name, part in tensor._parts().items()}
 
 
 def _change(old: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -99,7 +120,13 @@ def _change(old: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _rounded(
-    tensor: "QuantizedTensor", values: Tensor, old: Tensor, change: Tensor, kind: Kind, follows_update: bool
+    tensor: "QuantizedTensor",
+    values: Tensor,
+    old: Tensor,
+    change: Tensor,
+    kind: Kind,
+    follows_update: bool,
+    debt: Tensor | None,
 ) -> tuple["QuantizedTensor", bool]:
     """The new codes and scales, and whether the write is an update."""
     plain = tensor._with(tensor.quantizer._cast(values))
@@ -116,7 +143,9 @@ def _rounded(
             return plain, False  # such as a state dict, which must load to the same codes whatever was here
         is_update = is_small and _is_from_codes(tensor, old, change)
     is_fragile = is_update and is_small
-    if not is_partial and not (is_fragile and abs(inner(decoded - old, change) / size - 1) > _TOLERANCE):
+    if is_fragile and debt is not None:
+        target += debt * touched
+    elif not is_partial and not (is_fragile and abs(inner(decoded - old, change) / size - 1) > _TOLERANCE):
         return plain, is_update
     fresh = tensor._with(tensor.quantizer._cast(target))
     error = fresh._decode(torch.float32) - target
