@@ -50,6 +50,48 @@ def test_a_converted_model_compiles_whole():
     assert relative_error(compiled(ids, use_cache=False).logits, model(ids, use_cache=False).logits) < FP8_BOUND
 
 
+@each("family", ["llama", "gpt2"])
+def test_a_model_with_fp8_weights_compiles(family):
+    torch.compiler.reset()
+    model, ids = te.convert(language_model(family, "cpu"), fp8_weights=True), tokens("cpu")
+    expected = model(ids, use_cache=False).logits
+    compiled = torch.compile(model, backend="eager", fullgraph=family == "llama")
+    assert relative_error(compiled(ids, use_cache=False).logits, expected) < EXACT
+
+
+def test_a_second_conversion_minds_its_filter(device):
+    model = te.convert(nn.Sequential(*(nn.Linear(32, 32) for _ in range(3))).to(device))
+    model[2].weight = model[0].weight
+    x = torch.randn(4, 32, device=device)
+    expected = model[0](x)
+    te.convert(model, Float8BlockScaling(), fp8_weights=True, filter=lambda name, _: name != "0")
+    assert_same(model[0](x), expected)
+    assert [isinstance(layer.weight, te.QuantizedTensor) for layer in model] == [False, True, False]
+    assert list(model.conversion_report.skipped) == ["0", "2.weight"]
+
+
+@each("way", ["cpu", "disk", "some"])
+@each("recipe", [None, Float8BlockScaling(use_f32_scales=True)])
+def test_accelerate_offloads_fp8_weights(way, recipe, tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    model, ids = language_model("llama", "cpu"), tokens("cpu")
+    mlp = model.model.layers[0].mlp
+    mlp.down_proj.weight = mlp.up_proj.weight  # it tells tied weights by their addresses
+    te.convert(model, recipe, fp8_weights=True, fuse=False)
+    expected = model(ids).logits
+    if way == "cpu":
+        accelerate.cpu_offload(model, "cpu")
+    elif way == "disk":
+        accelerate.disk_offload(model, tmp_path, "cpu")
+    else:
+        names = ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"]
+        places = dict.fromkeys(names, "cpu") | {"model.layers.1": "disk"}
+        accelerate.dispatch_model(model, places, offload_dir=tmp_path)
+    assert model.state_dict()["model.layers.1.mlp.up_proj.weight"].is_meta
+    for _ in range(2):
+        assert relative_error(model(ids).logits, expected) < EXACT
+
+
 def test_packed_and_shifted_positions(device):
     model, ids = language_model("llama", device), tokens(device, (1, 12))
     for positions in (torch.arange(12) % 7, torch.arange(12) + 30):

@@ -241,6 +241,20 @@ def test_a_call_that_the_graph_cannot_serve_is_refused(device):
             model(x)
 
 
+def test_a_quantized_weight_with_new_data_is_not_replayed_with_the_old(device):
+    with te.quantized_model_init():
+        model = te.Linear(64, 64, device=device)
+    x, twin = random(SHAPE, FP32, device), copy.deepcopy(model)
+    graphed(model, (x,), "current")
+    with quantized("current"):
+        for layer in model, twin:
+            layer.weight.data.neg_()
+        assert_same(model(x), twin(x))
+        model.weight.data = -model.weight.data
+        with pytest.raises(RuntimeError, match="a parameter has moved"):
+            model(x)
+
+
 @each("retain", [False, True])
 def test_overwritten_activations_are_never_used(device, retain):
     x = leaf(SHAPE, FP32, device)

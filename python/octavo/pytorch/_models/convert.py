@@ -99,20 +99,21 @@ def _fuse(model: nn.Module, recipe: Recipe | None, report: Report) -> None:
             become(layer, FusedLayer, name, recipe)
 
 
-def store_weights(model: nn.Module, make: Callable[[ConvertedLinear], QuantizedTensor | None]) -> list[str]:
-    """Replaces weights by what `make` gives as [out, in]. Returns the layers whose weight other modules need."""
+def _store_weights(model: nn.Module, left_out: set[nn.Module], power_of_two: bool) -> list[str]:
+    """Replaces weights by FP8 ones. Returns the layers whose weight other modules need."""
     users: dict[int, list[nn.Module]] = defaultdict(list)  # by id, so that each old weight is freed at once
     for module in model.modules():
         for parameter in _torch.own_parameters(module).values():
             users[id(parameter)].append(module)
     tied = []
     for name, linear in model.named_modules():
-        if not isinstance(linear, ConvertedLinear) or isinstance(linear.weight, QuantizedTensor):
+        if not isinstance(linear, ConvertedLinear) or linear in left_out or isinstance(linear.weight, QuantizedTensor):
             continue
         sharing = users[id(linear.weight)]
-        if any(type(module) is not type(linear) for module in sharing):
+        if any(type(module) is not type(linear) or module in left_out for module in sharing):
             tied.append(name)
-        elif (matrix := make(linear)) is not None:
+        else:
+            matrix = block_weights.quantize(linear._matrix(), power_of_two)
             weight: Tensor = block_weights.transposed(matrix) if linear._transposed else matrix
             stored = nn.Parameter(weight, requires_grad=False)
             for module in sharing:
@@ -144,7 +145,11 @@ def convert(
     _checks.require(real, "convert", "fp8_weights", "False for a model on the meta device", fp8_weights)
 
     report, heads, adapters, chosen = Report(), set() if head else _heads(model), _adapters(model), []
+    left_out: set[nn.Module] = set()  # of those that an earlier call converted
     for name, module in model.named_modules():
+        if isinstance(module, (ConvertedLinear, ConvertedNorm)) and filter is not None and not filter(name, module):
+            report.skipped[name] = "the filter left it out"
+            left_out.add(module)
         if isinstance(module, Module):
             continue
         code = stock.code_of(type(module))
@@ -164,13 +169,13 @@ def convert(
     if fuse:
         _fuse(model, recipe, report)
     for name, module in model.named_modules():
-        if isinstance(module, Converted):
+        if isinstance(module, Converted) and module not in left_out:
             module._recipe = recipe
             (report.fused if isinstance(module, FusedLayer) else report.converted).append(name)
         elif isinstance(module, nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0  # or its own fast path would go around its children in evaluation
     if fp8_weights:
-        for name in store_weights(model, lambda linear: block_weights.quantize(linear._matrix(), power_of_two)):
+        for name in _store_weights(model, left_out, power_of_two):
             report.skipped[f"{name}.weight"] = "another kind of module shares it, so it is not stored in FP8"
     vars(model)["conversion_report"] = report
     logging.getLogger("octavo").info("%s", report)

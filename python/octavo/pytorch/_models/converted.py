@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from octavo._spec.blocks import Blocks, Linear, Norm
 from octavo._spec.ops import Sequential
+from octavo.pytorch import _torch
 from octavo.pytorch._call.request import LinearLayer, Request
 from octavo.pytorch._call.run import run
 from octavo.pytorch._layers.module import Module
@@ -119,9 +120,16 @@ class ConvertedLinear(Converted):
         if not (self._may_stand_in(input) and takes(input, weight, bias)):
             result: Tensor = super().forward(input)
             return result
+        if self._transposed and isinstance(weight, QuantizedTensor) and torch.compiler.is_compiling():
+            return self._forward_outside_graph(input)
         request = Request("linear", "x", input)
         request.add_linear(LinearLayer("", [self._oriented(weight)], self._scaling[0]), [] if bias is None else [bias])
         return self._run(request, (Linear(),))[0]
+
+    @_torch.disable_dynamo
+    def _forward_outside_graph(self, input: Tensor) -> Tensor:
+        """Dynamo cannot trace the making of a quantized tensor, as a transposed weight is one."""
+        return ConvertedLinear.forward(self, input)
 
 
 class ConvertedConv1D(ConvertedLinear):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from octavo.pytorch import _torch
 from octavo.pytorch._quantization.tensor import QuantizedTensor
+from octavo.pytorch._quantization.views import View
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
@@ -26,7 +27,7 @@ FAMILIES = {"Llama": "llama", "Mistral": "mistral", "Qwen2": "qwen2", "Qwen3": "
 NORM_FAMILIES = FAMILIES | {"Mixtral": "mixtral", "Phi3": "phi3", "Qwen2Moe": "qwen2_moe", "Qwen3Moe": "qwen3_moe"}
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
-_TENSORS = (Tensor, nn.Parameter, QuantizedTensor, *_torch.TRACING_TENSORS)
+_TENSORS = (Tensor, nn.Parameter, QuantizedTensor, View, *_torch.TRACING_TENSORS)
 _FUNCTIONAL = "torch.nn.functional"
 # The packages whose decorators leave a function's meaning alone. `kernels` is how Transformers swaps in equal kernels.
 _DECORATORS = ("transformers.", "kernels.", "peft.")

@@ -70,6 +70,8 @@ def can_join(weights: Sequence[Tensor]) -> bool:
     stored = [weight for weight in weights if isinstance(weight, QuantizedTensor)]
     if len(stored) < len(weights):
         return not stored
+    if torch.compiler.is_compiling():  # joining moves their memory
+        return False
     alike = all(weight.quantizer == stored[0].quantizer and not weight.requires_grad for weight in stored)
     return alike and all(len(weight) % BLOCK == 0 for weight in stored[:-1])
 

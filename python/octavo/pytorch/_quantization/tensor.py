@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from octavo import _checks
 from octavo._spec.ops import Dequantize
@@ -55,6 +55,21 @@ class _Dequantize(torch.autograd.Function):
         return gradient, None
 
 
+class _NoAddress(int):
+    """0, so that no kernel takes codes for values. Those of two tensors still differ, unless they share their codes."""
+
+    codes: Tensor
+
+    def __eq__(self, other: object) -> bool:
+        return self.codes is other.codes if isinstance(other, _NoAddress) else other == 0
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return id(self.codes)
+
+
 class QuantizedTensor(Decodable):
     """What a quantizer returns. It reports the shape and dtype of the tensor that it was made from.
 
@@ -74,14 +89,20 @@ class QuantizedTensor(Decodable):
     columnwise_block_scales: Tensor | None = None
     _part_names: list[str]
 
-    def __new__(
-        cls, shape: Sequence[int], dtype: torch.dtype, quantizer: "Quantizer", parts: dict[str, Tensor]
-    ) -> "QuantizedTensor":
+    def __new__(cls, *arguments: Any, requires_grad: bool = False) -> Any:
+        """Takes a shape, a dtype, a quantizer and the parts.
+
+        Accelerate moves a parameter by calling its class as if that were `nn.Parameter`, with a tensor. Offloaded
+        weights come back from a state dict, as values without a quantizer, and so become plain.
+        """
+        if len(arguments) == 1:
+            return nn.Parameter(views.unlinked(arguments[0]), requires_grad)
+        shape, dtype, quantizer, parts = arguments
         self = _torch.make_wrapper_subclass(cls, shape, dtype=dtype, device=next(iter(parts.values())).device)
         vars(self).update(parts, quantizer=quantizer, _part_names=list(parts))
         return self
 
-    def __init__(self, *arguments: object) -> None:
+    def __init__(self, *arguments: object, requires_grad: bool = False) -> None:
         pass
 
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
@@ -91,6 +112,8 @@ class QuantizedTensor(Decodable):
         return values
 
     def _decode(self, dtype: torch.dtype) -> Tensor:
+        if self.is_meta:
+            return torch.empty(self.shape, dtype=dtype, device="meta")
         copy = self._copy_name()
         if not self._is_decodable():
             raise ValueError("dequantize: the tensor must have a row-wise copy, since the other is transformed")
@@ -172,6 +195,12 @@ class QuantizedTensor(Decodable):
         parts = list(self._parts().values())
         torch.autograd.graph.increment_version(parts + [part.joined for part in parts if hasattr(part, "joined")])
         views.follow_write(self._codes())
+
+    def data_ptr(self) -> int:
+        """Accelerate takes weights of one address for tied, and would put one of them in the place of all."""
+        address = _NoAddress()
+        address.codes = self._codes()
+        return address
 
     def share_memory_(self) -> "QuantizedTensor":
         """Its own storage has no memory, and PyTorch would read that."""

@@ -198,7 +198,7 @@ def put_weights(
     def was_converted(name: str, module: nn.Module) -> bool:
         name = _plain_name(name)
         in_fp8 = sources.get(weight_key(name)) in weights.scales
-        return in_fp8 or (_is_norm(module) and name not in weights.unconverted_norms)
+        return in_fp8 or isinstance(module, Converted) or (_is_norm(module) and name not in weights.unconverted_norms)
 
     convert(model, recipe, head=True, filter=was_converted)
 
