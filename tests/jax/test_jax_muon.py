@@ -122,6 +122,20 @@ def test_a_scanned_layers_kernels_are_stacks_by_their_names():
         assert kernel_axes(path, np.zeros((3, 8, 8))) == (-2, -1)
 
 
+@pytest.mark.parametrize("names", [("wo", "kernel"), ("c_proj", "kernel"), ("wo",)])
+def test_attentions_last_kernel_is_one_matrix_under_an_mlps_name_too(names):
+    assert kernel_axes(("attn", *names), np.zeros((4, 8, 32))) == ((-3, -2), -1)
+    assert kernel_axes(("attn", *names), np.zeros((4, 32, 32))) == (-2, -1)
+    assert kernel_axes(("experts", *names), np.zeros((4, 8, 32))) == (-2, -1)
+
+
+def test_flattened_parameters_are_refused(cpu):
+    tree = {"kernel": normal(12, 8), "bias": normal(8)}
+    with pytest.raises(ValueError, match="around `others` alone"):
+        optax.flatten(muon()).init(tree)
+    assert_close(first_step(muon(others=optax.flatten(optax.adam(1e-3))), tree), first_step(muon(), tree), 1e-6)
+
+
 def test_a_shard_inside_shard_map_is_refused(cpu):
     mesh, tree = Mesh(np.array(jax.devices("cpu")), ("a",)), {"kernel": normal(8, 16)}
     step = jax.shard_map(lambda tree: first_step(muon(), tree), mesh=mesh, in_specs=P("a"), out_specs=P("a"))

@@ -12,6 +12,7 @@ MatrixAxes = Callable[[Path, Array], Sides | None]
 
 _INTO_HEADS = ("query", "key", "value", "q", "k", "v", "q_proj", "k_proj", "v_proj")
 _OUT_OF_HEADS = ("out", "o", "o_proj", "out_proj")
+_OUT_OF_ATTENTION = ("wo", "w_o", "proj", "c_proj", "dense", "output")  # which an MLP's layers may be called too
 _LARGEST_WINDOW = 7
 _DENSE_MODULE = re.compile(r".*(dense|linear|_proj).*|(fc|w|wi|wo)_?\d*")
 _STACKING_SCOPE = re.compile("scan|vmap|expert")
@@ -41,7 +42,7 @@ def axes_among(path: Path, shape: Shape, tree: Mapping[Path, Shape]) -> Sides | 
     elif name.endswith("lora_a_kernel"):
         found = (-3, -1) if shape[-3] > shape[-2] else (-2, -1)
     elif found is None:
-        found = _by_name_and_shape(module.lower(), name, shape)
+        found = _by_name_and_shape("out" if _leaves_attention(path) else module.lower(), name, shape)
         if found == (-2, -1) and name == "kernel" and len(shape) == 3 and not _is_stack(path, shape[0], tree):
             found = None  # a convolution's [window, in, out] looks just the same
     if found is None:
@@ -51,6 +52,11 @@ def axes_among(path: Path, shape: Shape, tree: Mapping[Path, Shape]) -> Sides | 
             "(-2, -1) for a stack or (0, (1, 2)) for [in, heads, size]"
         )
     return found
+
+
+def _leaves_attention(path: Path) -> bool:
+    parent, own = (name.lower() for name in ("", "", *(path[:-1] if path[-1:] == ("kernel",) else path))[-2:])
+    return own in _OUT_OF_ATTENTION and ("attention" in parent or "attn" in parent)
 
 
 def _is_dense(path: Path) -> bool:

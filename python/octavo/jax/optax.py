@@ -174,6 +174,10 @@ def muon(
     of_others = others or optax.adam(learning_rate)
 
     def rule(tree: Any) -> Any:
+        if getattr(tree, "ndim", None) == 1:
+            raise ValueError(
+                "muon: the parameters are one vector, without matrices; put optax.flatten around `others` alone"
+            )
         axes = matrix_axes or _default_axes(tree)
         of_matrices = optax.chain(
             _scale_in_fp32(*settings, axes, accurate),
