@@ -1,9 +1,13 @@
 """Writes to weights that come from other ranks."""
 
+import copy
+
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import octavo.pytorch as te
 from support import ranks
@@ -41,3 +45,22 @@ def test_a_broadcast_reaches_a_quantized_weight(device):
     (sent, kept), (_, received) = ranks.run(2, broadcast, device)
     assert_same(kept, sent)
     torch.testing.assert_close(received, sent, rtol=2**-21, atol=0)
+
+
+def step_in_shares(device):
+    torch.manual_seed(0)
+    with te.quantized_model_init():
+        weights = [te.Linear(16, 16, device=device).weight for _ in range(2)]
+    expected = copy.deepcopy(weights)
+    for weight, other in zip(weights, expected, strict=True):
+        weight.grad = other.grad = torch.randn(16, 16, device=device)
+    ZeroRedundancyOptimizer(weights, torch.optim.SGD, lr=0.01).step()
+    torch.optim.SGD(expected, lr=0.01).step()
+    with pytest.raises(NotImplementedError, match="parameters_as_bucket_view=False"):
+        ZeroRedundancyOptimizer(weights, torch.optim.SGD, parameters_as_bucket_view=True, lr=0.01).step()
+    return [[weight.detach().dequantize() for weight in each] for each in (weights, expected)]
+
+
+def test_a_step_reaches_the_quantized_weights_of_all_ranks_or_is_refused(device):
+    for found, expected in ranks.run(2, step_in_shares, device):
+        torch.testing.assert_close(found, expected, rtol=2**-21, atol=0)

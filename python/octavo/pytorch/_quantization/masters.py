@@ -42,6 +42,15 @@ kept = WeakIdKeyDictionary()  # its keys are the masters in optimizers' states
 
 
 def _begin(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if getattr(optimizer, "parameters_as_bucket_view", False) and any(
+        param.requires_grad and hasattr(param, "quantizer")
+        for group in optimizer.param_groups
+        for param in group["params"]
+    ):
+        raise NotImplementedError(
+            f"{type(optimizer).__name__}: a quantized weight cannot be a view of a bucket, and would miss the other "
+            "ranks' steps; pass parameters_as_bucket_view=False"
+        )
     _local.step = _Step(optimizer)
 
 
