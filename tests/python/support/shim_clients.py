@@ -168,7 +168,10 @@ def surface(device):
     from transformer_engine.pytorch.attention.rope import apply_fused_qkv_rotary_pos_emb
     from transformer_engine.pytorch.fp8 import FP8GlobalStateManager as Manager
     from transformer_engine.pytorch.fp8 import check_mxfp8_support
+    from transformer_engine.pytorch.ops.basic import SwiGLU
+    from transformer_engine.pytorch.ops.op import BasicOperation
 
+    assert SwiGLU is te.pytorch.ops.SwiGLU is octavo.pytorch.ops.SwiGLU and issubclass(SwiGLU, BasicOperation)
     assert importlib.metadata.version("transformer-engine") == te.__version__
     assert all(hasattr(te.pytorch, name) for name in octavo.pytorch.__all__) and check_mxfp8_support() == (True, "")
 

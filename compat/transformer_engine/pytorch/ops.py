@@ -1,3 +1,0 @@
-"""The same as octavo.pytorch.ops."""
-
-from octavo.pytorch.ops import *  # noqa: F403

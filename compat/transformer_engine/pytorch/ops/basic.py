@@ -1,0 +1,3 @@
+"""Where Transformer Engine defines its basic operations."""
+
+from octavo.pytorch.ops import *  # noqa: F403
