@@ -10,10 +10,11 @@ from octavo import _checks
 from octavo._spec import blocks
 from octavo._spec.blocks import within
 from octavo._spec.settings import role_name
+from octavo.pytorch import _torch
 from octavo.pytorch._call.request import LinearLayer, RngTracker
 from octavo.pytorch._call.sharding import Cut
 from octavo.pytorch._layers.experts import grouped
-from octavo.pytorch._layers.experts.inputs import Counts
+from octavo.pytorch._layers.experts.inputs import Counts, host_counts, to_device
 from octavo.pytorch._layers.module import Device
 from octavo.pytorch._ops.call import Call, Use
 from octavo.pytorch._ops.collectives import group_or_world
@@ -217,7 +218,10 @@ class Linear(FusedOperation):
 
 
 class GroupedLinear(StockOperation, grouped.GroupedLinear):  # type: ignore[misc]
-    """Applies weight i and bias i to the i-th run of rows. Its extra input is the lengths of the runs."""
+    """Applies weight i and bias i to the i-th run of rows. Its extra input is the lengths of the runs.
+
+    With `scale_bias` a second one has a factor for each row's bias.
+    """
 
     num_extra_inputs = 1
 
@@ -235,6 +239,7 @@ class GroupedLinear(StockOperation, grouped.GroupedLinear):  # type: ignore[misc
         single_grouped_weight: bool = False,
         single_grouped_bias: bool = False,
         delay_wgrad_compute: bool = False,
+        scale_bias: bool = False,
         name: str | None = None,
     ) -> None:
         super().__init__(
@@ -245,6 +250,7 @@ class GroupedLinear(StockOperation, grouped.GroupedLinear):  # type: ignore[misc
             get_rng_state_tracker=rng_state_tracker_function,
             init_method=_kaiming,
             bias=bias,
+            return_bias=bool(bias and scale_bias),
             params_dtype=dtype,
             device=device,
             delay_wgrad_compute=delay_wgrad_compute,
@@ -253,6 +259,38 @@ class GroupedLinear(StockOperation, grouped.GroupedLinear):  # type: ignore[misc
             name=name,
         )
         self.num_groups = num_groups
+        self.num_extra_inputs = 1 + self.return_bias
+        # In the order of Transformer Engine's operation, by which an optimizer's state is matched to them.
+        parameters = _torch.own_parameters(self)
+        for key in self.weight_names if single_grouped_weight and not single_grouped_bias else self.bias_names:
+            if key in parameters:
+                parameters[key] = parameters.pop(key)
 
-    def _compute(self, x: Tensor, split_sizes: Counts, **options: Any) -> Any:  # type: ignore[override]
-        return grouped.GroupedLinear.forward(self, x, split_sizes, **options)
+    def _compute(  # type: ignore[override]
+        self,
+        x: Tensor,
+        split_sizes: Counts,
+        scales: Tensor | None = None,
+        /,
+        *,
+        output: Tensor | None = None,
+        grad_input: Tensor | None = None,
+    ) -> Any:
+        y = grouped.GroupedLinear.forward(self, self._buffered(x, "grad_input", grad_input, True), split_sizes)
+        if self.return_bias:
+            y, biases = y
+            y = y + self._scaled_biases(y, torch.stack(biases), split_sizes, scales)
+        return self._buffered(y, "output", output)
+
+    def _scaled_biases(self, y: Tensor, biases: Tensor, counts: Counts, scales: Any) -> Tensor:
+        """As a product, whose gradient is summed in FP32 and in a fixed order, unlike that of a gather."""
+        if not isinstance(scales, Tensor) or scales.shape != y.shape[:-1]:
+            shape = getattr(scales, "shape", scales)
+            _checks.require(False, self, "the second extra input", f"a tensor of shape {list(y.shape[:-1])}", shape)
+        if not isinstance(counts, Tensor) or counts.device != y.device:
+            counts = to_device(host_counts(self, "m_splits", counts, self.num_groups, scales.numel()), y.device)
+        ends, rows = counts.cumsum(0), torch.arange(scales.numel(), device=y.device).view(*scales.shape, 1)
+        shares = scales.to(y.dtype).unsqueeze(-1).where((rows >= ends - counts) & (rows < ends), 0)
+        # The gradient of the rows after the last run may be anything, and zero times that need not be zero.
+        terms: Tensor = (shares @ biases).where(rows < ends[-1], 0)
+        return terms

@@ -140,12 +140,12 @@ class GroupedLinear(Grouped):
         parameters = self._parameters
         return [parameters[name] if name in parameters else getattr(self, name) for name in names]
 
-    def _buffered(self, x: Tensor, argument: str, buffer: Tensor | None) -> Tensor:
+    def _buffered(self, x: Tensor, argument: str, buffer: Tensor | None, for_gradient: bool = False) -> Tensor:
         if buffer is None:
             return x
         wanted, got = ((list(each.shape), each.dtype, each.device) for each in (x, buffer))
         _checks.require(got == wanted, self, f"the shape, dtype and device of {argument}", str(wanted), got)
-        passed: Tensor = _Buffered.apply(x, {argument: buffer})
+        passed: Tensor = _Buffered.apply(x, {"dgrad_out" if for_gradient else "out": buffer})
         return passed
 
     def forward(
@@ -159,7 +159,7 @@ class GroupedLinear(Grouped):
         """Rows after the last expert's give zeros. With `return_bias` the result is (out, a list of biases)."""
         if self._split is not None and self._split.draws:
             require_own_parts("GroupedLinear", self._split, dict(self.named_parameters(recurse=False)))
-        request = Request("grouped_linear", "x", self._buffered(inp, "dgrad_out", dgrad_out), is_first_microbatch)
+        request = Request("grouped_linear", "x", self._buffered(inp, "dgrad_out", dgrad_out, True), is_first_microbatch)
         request.module_name = self.name
         request.delayed_wgrads = self._checked_delayed_wgrads() if self.delay_wgrad_compute else None
         add_counts(request, self, m_splits, self.num_gemms)
