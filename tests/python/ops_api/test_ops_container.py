@@ -164,7 +164,7 @@ def test_op_kwargs_reach_a_module_by_index_or_by_identity(device):
 
     grouped, x = ops.GroupedLinear(1, HIDDEN, HIDDEN, device=device), random(SHAPE, FP32, device)
     model, out = ops.Sequential(Shift(), grouped), torch.empty_like(x)
-    y = model(x, [16], op_kwargs={0: {"by": 2}, grouped: {"out": out}})
+    y = model(x, [16], op_kwargs={0: {"by": 2}, grouped: {"output": out}})
     assert_same([y, out], [grouped(x + 2, [16])] * 2)
 
 
@@ -183,6 +183,7 @@ def test_op_kwargs_reach_a_module_by_index_or_by_identity(device):
         (lambda x: ops.GELU()([x]), TypeError, "must be a tensor"),
         (lambda x: ops.Linear(8, 8, tensor_parallel_mode="rows"), ValueError, "tensor_parallel_mode"),
         (lambda x: setattr(ops.Linear(8, 8, bias=False), "bias", nn.Parameter(x)), ValueError, "bias must be"),
+        (lambda x: ops.SiTUGLU()(x.long()), ValueError, "SiTUGLU: the input's dtype"),
         (lambda x: ops.Dropout(1.5), ValueError, "p must be"),
     ],
 )

@@ -4,7 +4,9 @@ import math
 from random import Random
 
 import torch
+import torch.utils.checkpoint
 
+import octavo.pytorch as te
 from octavo.pytorch import ops
 from support import reference
 from support.checks import BF16, FP32, assert_same, check, each, leaf, random, randomize
@@ -204,6 +206,42 @@ def test_dropout_keeps_its_share_and_its_gradient_follows(device):
     assert abs(kept.float().mean() - 0.375) < 5 * math.sqrt(0.375 * 0.625) / 128
     torch.testing.assert_close((y, x.grad), (kept / 0.375, dy * kept / 0.375))
     assert_same(model.eval()(x), x)
+
+
+def in_fp8(x):
+    """Each run of 128 features has the largest power of two as its scale that keeps it within E4M3."""
+    runs = x.split(128, -1)
+    scales = [(448 / run.abs().amax(-1, keepdim=True)).log2().floor().exp2() for run in runs]
+    return torch.cat([(r * s).to(torch.float8_e4m3fn).double() / s for r, s in zip(runs, scales, strict=True)], -1)
+
+
+@each("kind", [ops.SwiGLU, ops.SiTUGLU])
+@each("dtype", [FP32, BF16])
+@each("how", ["eager", "compiled", "checkpoint"])
+def test_a_cached_input_is_differentiated_in_fp8(device, kind, dtype, how):
+    op = kind(cache_quantized_input=True)
+    curve = situglu if kind is ops.SiTUGLU else lambda x: reference.activate(x, "swiglu")
+    if how == "compiled":
+        torch.compiler.reset()
+        op.compile(backend="aot_eager")
+
+    def expected(a, p):
+        x = p["x"]
+        seen = curve(a.cancel(x + (in_fp8(x) - x).detach()))
+        return seen + (curve(a.cancel(x)) - seen).detach()
+
+    call = (lambda x: torch.utils.checkpoint.checkpoint(op, x, use_reentrant=False)) if how == "checkpoint" else op
+    check(call, expected, {"x": leaf((3, 5, 200), dtype, device, 3)})
+
+
+@each("tokens", [0, 64])
+def test_situglu_keeps_only_the_cached_input(device, tokens):
+    x, kept = leaf((tokens, 256), FP32, device), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+        y = ops.SiTUGLU(cache_quantized_input=True)(x)
+    assert_same(y, ops.SiTUGLU()(x))
+    assert all(isinstance(tensor, te.QuantizedTensor) or tensor.numel() == 0 for tensor in kept)
+    assert torch.autograd.grad(y.sum(), x)[0].shape == x.shape
 
 
 def test_grouped_linears_around_a_scaled_activation(device):

@@ -80,11 +80,15 @@ class Function(torch.autograd.Function):
                 weight.grad_added_to_main_grad = True
                 gradients[3 + number] = weight.new_zeros(()).expand_as(weight)
         if torch.is_grad_enabled():
-            return tuple(
-                None if each is None else _NoDerivative.apply(each.requires_grad_(), *tensors, *output_gradients)
-                for each in gradients
-            )
+            return without_derivative(gradients, *tensors, *output_gradients)
         return tuple(gradients)
+
+
+def without_derivative(gradients: Sequence[Tensor | None], *sources: Tensor | None) -> tuple[Tensor | None, ...]:
+    """For a backward pass under `create_graph`. `once_differentiable` acts only if a gradient came with a history."""
+    return tuple(
+        None if each is None else _NoDerivative.apply(each.detach().requires_grad_(), *sources) for each in gradients
+    )
 
 
 class _NoDerivative(torch.autograd.Function):

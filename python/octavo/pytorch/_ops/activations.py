@@ -4,16 +4,22 @@ With `glu_interleave_size` the two take turns in runs of that length. `cache_qua
 for the backward pass.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from octavo import _checks
 from octavo._spec.blocks import GATED, Activation
+from octavo.pytorch import _torch
+from octavo.pytorch._call.function import without_derivative
 from octavo.pytorch._call.run import autocast_dtype
 from octavo.pytorch._ops.call import Call, Use
 from octavo.pytorch._ops.stock import StockOperation, values_of
+from octavo.pytorch._quantization.quantizers import Float8BlockQuantizer
 
 
 class ActivationOperation(StockOperation):
@@ -144,6 +150,35 @@ class ClampedSwiGLU(ActivationOperation):
         return Activation(self._activation, name, *clamp, bool(self.cache_quantized_input))
 
 
+class _SavingFp8(torch.autograd.Function):
+    """Applies a function, and differentiates it at its input as the core's activations would keep that in FP8."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, function: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        anchor = x.new_empty(0)  # as an output it leads to x, without keeping it
+        ctx.save_for_backward(Float8BlockQuantizer(columnwise=False, block_scaling_dim=1)(x), anchor)
+        ctx.function = function
+        return function(x), anchor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        codes, anchor = ctx.saved_tensors
+        with torch.enable_grad():
+            x = codes.dequantize().requires_grad_()
+            found = *torch.autograd.grad(ctx.function(x), x, gradient), None
+        return without_derivative(found, anchor, gradient) if torch.is_grad_enabled() else found
+
+
+@_torch.disable_dynamo
+def _saving_fp8(x: Tensor, function: Callable[[Tensor], Tensor]) -> Any:
+    return _SavingFp8.apply(x, function)[0]
+
+
+def _situglu(x: Tensor, beta1: float, beta2: float, dtype: torch.dtype) -> Tensor:
+    a, b = x.float().chunk(2, -1)
+    return ((a / beta1).tanh() * a.sigmoid() * (b / beta2).tanh() * (beta1 * beta2)).to(dtype)
+
+
 class SiTUGLU(ActivationOperation):
     """beta1 tanh(a / beta1) sigmoid(a) * beta2 tanh(b / beta2)."""
 
@@ -155,8 +190,7 @@ class SiTUGLU(ActivationOperation):
         cache_quantized_input: bool = False,
         glu_interleave_size: int | None = None,
     ) -> None:
-        super().__init__(glu_interleave_size=glu_interleave_size)
-        _checks.not_yet(self, cache_quantized_input=cache_quantized_input)
+        super().__init__(cache_quantized_input=cache_quantized_input, glu_interleave_size=glu_interleave_size)
         for argument, value in ("beta1", beta1), ("beta2", beta2):
             _checks.require(0 < value < math.inf, self, argument, "positive and finite", value)
         self.beta1, self.beta2 = beta1, beta2
@@ -168,9 +202,12 @@ class SiTUGLU(ActivationOperation):
         return False
 
     def _activate(self, x: Tensor) -> Any:
-        a, b = x.float().chunk(2, -1)
-        y = (a / self.beta1).tanh() * a.sigmoid() * (b / self.beta2).tanh() * (self.beta1 * self.beta2)
-        return y.to(autocast_dtype(x.device) or x.dtype)
+        if x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            _checks.require(False, self, "the input's dtype", "float32, float16 or bfloat16", x.dtype)
+        dtype = autocast_dtype(x.device) or x.dtype
+        function = functools.partial(_situglu, beta1=self.beta1, beta2=self.beta2, dtype=dtype)
+        saves_fp8 = self.cache_quantized_input and x.requires_grad and torch.is_grad_enabled()
+        return _saving_fp8(x, function) if saves_fp8 else function(x)
 
 
 class _Scaled(ActivationOperation):
