@@ -22,7 +22,11 @@ from octavo.pytorch._ops.activations import (
 from octavo.pytorch._ops.by_hand import OperationContext
 from octavo.pytorch._ops.collectives import AllGather, AllReduce, ReduceScatter
 from octavo.pytorch._ops.elementwise import AddExtraInput, ConstantScale, Dropout, Identity, MakeExtraOutput, Reshape
-from octavo.pytorch._ops.fusions import register_backward_fusion, register_forward_fusion
+from octavo.pytorch._ops.fusions import (
+    register_backward_fusion,
+    register_forward_backward_fusion,
+    register_forward_fusion,
+)
 from octavo.pytorch._ops.linear import BasicLinear, Bias, GroupedLinear, Linear
 from octavo.pytorch._ops.norms import L2Normalization, LayerNorm, RMSNorm
 from octavo.pytorch._ops.operation import BasicOperation, FusedOperation, FusibleOperation
@@ -70,5 +74,6 @@ __all__ = [
     "SiTUGLU",
     "SwiGLU",
     "register_backward_fusion",
+    "register_forward_backward_fusion",
     "register_forward_fusion",
 ]

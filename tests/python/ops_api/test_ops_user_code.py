@@ -11,7 +11,19 @@ from torch.nn.utils import parametrize, prune
 import octavo.pytorch as te
 from octavo.pytorch import ops
 from octavo.pytorch._ops import fusions
-from support.checks import FP32, RECIPES, assert_same, each, each_recipe, leaf, quantized, random, randomize, step
+from support.checks import (
+    FP32,
+    RECIPES,
+    assert_same,
+    check,
+    each,
+    each_recipe,
+    leaf,
+    quantized,
+    random,
+    randomize,
+    step,
+)
 from support.operations import HIDDEN, mlp_of_ops
 
 SHAPE = (16, HIDDEN)
@@ -19,8 +31,8 @@ SHAPE = (16, HIDDEN)
 
 @pytest.fixture(autouse=True)
 def no_fusions(monkeypatch):
-    monkeypatch.setattr(fusions, "forward", [])
-    monkeypatch.setattr(fusions, "backward", [])
+    for kind in "joint", "forward", "backward":
+        monkeypatch.setattr(fusions, kind, [])
 
 
 def results(model, device, recipe="plain", call=None):
@@ -229,6 +241,54 @@ def test_fusions_run(device, how):
         ops.register_backward_fusion(fusing(BackwardScaleLinear, ops.ConstantScale, ops.BasicLinear))
     expected = [[y + (how != "backward"), dx, db, dw * (3 if how[0] == "b" else 1)] for y, dx, db, dw in expected]
     torch.testing.assert_close(results(model, device), expected, rtol=1e-4, atol=1e-4)
+
+
+class JointLinearReLU(ops.FusedOperation):
+    """It saves what the stock backward passes would misread."""
+
+    def fuser_forward(self, basic_op_ctxs, input_, **unused):
+        y = (input_ @ self.basic_ops[0].weight.T).relu()
+        basic_op_ctxs[0].save_for_backward(-input_)
+        basic_op_ctxs[1].save_for_backward(-y)
+        return y, [(), ()]
+
+    def fuser_backward(self, basic_op_ctxs, grad_output, **unused):
+        (minus_x,), (minus_y,) = (context.saved_tensors for context in basic_op_ctxs)
+        hidden = grad_output * (minus_y < 0)
+        return hidden @ self.basic_ops[0].weight, [(-hidden.T @ minus_x,), ()], [(), ()]
+
+
+@each("how", ["eager", "compiled", "checkpoint"])
+def test_a_joint_fusion_runs_both_passes_and_comes_first(device, how):
+    model = randomize(ops.Sequential(ops.Linear(HIDDEN, HIDDEN, bias=False, device=device), ops.ReLU(), ops.SiLU()))
+    inputs, seen = {"x": leaf(SHAPE, FP32, device)}, []
+    if how == "compiled":
+        torch.compiler.reset()
+        model.compile(backend="aot_eager")
+        model(inputs["x"])  # a graph from before the fusions must not be used after them
+    for register in ops.register_forward_fusion, ops.register_backward_fusion:
+        register(lambda ops, recipe: seen.append([type(op) for op in ops]) or ops)
+    ops.register_forward_backward_fusion(fusing(JointLinearReLU, ops.BasicLinear, ops.ReLU))
+
+    def call(x):
+        return torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False) if how == "checkpoint" else model(x)
+
+    call.func = model
+
+    def expected(a, p):
+        return nn.functional.silu(a.store(a.gemm(p["x"], p["0.basic_ops.0.weight"])).relu())
+
+    check(call, expected, inputs)
+    assert seen == [[JointLinearReLU, ops.SiLU]] * (4 if how == "checkpoint" else 2)
+
+
+@each("register", [ops.register_forward_fusion, ops.register_backward_fusion])
+@each("change", ["wrap", "undo"])
+def test_a_joint_fusion_is_not_taken_apart(device, register, change):
+    ops.register_forward_backward_fusion(lambda ops, recipe: [JointLinearReLU(ops)])
+    register(lambda ops, recipe: [Forgetful(ops)] if change == "wrap" else list(ops[0].basic_ops))
+    with pytest.raises(ValueError, match="must leave JointLinearReLU as it is"):
+        ops.Sequential(ops.BasicLinear(HIDDEN, HIDDEN, device=device), ops.ReLU())(leaf(SHAPE, FP32, device))
 
 
 def test_a_forward_fusion_of_affine_operations_need_save_nothing(device):

@@ -72,7 +72,7 @@ class _Chain:
         return [each for is_open, uses in groups for each in (fusions.apply_fusions([*uses]) if is_open else uses)]
 
     def run(self, x: Any) -> Any:
-        items: Sequence[Use | Segment] = self.fused() if fusions.forward or fusions.backward else self.uses
+        items: Sequence[Use | Segment] = self.fused() if fusions.are_registered() else self.uses
         stock = [
             item if isinstance(item, Use) and self.is_open(item) and item.module._is_stock() else None for item in items
         ]

@@ -1,4 +1,4 @@
-"""Users' own fusions: functions that replace neighbouring operations with one, for either pass."""
+"""Users' own fusions: functions that replace neighbouring operations with one, for one pass or both."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +11,7 @@ from octavo.pytorch._quantization import autocast, recompute
 
 Fusion = Callable[..., Sequence[Any]]
 
+joint: list[Fusion] = []
 forward: list[Fusion] = []
 backward: list[Fusion] = []
 
@@ -34,10 +35,23 @@ def register_backward_fusion(op_fusion_func: Fusion, prepend: bool = False) -> N
     _register(backward, op_fusion_func, prepend)
 
 
-def _steps(fusions: Sequence[Fusion], basic: list[Any]) -> list[Step]:
-    scope, ops = autocast.local.scope, list(basic)
+def register_forward_backward_fusion(op_fusion_func: Fusion, prepend: bool = False) -> None:
+    """For a `FusedOperation` that runs both passes, and so may save what it likes. These fusions come first."""
+    _register(joint, op_fusion_func, prepend)
+
+
+def are_registered() -> bool:
+    return len(joint) + len(forward) + len(backward) > 0
+
+
+def _fused(fusions: Sequence[Fusion], given: list[Any]) -> list[Any]:
+    scope, ops = autocast.local.scope, list(given)
     for fusion in fusions:
         ops = list(fusion(ops, recipe=None if scope is None else scope.recipe))
+    return ops
+
+
+def _steps(ops: list[Any], basic: list[Any]) -> list[Step]:
     if [id(leaf) for op in ops for leaf in leaves(op)] != [id(op) for op in basic]:
         raise ValueError(
             f"a registered fusion must keep every operation, in order: it made {[type(op).__name__ for op in ops]} "
@@ -50,12 +64,24 @@ def _steps(fusions: Sequence[Fusion], basic: list[Any]) -> list[Step]:
     return steps
 
 
+def _require_kept(shared: list[Step], steps: list[Step]) -> None:
+    """What a joint fusion saves means nothing to another backward pass."""
+    for step in shared:
+        if step.op.is_fused_op and step not in steps:
+            raise ValueError(
+                f"a fusion of one pass must leave {type(step.op).__name__} as it is, since that was fused for both"
+            )
+
+
 @_torch.disable_dynamo
 def apply_fusions(uses: Sequence[Use]) -> list[Use | Segment]:
     """For basic operations. A segment has those that a fusion of either pass ties together."""
     recompute.enclosing_checkpoints()  # so that a recomputation sees this recipe
     basic = [use.module for use in uses]
-    passes = _steps(forward, basic), _steps(backward, basic)
+    shared = _fused(joint, basic)
+    passes = _steps(_fused(forward, shared), basic), _steps(_fused(backward, shared), basic)
+    for steps in passes if joint else ():
+        _require_kept(_steps(shared, basic), steps)
     found: list[Use | Segment] = []
     start = 0
     for stop in sorted({step.stop for step in passes[0]} & {step.stop for step in passes[1]}):
