@@ -22,6 +22,15 @@ class Link(Module):
         arguments = inspect.getfullargspec(inspect.unwrap(cls.forward))
         cls._most_extra_inputs = None if arguments.varargs else max(len(arguments.args) - 2, 0)
 
+    def backward_dw(self) -> None:
+        """A container's is that of each of its parts, once for each of its places, in the backward pass's order."""
+        parts = self._parts()
+        if parts is None:
+            super().backward_dw()
+        for _, part in reversed(parts or ()):
+            if isinstance(part, Module):
+                part.backward_dw()
+
     def _arity(self) -> tuple[int, int]:
         """The numbers of its extra inputs and outputs."""
         counts = [part._arity() for _, part in self._parts() or () if isinstance(part, Link)]
