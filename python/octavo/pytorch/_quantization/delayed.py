@@ -36,6 +36,11 @@ def add_scaling(
 ) -> Delayed:
     """Adds to `inputs` the scales for a training call, a validation or a recomputation."""
     assert settings.history is not None
+    if first and len(first.generations) != len(states):
+        raise RuntimeError(
+            "a checkpoint's second pass groups its linear layers into other calls than the first did, so Octavo cannot "
+            "repeat their delayed scales; keep the modules and their hooks as they are until the backward pass"
+        )
     scope = autocast.local.scope
     numbers, generations = {}, []
     for place, (name, state) in enumerate(states.items()):
