@@ -24,7 +24,7 @@ from support.checks import (
     randomize,
     step,
 )
-from support.operations import HIDDEN, mlp_of_ops
+from support.operations import HIDDEN, Gain, mlp_of_ops
 
 SHAPE = (16, HIDDEN)
 
@@ -136,19 +136,6 @@ def test_a_patch_on_a_class_is_seen(device, monkeypatch):
     model, x = ops.Sequential(ops.ReLU(), ops.ReLU()), random(SHAPE, FP32, device)
     monkeypatch.setattr(ops.ReLU, "op_forward", lambda self, ctx, x: x + 1)
     assert_same(model(x), x + 1 + 1)
-
-
-class Gain(ops.BasicOperation):
-    def __init__(self, device):
-        super().__init__()
-        self.gain = nn.Parameter(torch.ones(HIDDEN, device=device))
-
-    def op_forward(self, ctx, input_, prev_op_grad_output_quantizer, next_op_input_quantizer, *, shift=0):
-        ctx.save_for_backward(input_)
-        return input_ * self.gain + shift
-
-    def op_backward(self, ctx, grad_output):
-        return grad_output * self.gain, [(grad_output * ctx.saved_tensors[0]).sum(0)]
 
 
 def test_a_users_operation_twice_with_its_keywords(device):
@@ -388,6 +375,58 @@ def test_tensors_that_would_get_no_gradient_are_refused(device):
     with pytest.raises(NotImplementedError, match="shift would get no gradient"):
         Gain(device)(x, shift=x)
     assert_same(Gain(device)(x, shift=x.detach()), 2 * x)
+
+
+@each("place", ["input", "extra input", "keyword"])
+def test_a_tensor_inside_a_list_is_not_left_without_its_gradient(device, place):
+    class Summing(ops.BasicOperation):
+        num_extra_inputs = 1
+
+        def fuser_forward(self, contexts, input_, *, basic_op_extra_inputs, basic_op_kwargs, **unused):
+            return sum([*input_, *basic_op_extra_inputs[0][0], *basic_op_kwargs[0]["terms"]]), [()]
+
+    def call(term):
+        first, second, third = ([term if each == place else x] for each in ("input", "extra input", "keyword"))
+        return Summing()(first, second, terms=third)
+
+    x = random(SHAPE, FP32, device)
+    assert_same(call(x), x + x + x)
+    with pytest.raises(NotImplementedError, match="would get no gradient"):
+        call(leaf(SHAPE, FP32, device))
+
+
+def test_one_tensor_as_two_results_has_two_gradients(device):
+    class Reversing(ops.BasicOperation):
+        num_extra_outputs = 1
+
+        def fuser_forward(self, contexts, input_, **unused):
+            y = 2 * input_
+            return y, [(y,)]
+
+        def fuser_backward(self, contexts, grad_output, *, basic_op_grad_extra_outputs):
+            return 2 * (basic_op_grad_extra_outputs[0][0] - grad_output), [()], [()]
+
+    x, gradients = leaf(SHAPE, FP32, device), [random(SHAPE, FP32, device) for _ in range(2)]
+    assert_same(torch.autograd.grad(Reversing()(x), x, gradients)[0], 2 * (gradients[1] - gradients[0]))
+
+
+@each("method", ["pre_fuser_forward", "pre_first_fuser_forward"])
+def test_a_preparation_that_is_put_on_one_operation_runs(device, method):
+    op, x = ops.ConstantScale(1), random(SHAPE, FP32, device)
+    setattr(op, method, lambda **unused: setattr(op, "scale", 2))
+    assert_same(ops.Sequential(op)(x), 2 * x)
+
+
+def test_a_stock_backward_pass_does_not_drop_the_keywords_of_a_fused_forward_pass(device):
+    class Saving(ops.FusedOperation):
+        def fuser_forward(self, contexts, input_, *, basic_op_extra_inputs, **unused):
+            contexts[0].save_for_backward(input_, *basic_op_extra_inputs[0])
+            return input_ @ self.basic_ops[0].weight0.T, [()]
+
+    op, x = Saving([ops.GroupedLinear(1, HIDDEN, HIDDEN, bias=False, device=device)]), leaf(SHAPE, FP32, device)
+    y = op(x, torch.tensor([16], device=device), basic_op_kwargs=[{"grad_input": torch.empty_like(x)}])
+    with pytest.raises(RuntimeError, match="GroupedLinear: .* call its op_forward"):
+        y.sum().backward()
 
 
 def test_an_operation_is_told_before_its_forward_passes(device):

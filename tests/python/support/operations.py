@@ -1,10 +1,26 @@
-"""An MLP of operations, and the layer that it must equal."""
+"""An MLP of operations, the layer that it must equal, and an operation of a user's."""
+
+import torch
+from torch import nn
 
 import octavo.pytorch as te
 from octavo.pytorch import ops
 from support.checks import FP32, build, randomize
 
 HIDDEN, FFN = 32, 64
+
+
+class Gain(ops.BasicOperation):
+    def __init__(self, device):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(HIDDEN, device=device))
+
+    def op_forward(self, ctx, input_, prev_op_grad_output_quantizer, next_op_input_quantizer, *, shift=0):
+        ctx.save_for_backward(input_)
+        return input_ * self.gain + shift
+
+    def op_backward(self, ctx, grad_output):
+        return grad_output * self.gain, [(grad_output * ctx.saved_tensors[0]).sum(0)]
 
 
 def mlp_of_ops(device, dtype=FP32, **linear_options):

@@ -1,6 +1,7 @@
 """Runs operations whose passes are written by hand under autograd."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from octavo.pytorch import _torch
+from octavo.pytorch._call.function import without_derivative
 from octavo.pytorch._ops.call import Use
 from octavo.pytorch._ops.placement import placed
 
@@ -21,6 +23,8 @@ class OperationContext:
         self.saved_tensors: Sequence[Tensor | None] = ()  # `to_save`, during the backward pass
         self._graph: Sequence[Tensor] = ()  # the ends of what a stock forward pass recorded
         self._used_autograd = False  # whether a stock backward pass gave the gradients
+        self._grad_enabled = torch.is_grad_enabled()  # as the caller had it, which decides if delayed scales learn
+        self._snapshot: Any = None  # of a stock operation whose forward pass was somebody else's
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         self.to_save = tensors
@@ -66,15 +70,25 @@ def _require_plain_parameters(op: nn.Module) -> None:
         )
 
 
+def _needs_gradient(value: object) -> bool:
+    return any(isinstance(each, Tensor) and each.requires_grad for each in _torch.pytree.tree_leaves(value))
+
+
 def _require_no_lost_gradient(segment: Segment, tensors: Sequence[Any]) -> None:
     """A backward pass has a place for the gradients of `tensors` only."""
     for use in segment.uses:
         for name, value in use.options.items():
-            if isinstance(value, Tensor) and value.requires_grad:
+            if _needs_gradient(value):
                 raise NotImplementedError(
                     f"{type(use.module).__name__}: the keyword argument {name} would get no gradient; "
                     "make it an extra input, or detach it"
                 )
+    for each in tensors:
+        if not isinstance(each, Tensor) and _needs_gradient(each):
+            raise NotImplementedError(
+                f"{type(segment.forward[0].op).__name__}: a tensor inside a {type(each).__name__} would get no "
+                "gradient; make it an extra input of its own, or detach it"
+            )
     known = {id(each) for each in tensors}
     for step in *segment.forward, *segment.backward:
         for name, parameter in step.op.named_parameters():
@@ -84,13 +98,41 @@ def _require_no_lost_gradient(segment: Segment, tensors: Sequence[Any]) -> None:
                 )
 
 
+_Tables = list[tuple[dict[str, Any], dict[str, Any]]]  # modules' live tables of parameters, each with a copy
+
+
+@contextlib.contextmanager
+def _parameters_as_in(tables: _Tables) -> Iterator[None]:
+    """A pass reads its parameters from its module, which `functional_call` has given others again by now."""
+    changed = [(live, dict(live), old) for live, old in tables if [*map(id, live.values())] != [*map(id, old.values())]]
+    for live, _, old in changed:
+        live.clear()
+        live.update(old)
+    try:
+        yield
+    finally:
+        for live, present, _ in changed:
+            live.clear()
+            live.update(present)
+
+
+def _distinct(outputs: Sequence[Any]) -> list[Any]:
+    """Autograd would hand both gradients of a tensor that is returned twice to its last place."""
+    return [
+        each.view_as(each) if isinstance(each, Tensor) and any(each is other for other in outputs[:at]) else each
+        for at, each in enumerate(outputs)
+    ]
+
+
 class _Function(torch.autograd.Function):
-    """Its tensors are the input, all extra inputs, and then all parameters."""
+    """Its tensors are the input, all extra inputs, and then all parameters.
+
+    Its last output is empty, and stands for all of those in a gradient's history without keeping them.
+    """
 
     @staticmethod
-    def forward(ctx: Any, segment: Segment, requires_grad: bool, x: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
-        uses, extra_outputs = segment.uses, []
-        contexts = [OperationContext(requires_grad) for _ in uses]
+    def forward(ctx: Any, segment: Segment, contexts: list[OperationContext], x: Any, *tensors: Any) -> tuple[Any, ...]:
+        uses, requires_grad, extra_outputs = segment.uses, contexts[0].requires_grad, []
         for step in segment.forward:
             own = uses[step.start : step.stop]
             with placed(own[0].placement):
@@ -106,40 +148,57 @@ class _Function(torch.autograd.Function):
             extra_outputs += [
                 tensor for each in _per_operation(step, "extra outputs", extras, counts) for tensor in each
             ]
+        if not requires_grad:
+            return x, *extra_outputs, None
+        anchor = torch.empty(0, device=getattr(x, "device", None))
         kept = [group for context in contexts for group in (context.to_save or (), context._graph)]
-        ctx.save_for_backward(*[tensor for group in kept for tensor in group])
-        for context in contexts:
+        ctx.save_for_backward(*[tensor for group in kept for tensor in group], anchor)
+        for use, context in zip(uses, contexts, strict=True):
+            use.module._finish_context(context, use.options)
             context.to_save, context._graph = None, ()
         ctx.segment = segment._replace(uses=[use._replace(extra_inputs=()) for use in uses])
         ctx.contexts, ctx.counts = contexts, [len(group) for group in kept]
-        return x, *extra_outputs
+        tables = [_torch.own_parameters(part) for use in uses for part in use.module.modules()]
+        ctx.tables = [(table, dict(table)) for table in tables if table]
+        return *_distinct([x, *extra_outputs]), anchor
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor, *of_extra_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        uses, contexts = ctx.segment.uses, ctx.contexts
-        saved, counts, given = iter(ctx.saved_tensors), iter(ctx.counts), iter(of_extra_outputs)
-        for context in contexts:
-            context.saved_tensors, context._graph = (tuple(next(saved) for _ in range(next(counts))) for _ in range(2))
-        by_operation = [tuple(next(given) for _ in range(use.module.num_extra_outputs)) for use in uses]
-        of_parameters: list[tuple[Any, ...]] = []
-        of_extra_inputs: list[tuple[Any, ...]] = []
-        for step in reversed(ctx.segment.backward):
-            ops = [use.module for use in uses[step.start : step.stop]]
-            with placed(uses[step.start].placement):
-                gradient, parameters, extras = step.op.fuser_backward(
-                    contexts[step.start : step.stop],
-                    gradient,
-                    basic_op_grad_extra_outputs=by_operation[step.start : step.stop],
-                )
-            sizes = [len(list(op.parameters())) for op in ops], [op.num_extra_inputs for op in ops]
-            of_parameters[:0] = _per_operation(step, "parameter gradients", parameters, sizes[0])
-            of_extra_inputs[:0] = _per_operation(step, "extra input gradients", extras, sizes[1])
-        for use, context in zip(uses, contexts, strict=True):
-            context.saved_tensors = context._graph = ()
-            if not context._used_autograd:
-                _require_plain_parameters(use.module)
-        return None, None, gradient, *[each for group in of_extra_inputs + of_parameters for each in group]
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        *saved, anchor = ctx.saved_tensors
+        remaining, counts = iter(saved), iter(ctx.counts)
+        for context in ctx.contexts:
+            context.saved_tensors, context._graph = (
+                tuple(next(remaining) for _ in range(next(counts))) for _ in range(2)
+            )
+        with torch.no_grad(), _parameters_as_in(ctx.tables):
+            found = _run_backward(ctx.segment, ctx.contexts, *gradients[:-1])
+        return None, None, *(without_derivative(found, anchor, *gradients) if torch.is_grad_enabled() else found)
+
+
+def _run_backward(
+    segment: Segment, contexts: list[OperationContext], gradient: Tensor, *of_extra_outputs: Tensor
+) -> list[Tensor | None]:
+    """The gradients of the tensors of `_Function`."""
+    uses, given = segment.uses, iter(of_extra_outputs)
+    by_operation = [tuple(next(given) for _ in range(use.module.num_extra_outputs)) for use in uses]
+    of_parameters: list[tuple[Any, ...]] = []
+    of_extra_inputs: list[tuple[Any, ...]] = []
+    for step in reversed(segment.backward):
+        ops = [use.module for use in uses[step.start : step.stop]]
+        with placed(uses[step.start].placement):
+            gradient, parameters, extras = step.op.fuser_backward(
+                contexts[step.start : step.stop],
+                gradient,
+                basic_op_grad_extra_outputs=by_operation[step.start : step.stop],
+            )
+        sizes = [len(list(op.parameters())) for op in ops], [op.num_extra_inputs for op in ops]
+        of_parameters[:0] = _per_operation(step, "parameter gradients", parameters, sizes[0])
+        of_extra_inputs[:0] = _per_operation(step, "extra input gradients", extras, sizes[1])
+    for use, context in zip(uses, contexts, strict=True):
+        context.saved_tensors = context._graph = ()
+        if not context._used_autograd:
+            _require_plain_parameters(use.module)
+    return [gradient, *[each for group in of_extra_inputs + of_parameters for each in group]]
 
 
 @_torch.disable_dynamo
@@ -154,4 +213,5 @@ def run_by_hand(segment: Segment, x: Tensor) -> list[Tensor]:
         _require_no_lost_gradient(segment, tensors)
     for use in segment.uses:
         use.module.pre_fuser_forward(requires_grad=requires_grad)
-    return list(_Function.apply(segment, requires_grad, *tensors))
+    contexts = [OperationContext(requires_grad) for _ in segment.uses]
+    return list(_Function.apply(segment, contexts, *tensors)[:-1])

@@ -77,6 +77,9 @@ class BasicOperation(FusibleOperation):
             self.pre_first_fuser_forward()
             self._is_prepared = True
 
+    def _finish_context(self, ctx: OperationContext, options: Mapping[str, Any]) -> None:
+        """After a forward pass, whoever wrote it, that can have a backward pass."""
+
     def reset_parameters(self, defer_init: bool = False) -> None:
         fills = self._overrides("reset_parameters", BasicOperation) or self._overrides("_initialize", BasicOperation)
         if not fills and not defer_init and any(each.is_meta for each in self.parameters(recurse=False)):

@@ -1,7 +1,7 @@
 """The base of Octavo's own operations, and their passes for a subclass or a fusion that is written by hand."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from octavo.pytorch._ops.by_hand import OperationContext
 from octavo.pytorch._ops.call import Call, Use
 from octavo.pytorch._ops.operation import BasicOperation, Gradients, PerOperation
 from octavo.pytorch._quantization.autocast import autocast
+from octavo.pytorch._quantization.recompute import Caller
+from octavo.pytorch._quantization.scaling import nested_backward_passes
 from octavo.pytorch._quantization.tensor import QuantizedTensor
 
 _PASSES = ("op_forward", "op_backward", "fuser_forward", "fuser_backward")
@@ -24,6 +26,14 @@ def values_of(x: Tensor) -> Tensor:
 
 def _leaf(x: Any) -> Any:
     return values_of(x).detach().requires_grad_(x.is_floating_point()) if isinstance(x, Tensor) else x
+
+
+class _Snapshot(NamedTuple):
+    """An operation as it was during a forward pass."""
+
+    attributes: dict[str, Any]
+    writes: list[int]  # to each parameter
+    had_options: bool
 
 
 class StockOperation(BasicOperation):
@@ -45,6 +55,8 @@ class StockOperation(BasicOperation):
             and "op_backward" not in own
             and "fuser_forward" not in own
             and "fuser_backward" not in own
+            and "pre_fuser_forward" not in own
+            and "pre_first_fuser_forward" not in own
         )
 
     def _parameter(self, name: str) -> Tensor:
@@ -79,7 +91,8 @@ class StockOperation(BasicOperation):
 
     def _forward_by_hand(self, ctx: OperationContext, inputs: Sequence[Any], options: dict[str, Any]) -> list[Tensor]:
         if not ctx.requires_grad:
-            result = self._compute(*inputs, **options)
+            with torch.set_grad_enabled(ctx._grad_enabled):
+                result = self._compute(*inputs, **options)
             return list(result) if self.num_extra_outputs else [result]
         ctx._graph = self._record(inputs, options)
         outputs = [each.detach() for each in ctx._graph[: 1 + self.num_extra_outputs]]
@@ -88,19 +101,34 @@ class StockOperation(BasicOperation):
         vars(ctx).update(dtype=outputs[0].dtype)
         return outputs
 
+    def _snapshot(self, options: Mapping[str, Any]) -> _Snapshot:
+        return _Snapshot(dict(vars(self)), [_torch.writes_to(each) for each in self.parameters()], bool(options))
+
+    def _finish_context(self, ctx: OperationContext, options: Mapping[str, Any]) -> None:
+        if not ctx._graph:
+            ctx._snapshot = self._snapshot(options)
+
     def _graph_from_saved(self, ctx: OperationContext, gradient: Tensor) -> list[Any]:
         """After somebody else's forward pass, whose casts are not known. So nothing is quantized."""
         count = 1 + self.num_extra_inputs
         inputs = [gradient] * count if self._is_affine else ctx.saved_tensors[:count]
-        if self._is_random or len(inputs) < count or any(each is None for each in inputs):
-            remedy = "" if self._is_random else "save its inputs in its context, "
+        present = self._snapshot({})
+        earlier = ctx._snapshot or present
+        repeatable = not self._is_random and not earlier.had_options
+        if not repeatable or len(inputs) < count or any(each is None for each in inputs):
+            remedy = "save its inputs in its context, " if repeatable else ""
             raise RuntimeError(
                 f"{type(self).__name__}: its backward pass lacks what a forward pass written by hand left out; "
                 f"{remedy}call its op_forward, or write the backward pass too"
             )
+        if not self._is_affine and earlier.writes != present.writes:
+            raise RuntimeError(f"{type(self).__name__}: a parameter was changed in place between its two passes")
+        # With a caller of its own it is not taken for the repetition of a call that a checkpoint has recorded.
+        twin = object.__new__(type(self))
+        vars(twin).update(earlier.attributes, _caller=Caller())
         mixed = torch.autocast(gradient.device.type, gradient.dtype, enabled=gradient.dtype != torch.float32)
         with autocast(enabled=False), mixed:
-            return self._record(inputs, {})
+            return twin._record(inputs, {})
 
     def _backward_by_hand(self, ctx: OperationContext, gradients: Sequence[Tensor]) -> Gradients:
         graph = ctx._graph or self._graph_from_saved(ctx, gradients[0])
@@ -108,7 +136,7 @@ class StockOperation(BasicOperation):
         wanted = [each is not None and each.requires_grad for each in sources]
         differentiated = [each for each, wants in zip(sources, wanted, strict=True) if wants]
         # A parameter's hooks must see its gradient once, when the enclosing backward pass hands it over.
-        with _torch.without_gradient_hooks([*differentiated, *self.parameters()]):
+        with _torch.without_gradient_hooks([*differentiated, *self.parameters()]), nested_backward_passes():
             # The graph lives as long as the enclosing pass keeps its ends.
             found = iter(torch.autograd.grad(outputs, differentiated, gradients, retain_graph=True, allow_unused=True))
         ctx._used_autograd = True
