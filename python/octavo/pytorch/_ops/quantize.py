@@ -1,5 +1,6 @@
 """The operation that casts values or their gradient as the recipe would."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,13 +19,13 @@ from octavo.pytorch._quantization.quantizers import Quantizer
 from octavo.pytorch._quantization.tensor import QuantizedTensor
 
 
+@dataclass  # a compiled graph's guard compares it with a copy
 class _RecipeQuantizer(Quantizer):
     """It has no history, so it scales each tensor from its own values."""
 
-    rowwise, columnwise = True, False
-
-    def __init__(self, spec: QuantizerSpec) -> None:
-        self.spec = spec
+    spec: QuantizerSpec
+    rowwise: bool = True
+    columnwise: bool = False
 
     def _spec(self) -> QuantizerSpec:
         return self.spec
