@@ -11,11 +11,25 @@ from octavo.pytorch._layers.module import Module
 from octavo.pytorch._ops.call import Call, Use
 from octavo.pytorch._ops.placement import Transition
 
+_PATCHABLE = ("forward", "backward")  # the endings of the methods that decide what a call computes
+
 
 class Link(Module):
     """An operation, or a container of them. Any other module in a chain is only called."""
 
     _most_extra_inputs: ClassVar[int | None] = None  # that its `forward` has room for, which may supply others itself
+    # Those methods that were set on this object. A compiled graph guards this, but not the keys of a `__dict__`.
+    _patched: tuple[str, ...] = ()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name.endswith(_PATCHABLE) and callable(value) and name not in self._patched:
+            self._patched += (name,)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if name in self._patched:
+            self._patched = tuple(each for each in self._patched if each != name)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -50,6 +64,7 @@ class Link(Module):
         return (
             kind.forward is kind._stock_forward
             and kind.__call__ is nn.Module.__call__
+            and "forward" not in self._patched
             and "forward" not in self.__dict__
             and not _torch.has_call_hooks(self)
         )

@@ -17,6 +17,7 @@ from octavo.pytorch._quantization.scaling import nested_backward_passes
 from octavo.pytorch._quantization.tensor import QuantizedTensor
 
 _PASSES = ("op_forward", "op_backward", "fuser_forward", "fuser_backward")
+_PREPARATIONS = ("pre_fuser_forward", "pre_first_fuser_forward")
 _QUANTIZERS = ("prev_op_grad_output_quantizer", "next_op_input_quantizer")
 
 
@@ -43,7 +44,7 @@ class StockOperation(BasicOperation):
     _is_random = False
 
     def _is_stock(self) -> bool:
-        kind, own = type(self), self.__dict__
+        kind = type(self)
         return (
             kind.op_forward is _OP_FORWARD
             and kind.op_backward is _OP_BACKWARD
@@ -51,12 +52,7 @@ class StockOperation(BasicOperation):
             and kind.fuser_backward is _FUSER_BACKWARD
             and kind.pre_fuser_forward is BasicOperation.pre_fuser_forward
             and kind.pre_first_fuser_forward is BasicOperation.pre_first_fuser_forward
-            and "op_forward" not in own
-            and "op_backward" not in own
-            and "fuser_forward" not in own
-            and "fuser_backward" not in own
-            and "pre_fuser_forward" not in own
-            and "pre_first_fuser_forward" not in own
+            and (not self._patched or True not in [name in self._patched for name in (*_PASSES, *_PREPARATIONS)])
         )
 
     def _parameter(self, name: str) -> Tensor:
