@@ -8,9 +8,8 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 
-import octavo.pytorch as te
 from octavo.pytorch import ops
-from support.checks import FP32, assert_same, each, each_recipe, leaf, quantized, random, randomize
+from support.checks import FP32, assert_same, each, each_recipe, leaf, quantized, random
 from support.operations import HIDDEN, Gain, mlp_of_ops
 
 SHAPE = (16, HIDDEN)

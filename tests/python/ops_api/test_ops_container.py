@@ -14,7 +14,7 @@ import octavo.pytorch as te
 from octavo.pytorch import ops
 from octavo.recipe import CustomRecipe
 from support.checks import BF16, FP32, assert_same, each, each_recipe, leaf, quantized, random, randomize, step
-from support.operations import HIDDEN, mlp_of_ops
+from support.operations import HIDDEN, Gain, mlp_of_ops
 
 SHAPE = (16, HIDDEN)
 
@@ -38,6 +38,13 @@ def test_modules_may_have_any_names(device):
     x = random(SHAPE, FP32, device)
     assert_same(named(x), plain(x))
     assert "größe.basic_ops.0.weight" in named.state_dict()
+
+
+def test_a_module_that_is_added_replaces_none():
+    a, b = ops.GELU(), ops.ReLU()
+    model = ops.Sequential({"1": a}).append(b)
+    model *= 2
+    assert list(model) == [a, b, a, b]
 
 
 def test_a_change_takes_effect_on_the_next_call(device):
@@ -184,12 +191,31 @@ def test_op_kwargs_reach_a_module_by_index_or_by_identity(device):
         (lambda x: ops.Linear(8, 8, tensor_parallel_mode="rows"), ValueError, "tensor_parallel_mode"),
         (lambda x: setattr(ops.Linear(8, 8, bias=False), "bias", nn.Parameter(x)), ValueError, "bias must be"),
         (lambda x: ops.SiTUGLU()(x.long()), ValueError, "SiTUGLU: the input's dtype"),
+        (lambda x: ops.ConstantScale(nn.Parameter(x[0, 0])), ValueError, "scale must be a constant"),
         (lambda x: ops.Dropout(1.5), ValueError, "p must be"),
     ],
 )
 def test_mistakes_are_refused(device, call, error, message):
     with pytest.raises(error, match=message):
         call(random(SHAPE, FP32, device))
+
+
+def test_op_kwargs_do_not_miss_a_use_inside_a_module_that_is_called(device):
+    op, x = Gain(device), random(SHAPE, FP32, device)
+    model = ops.Sequential(op, ops.Sequential(op))
+    assert_same(model(x, op_kwargs={op: {"shift": 1}}), x + 1 + 1)
+    model[1].register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="key of op_kwargs must be no part of module 1"):
+        model(x, op_kwargs={op: {"shift": 1}})
+
+
+@each("reshapes", [False, True])
+def test_an_extra_output_is_not_written_by_a_later_module(device, reshapes):
+    between = ops.Reshape([-1]) if reshapes else ops.Identity()
+    x, rest = random(SHAPE, FP32, device), [ops.MakeExtraOutput(), between, nn.ReLU(inplace=True)]
+    assert_same(ops.Sequential(ops.Bias(HIDDEN, device=device), *rest)(x)[1], x)
+    with pytest.raises(RuntimeError, match="written in place into an earlier extra output"):
+        ops.Sequential(*rest)(x)
 
 
 def test_a_custom_recipe_sees_the_names(device):
@@ -213,6 +239,14 @@ def test_quantize_casts_as_the_recipe_would(device):
     y.backward(dy)
     assert isinstance(y, te.QuantizedTensor)
     torch.testing.assert_close((y.dequantize(), x.grad), (cast(x, torch.float8_e4m3fn), cast(dy, torch.float8_e5m2)))
+
+
+def test_quantize_in_a_compiled_model(device):
+    torch.compiler.reset()
+    model, x = ops.Sequential(ops.Quantize(backward=True), nn.Tanh()), random(SHAPE, FP32, device)
+    compiled = torch.compile(model, backend="aot_eager")
+    for recipe in "plain", "current":
+        assert_same(step(model, x, x, recipe, compiled), step(model, x, x, recipe))
 
 
 def test_quantize_beside_a_linear_is_its_cast(device, native_calls):

@@ -425,8 +425,39 @@ def test_a_stock_backward_pass_does_not_drop_the_keywords_of_a_fused_forward_pas
 
     op, x = Saving([ops.GroupedLinear(1, HIDDEN, HIDDEN, bias=False, device=device)]), leaf(SHAPE, FP32, device)
     y = op(x, torch.tensor([16], device=device), basic_op_kwargs=[{"grad_input": torch.empty_like(x)}])
-    with pytest.raises(RuntimeError, match="GroupedLinear: .* call its op_forward"):
+    with pytest.raises(RuntimeError, match=r"GroupedLinear: .* call its op_forward"):
         y.sum().backward()
+
+
+def test_a_registered_fusion_is_in_the_mode_of_its_operations(device):
+    class Doubling(ops.FusedOperation):
+        def fuser_forward(self, contexts, input_, **unused):
+            return input_ * (2 if self.training else 1), [()]
+
+    ops.register_forward_fusion(lambda ops, recipe: [Doubling(ops)])
+    model, x = ops.Sequential(ops.Identity()), random(SHAPE, FP32, device)
+    assert_same([model(x), model.eval()(x)], [2 * x, x])
+
+
+def test_a_pass_that_would_never_run_is_refused():
+    class Changed(ops.Linear):
+        def op_forward(self, ctx, input_, **unused):
+            return input_
+
+    with pytest.raises(TypeError, match="op_forward would never run; define fuser_forward"):
+        Changed(8, 8)
+
+
+@each("method", ["forward", "op_forward"])
+def test_a_compiled_model_sees_a_later_patch(device, method):
+    torch.compiler.reset()
+    model, x = ops.Sequential(ops.ReLU(), ops.ReLU()), random(SHAPE, FP32, device)
+    model.compile(backend="aot_eager")
+    assert_same(model(x), x.relu())
+    setattr(model[1], method, lambda *arguments: arguments[-1] + 1)
+    assert_same(model(x), x.relu() + 1)
+    delattr(model[1], method)
+    assert_same(model(x), x.relu())
 
 
 def test_an_operation_is_told_before_its_forward_passes(device):

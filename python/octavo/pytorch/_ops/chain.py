@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from octavo import _checks
@@ -27,6 +28,7 @@ class _Chain:
         self.uses: list[Use] = []
         self.taken = 0  # of the extra inputs
         self.extra_outputs: list[Tensor] = []
+        self.writes: list[tuple[Tensor, int]] = []  # to each of those, when it was made
 
     def can_skip_call(self, module: nn.Module) -> bool:
         if module is self.owner:
@@ -55,6 +57,9 @@ class _Chain:
         for key in self.options:
             reached = True in [key is use.module or key == use.name for use in self.uses]
             _checks.require(reached, self.owner, "each key of op_kwargs", "a module that it runs, or its index", key)
+            for use in self.uses if isinstance(key, nn.Module) else ():
+                hidden = key is not use.module and True in [key is part for part in use.module.modules()]
+                _checks.require(not hidden, self.owner, "each key of op_kwargs", f"no part of module {use.name}", key)
 
     def place(self) -> None:
         transitions = [use.module._transitions() if isinstance(use.module, Link) else [] for use in self.uses]
@@ -93,14 +98,29 @@ class _Chain:
                 x = self.run_placed(item, x)
         if call is not None:
             x = self.take(call.run(self.inspector))
-        return (x, *self.extra_outputs) if self.extra_outputs else x
+        if not self.extra_outputs:
+            return x
+        self.require_unwritten()
+        return x, *self.extra_outputs
+
+    def require_unwritten(self) -> None:
+        """An extra output is a copy only if a native call made it, and the result must not depend on that."""
+        for tensor, writes in () if torch.compiler.is_compiling() else self.writes:
+            if _torch.writes_to(tensor) != writes:
+                raise RuntimeError(
+                    f"{type(self.owner).__name__}: a module has written in place into an earlier extra output; "
+                    "have it make a new tensor, as with inplace=False"
+                )
 
     @staticmethod
     def fits(call: Call, use: Use, following: Use | None) -> bool:
         return not use.options and bool(use.module._fits(call, use, following))
 
     def take(self, outputs: Sequence[Tensor]) -> Tensor:
-        self.extra_outputs.extend(outputs[1:])
+        for each in outputs[1:]:
+            self.extra_outputs.append(each)
+            if isinstance(each, Tensor) and not torch.compiler.is_compiling():
+                self.writes.append((each, _torch.writes_to(each)))
         return outputs[0]
 
     @_torch.disable_dynamo

@@ -31,6 +31,7 @@ class ConstantScale(StockOperation):
 
     def __init__(self, scale: float) -> None:
         super().__init__()
+        _checks.require(not getattr(scale, "requires_grad", False), self, "scale", "a constant", scale)
         self.scale = scale
 
     def _compute(self, x: Tensor) -> Any:  # type: ignore[override]

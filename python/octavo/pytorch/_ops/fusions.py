@@ -61,6 +61,8 @@ def _steps(ops: list[Any], basic: list[Any]) -> list[Step]:
     for op in ops:
         start = steps[-1].stop if steps else 0
         steps.append(Step(op, start, start + len(leaves(op))))
+        if op is not basic[start]:  # it is no part of the model, so `eval()` does not reach it
+            op.training = basic[start].training
     return steps
 
 

@@ -46,7 +46,7 @@ class FusibleOperation(Link):
         raise NotImplementedError(f"{type(self).__name__} must define fuser_backward")
 
     def _overrides(self, name: str, base: type) -> bool:
-        return getattr(type(self), name) is not getattr(base, name) or name in self.__dict__
+        return getattr(type(self), name) is not getattr(base, name) or name in self._patched or name in vars(self)
 
 
 @functools.lru_cache(maxsize=256)
@@ -166,6 +166,9 @@ class FusedOperation(FusibleOperation):
         ops = list(basic_ops)
         sound = bool(ops) and all(isinstance(op, FusibleOperation) for op in ops)
         _checks.require(sound, self, "basic_ops", "one or more operations", ops)
+        for basic, fused in ("op_forward", "fuser_forward"), ("op_backward", "fuser_backward"):
+            if hasattr(self, basic) and not self._overrides(fused, FusedOperation):
+                raise TypeError(f"{type(self).__name__}: a fused operation's {basic} would never run; define {fused}")
         self.basic_ops = nn.ModuleList(ops)
 
     def _parts(self) -> Sequence[tuple[str, nn.Module]]:

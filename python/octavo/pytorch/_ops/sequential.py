@@ -1,5 +1,6 @@
 """The container of operations."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -53,6 +54,14 @@ class Sequential(Link, nn.Sequential):  # type: ignore[misc]
 
     def __mul__(self, other: int) -> "Sequential":
         return Sequential(*list(self) * _checks.size(self, "the factor", other))
+
+    def __imul__(self, other: int) -> Self:
+        return self.extend(list(self) * (_checks.size(self, "the factor", other) - 1))
+
+    def append(self, module: nn.Module) -> Self:
+        """PyTorch's would replace a module whose name is the next index."""
+        self.add_module(next(key for key in map(str, itertools.count(len(self))) if key not in self._modules), module)
+        return self
 
     def _parts(self) -> Sequence[tuple[str, nn.Module]]:
         return [(_path(index, key), part) for index, (key, part) in enumerate(self._modules.items())]
