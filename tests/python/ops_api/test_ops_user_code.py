@@ -1,5 +1,6 @@
 """Hooks, subclasses, users' own operations and their fusions all run."""
 
+import copy
 import functools
 
 import pytest
@@ -458,6 +459,15 @@ def test_a_compiled_model_sees_a_later_patch(device, method):
     assert_same(model(x), x.relu() + 1)
     delattr(model[1], method)
     assert_same(model(x), x.relu())
+
+
+@each("copied", [False, True])
+def test_a_hook_runs_in_a_compiled_model_whose_graph_is_broken(device, copied):
+    torch.compiler.reset()
+    model, x = ops.Sequential(ops.ReLU(), Gain(device), ops.ReLU()), random(SHAPE, FP32, device)
+    model = copy.deepcopy(model) if copied else model
+    model[2].register_forward_hook(lambda module, inputs, y: y + 1)
+    assert_same(torch.compile(model, backend="aot_eager")(x), x.relu() + 1)
 
 
 def test_an_operation_is_told_before_its_forward_passes(device):

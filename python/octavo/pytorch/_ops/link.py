@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import torch
 from torch import nn
 
 from octavo.pytorch import _torch
@@ -20,6 +21,12 @@ class Link(Module):
     _most_extra_inputs: ClassVar[int | None] = None  # that its `forward` has room for, which may supply others itself
     # Those methods that were set on this object. A compiled graph guards this, but not the keys of a `__dict__`.
     _patched: tuple[str, ...] = ()
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        # PyTorch 2.11 guards these only under another name. After a graph break, its answer for an operation without
+        # hooks would serve for all others of that class.
+        self._listeners = _torch.call_hooks(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -66,6 +73,7 @@ class Link(Module):
             and kind.__call__ is nn.Module.__call__
             and "forward" not in self._patched
             and "forward" not in self.__dict__
+            and not (torch.compiler.is_compiling() and True in [len(each) > 0 for each in self._listeners])
             and not _torch.has_call_hooks(self)
         )
 
