@@ -148,6 +148,20 @@ def test_a_second_derivative_raises(device):
 
 
 @each_recipe
+@each("name", ["Linear", "LayerNormMLP"])
+@each("computed", [False, True])
+def test_a_second_derivative_raises_for_inputs_that_were_not_kept(device, recipe, name, computed):
+    module, x = make(name, device), leaf((4, 64), BF16, device)
+    x = 2 * x if computed else x
+    for target in x, *module.parameters():
+        with quantized(recipe):
+            loss = module(x).sum()
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(loss + slope.square().sum(), target)
+
+
+@each_recipe
 def test_changing_a_weight_before_backward_raises(device, recipe):
     module = make("Linear", device)
     with quantized(recipe):

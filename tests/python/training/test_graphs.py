@@ -241,6 +241,14 @@ def test_a_call_that_the_graph_cannot_serve_is_refused(device):
             model(x)
 
 
+def test_a_second_derivative_through_a_graph_raises(device):
+    x = leaf(SHAPE, FP32, device)
+    loss = graphed(mlp(device), (x,))(x).sum()
+    (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(slope.square().sum() + x.sum(), x)
+
+
 def test_a_quantized_weight_with_new_data_is_not_replayed_with_the_old(device):
     with te.quantized_model_init():
         model = te.Linear(64, 64, device=device)

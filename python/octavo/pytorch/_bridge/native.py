@@ -112,6 +112,7 @@ class Plan:
         self.kept_inputs, self.kept_outputs, self.output_gradients, self.input_gradients = (
             [port.number for port in self.ports[BACKWARD] if port.role == role] for role in range(4)
         )
+        self.unkept_inputs = [number for number in self.input_gradients if number not in self.kept_inputs]
         self._made = [
             [(port.shape, port.dtype) for port in self.ports[FORWARD] if port.role != INPUT],
             [(port.shape, port.dtype) for port in self.ports[BACKWARD][:-2] if port.role == INPUT_GRADIENT],

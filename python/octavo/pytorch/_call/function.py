@@ -41,26 +41,31 @@ def _accumulate(
 
 
 class Function(torch.autograd.Function):
+    """Its last output is None, or an empty anchor that stands in a gradient's history for inputs that are not kept."""
+
     @staticmethod
     def forward(
         ctx: Any, plan: native.Plan, delayed: Delayed | None, accumulations: list[Accumulation], *inputs: Tensor
-    ) -> tuple[Tensor, ...]:
+    ) -> tuple[Tensor | None, ...]:
         outputs, saved = plan.forward(inputs)
         # These change between the passes, so the backward pass looks them up again.
         late = [*(delayed.states if delayed else ()), *(each.main_grad_number for each in accumulations)]
         kept = [None if number in late else inputs[number] for number in plan.kept_inputs]
-        ctx.save_for_backward(*kept, *[outputs[number] for number in plan.kept_outputs], saved)
+        # An anchor costs host time, and a leaf needs none: the graph holds it.
+        computed = False in [inputs[number].is_leaf for number in plan.unkept_inputs]
+        anchor = saved.new_empty(0, dtype=torch.float32) if computed else None
+        ctx.save_for_backward(*kept, *[outputs[number] for number in plan.kept_outputs], saved, anchor)
         if len(outputs) > 1:
             ctx.mark_non_differentiable(
                 *[out for number, out in enumerate(outputs) if number not in plan.output_gradients]
             )
         ctx.plan, ctx.delayed, ctx.accumulations = plan, delayed, accumulations
-        return tuple(outputs)
+        return *outputs, anchor
 
     @staticmethod
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
         plan: native.Plan = ctx.plan
-        *kept, saved = tensors = ctx.saved_tensors
+        *kept, saved, _ = tensors = ctx.saved_tensors
         main_grads = {each.main_grad_number: each.weight.main_grad for each in ctx.accumulations}
         late = {**ctx.delayed.backward(saved.device), **main_grads} if ctx.delayed else main_grads
         if late:
@@ -80,7 +85,8 @@ class Function(torch.autograd.Function):
                 weight.grad_added_to_main_grad = True
                 gradients[3 + number] = weight.new_zeros(()).expand_as(weight)
         if torch.is_grad_enabled():
-            return without_derivative(gradients, *tensors, *output_gradients)
+            leaves = [getattr(node, "variable", None) for node, _ in ctx.next_functions]
+            return without_derivative(gradients, *tensors, *leaves, *output_gradients)
         return tuple(gradients)
 
 

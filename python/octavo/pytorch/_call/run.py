@@ -60,7 +60,7 @@ def run_eagerly(request: Request, spec: OpSpec, caller: Caller | None) -> Sequen
         plan = request.delayed_wgrads.plan(call, inputs, tuple(wanted))
     if True not in wanted:
         return plan.forward(list(inputs.values()))[0]
-    outputs: Sequence[Tensor] = _apply(plan, delayed, accumulations, *inputs.values())
+    outputs: Sequence[Tensor] = _apply(plan, delayed, accumulations, *inputs.values())[:-1]
     return outputs
 
 

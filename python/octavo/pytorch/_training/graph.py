@@ -18,6 +18,7 @@ from octavo import _checks
 from octavo._spec.settings import Settings
 from octavo.pytorch import _torch
 from octavo.pytorch._call import main_grad
+from octavo.pytorch._call.function import without_derivative
 from octavo.pytorch._quantization import autocast
 from octavo.pytorch._quantization.scaling import Generation, ScalingState, Updates, updates_after_backward
 from octavo.pytorch._torch import pytree
@@ -147,14 +148,15 @@ class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, graphed: "_Graphed", *tensors: Tensor) -> tuple[Tensor, ...]:
         outputs = graphed.replay_forward(tensors)
-        ctx.graphed, ctx.ticket = graphed, graphed.ticket
+        ctx.graphed, ctx.ticket, ctx.sources = graphed, graphed.ticket, tensors
         ctx.mark_non_differentiable(*[y for y, dy in zip(outputs, graphed.output_gradients, strict=True) if dy is None])
         return outputs
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.graphed.replay_backward(ctx.ticket, gradients)
+        with torch.no_grad():
+            found = ctx.graphed.replay_backward(ctx.ticket, gradients)
+        return None, *(without_derivative(found, *ctx.sources, *gradients) if torch.is_grad_enabled() else found)
 
 
 class _Graphed:
