@@ -1,5 +1,6 @@
 """Context parallelism, on real processes."""
 
+import copy
 import functools
 
 import pytest
@@ -61,6 +62,24 @@ def test_a_layer_matches_one_process(device, size, exchange):
 @each_exchange
 def test_a_layer_with_hooked_parts_matches_one_process(device, exchange):
     on_ranks(2, compare_layer, device, exchange, None)
+
+
+def replaced_attentions(device):
+    x = random((24, 1, 32), FP32, device)
+    for name in "self_attention", "self_attention.core_attention":
+        layer = te.TransformerLayer(32, 32, 4, device=device).eval()
+        spare = copy.deepcopy(layer.get_submodule(name))
+        layer.set_context_parallel_group(dist.group.WORLD)
+        expected = layer(x)
+        layer.set_submodule(name, spare)
+        with pytest.raises(ValueError, match="call set_context_parallel_group after replacing it"):
+            layer(x)
+        layer.set_context_parallel_group(dist.group.WORLD)
+        assert_same(layer(x), expected)
+
+
+def test_a_replaced_attention_is_refused_until_it_has_the_group(device):
+    on_ranks(2, replaced_attentions, device)
 
 
 def causal_masks(device):

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import octavo.pytorch as te
 from octavo import recipe as recipes
-from support.checks import BF16, FP32, LLAMA, NO_DROPOUT, assert_same, each, quantized, random, step
+from support.checks import BF16, FP32, LLAMA, NO_DROPOUT, assert_same, each, quantized, random, randomize, step
 from support.parallel_checks import RECIPES, assert_near, each_size, mesh_of, needs_recent_fsdp, on_ranks, own, traffic
 
 WEIGHTS = RECIPES | {
@@ -118,6 +118,27 @@ def from_meta(device):
 @needs_recent_fsdp
 def test_a_model_from_the_meta_device_is_that_of_one_process(device, size):
     on_ranks(size, from_meta, device)
+
+
+def sharded_parts(device):
+    """A part's parameters are freed when it returns, and with them a bias that is not a copy."""
+    x, dy = random((2, 4, 2, 32), FP32, device)
+    whole = randomize(te.TransformerLayer(32, 32, 4, device=device, **NO_DROPOUT))
+    for names in ("self_attention", "layernorm_mlp"), ("self_attention.layernorm_qkv", "self_attention.proj"):
+        layer = copy.deepcopy(whole)
+        for name in *names, "":
+            sharded(layer.get_submodule(name), device)
+        for _ in range(2):
+            assert_near(whole_gradients(step(layer, x, dy)), step(whole, x, dy), FP32)
+    grouped = randomize(te.GroupedLinear(2, 32, 32, return_bias=True, device=device))
+    expected = grouped(x[:, 0], [1, 3])
+    sharded(grouped, device, reshard_after_forward=True)
+    assert_same(grouped(x[:, 0], [1, 3]), expected)
+
+
+@needs_recent_fsdp
+def test_the_parts_of_a_layer_can_be_sharded_on_their_own(device):
+    on_ranks(2, sharded_parts, device)
 
 
 def variants(device):

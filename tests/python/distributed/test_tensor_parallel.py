@@ -11,7 +11,7 @@ import torch.distributed as dist
 import octavo.pytorch as te
 from octavo.pytorch._bridge import native
 from support import ranks
-from support.checks import BF16, FP32, assert_same, each, quantized, random, randomize, step
+from support.checks import BF16, FP32, assert_same, each, hook_parts, quantized, random, randomize, step
 from support.parallel_checks import (
     RECIPES,
     assert_near,
@@ -45,6 +45,21 @@ def test_a_layer_matches_one_process(device, size, options):
 @each("hooked", [None, ["layernorm_mlp"], ["self_attention"]])
 def test_a_layer_with_hooked_parts_matches_one_process(device, options, hooked):
     on_ranks(2, compare_layer, device, LAYERS[options], "plain", hooked)
+
+
+def head_norms_with_the_group(device):
+    """Trainers give the group to every module that takes one."""
+    _, layer = layer_pair(device, FP32, False, qk_norm_type="RMSNorm")
+    x, dy = random((2, 8, 2, HIDDEN), FP32, device)
+    expected = step(layer, x, dy)
+    for part in layer.modules():
+        part.set_tensor_parallel_group(dist.group.WORLD)
+    hook_parts(layer)
+    assert_near(step(layer, x, dy), expected, FP32)
+
+
+def test_hooked_head_norms_that_have_the_group_get_summed_gradients(device):
+    on_ranks(2, head_norms_with_the_group, device)
 
 
 @each("size,recipe", [(2 + number % 3, name) for number, name in enumerate(list(RECIPES)[1:])])

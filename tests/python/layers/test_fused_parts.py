@@ -299,8 +299,7 @@ def test_compiled_and_recomputed_parts_give_the_same_bits(device, x, recipe):
     assert_same(two_steps(partial(torch.compile, backend="aot_eager", fullgraph=True)), expected)
 
 
-@torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
-def test_a_hook_that_comes_after_compiling_is_seen_as_on_pytorchs_modules(layer, x):
+def test_a_hook_that_comes_after_compiling_is_not_missed(layer, x):
     torch.compiler.reset()
     compiled = torch.compile(layer, backend="aot_eager")
     compiled(x)

@@ -176,9 +176,8 @@ class InferenceParams:
         """Each sequence's cached length, and the step's `cu_seqlens_q`, as views that `pre_step` keeps up to date."""
         self._prepare(tokens.device)
         batch = self.max_batch_size if layout == "thd" else batch_and_length(tokens, layout, Lengths())[0]
-        return self._maps[tokens.device][0][:batch, 0], self._steps[tokens.device][3 * self.max_batch_size :][
-            : batch + 1
-        ]
+        sums = self._steps[tokens.device][3 * self.max_batch_size :]
+        return self._maps[tokens.device][0][:batch, 0], sums[: batch + 1]
 
     def get_seqlens_pre_step(self) -> Tensor:
         """Each sequence's length before the present step, as int32. It is a view that `pre_step` keeps up to date."""
@@ -224,6 +223,10 @@ class InferenceParams:
         layouts = "bshd" if qkv_format == "bshd" else f"{qkv_format}_2bshd"
         return *self.convert_paged_to_nonpaged(layer_number), of_queries, of_keys, self.max_sequence_length, layouts
 
+    def _check_angles(self, angles: Tensor) -> None:
+        longest = max(self.sequences.values(), default=0)
+        _checks.require(len(angles) >= longest, self, "rotary_pos_emb", f"{longest} or longer", len(angles))
+
     def _add_to(self, request: Request, user: object, layer_number: int, layout: str) -> None:
         """What a GPU could only mark with NaN is checked here, where the lengths are known."""
         if torch.compiler.is_compiling():
@@ -242,8 +245,7 @@ class InferenceParams:
         _checks.require(fits, self, f"the input's tokens in {layout}", f"{expected}, as pre_step said", list(tokens))
         for name in ("query_angles", "key_angles"):
             if (angles := request.inputs.get(name)) is not None:
-                longest = max(self.sequences.values())
-                _checks.require(len(angles) >= longest, self, "rotary_pos_emb", f"{longest} or longer", len(angles))
+                self._check_angles(angles)
         if (mask := request.inputs.get("attention_mask")) is not None and mask.dim() > 0 and layout != "thd":
             longest, keys = max(self.sequences.values()), mask.shape[-1]
             expected = f"as wide as the {longest} positions of the longest sequence, the cached ones included"

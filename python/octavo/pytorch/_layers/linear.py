@@ -92,7 +92,8 @@ class Projection(Module):
     def _describe(self, request: Request, name: str, add_bias: bool = True) -> Branch:
         weights = [getattr(self, weight) for weight in self.weight_names]
         biases = self._biases() if add_bias and self.use_bias else []
-        request.add_linear(LinearLayer(name, weights, self._scaling[0], self.fuse_wgrad_accumulation), biases)
+        linear = LinearLayer(name, weights, self._scaling[0], self.fuse_wgrad_accumulation, False, self.name or "")
+        request.add_linear(linear, biases)
         return Branch(None, (self._linear(request, name, str(self.parallel_mode)),))
 
     def _returned_bias(self, wanted: bool) -> Tensor | None:

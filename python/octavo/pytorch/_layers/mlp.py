@@ -9,6 +9,7 @@ from torch import Tensor
 from octavo import _checks
 from octavo._spec.blocks import GATED, activation_block, check_activation
 from octavo._spec.layers import Branch
+from octavo._spec.settings import role_name
 from octavo.pytorch._call.request import LinearLayer, Request, RngTracker
 from octavo.pytorch._call.sharding import Cut
 from octavo.pytorch._layers.module import Device, InitMethod
@@ -102,12 +103,16 @@ class LayerNormMLP(NormedModule):
         self.fc1_bias.zero_()
         self.fc2_bias.zero_()
 
+    def _can_fuse(self) -> bool:
+        return not self.checkpoint
+
     def _describe(self, request: Request, add_bias: bool = True) -> Branch:
         norm, accumulates = self._describe_norm(request, "fc1"), self.fuse_wgrad_accumulation
         fc1_biases = [self.fc1_bias] if self.use_bias else ()
         fc2_biases = [self.fc2_bias] if self.use_bias and add_bias else ()
-        request.add_linear(LinearLayer("fc1", [self.fc1_weight], self._scaling[0], accumulates), fc1_biases)
-        request.add_linear(LinearLayer("fc2", [self.fc2_weight], self._scaling[1], accumulates), fc2_biases)
+        fc1, fc2 = (role_name(self.name, "fc1"), role_name(self.name, "fc2")) if self.name else ("fc1", "fc2")
+        request.add_linear(LinearLayer("fc1", [self.fc1_weight], self._scaling[0], accumulates, False, fc1), fc1_biases)
+        request.add_linear(LinearLayer("fc2", [self.fc2_weight], self._scaling[1], accumulates, False, fc2), fc2_biases)
         activation = activation_block(self.activation, self.activation_params, "", bool(self.save_hidden_in_fp8))
         return Branch(norm, (self._linear(request, "fc1", "column"), activation, self._linear(request, "fc2", "row")))
 

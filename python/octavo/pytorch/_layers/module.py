@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from octavo import _checks
 from octavo._spec.blocks import Blocks, Linear
 from octavo._spec.ops import Sequential
+from octavo._spec.settings import role_name
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge.collectives import Group
 from octavo.pytorch._bridge.delayed_wgrad import DelayedWgrads
@@ -151,9 +152,7 @@ class Module(nn.Module):
         if defer_init:
             self._mark_parameters()
             return
-        for part in self.children():
-            if isinstance(part, Module):
-                part.reset_parameters()
+        self._reset_parts()
         for name, parameter in list(self.named_parameters(recurse=False)):
             if parameter.is_meta:
                 mesh = getattr(parameter, "device_mesh", None)
@@ -167,6 +166,11 @@ class Module(nn.Module):
         self._mark_parameters()
         for state in self._scaling:
             state.assign(None, (0, 0))
+
+    def _reset_parts(self) -> None:
+        for part in self.children():
+            if isinstance(part, Module):
+                part.reset_parameters()
 
     def _initialize(self) -> None:
         pass
@@ -214,6 +218,7 @@ class Module(nn.Module):
             and type(part).__call__ is kind.__call__
             and "forward" not in part.__dict__
             and not _torch.has_call_hooks(part)
+            and not part.delay_wgrad_compute
             and part._can_fuse()
         )
 
@@ -222,7 +227,7 @@ class Module(nn.Module):
         return self._modules[name]
 
     def _can_fuse(self) -> bool:
-        """Whether its own parts can all run in one native call, global hooks aside."""
+        """Whether it and its own parts can all run in one native call, global hooks aside."""
         return True
 
     def _is_one_call(self) -> bool:
@@ -248,8 +253,8 @@ class Module(nn.Module):
         if request.parallelism is not None:
             gathers = getattr(self, "return_layernorm_output_gathered", False)
             bias, rest = request.parallelism.returned(bias, rest, gathers)
-        if bias is not None:
-            rest = [bias.to(out.dtype), *rest]
+        if bias is not None:  # FSDP frees the parameter's memory as soon as this call returns
+            rest = [bias.to(out.dtype, copy=_torch.is_fsdp_managed(self)), *rest]
         return (out, *rest) if rest else out
 
     def _checked_delayed_wgrads(self) -> DelayedWgrads:
@@ -335,6 +340,37 @@ class Module(nn.Module):
             if isinstance(weight, QuantizedTensor) and plain and values.shape == weight.shape and not weight.is_meta:
                 state_dict[prefix + name] = decoded.restored(weight, values)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+class Composite(Module):
+    """A layer whose parts a user may replace.
+
+    A custom recipe knows each part by the part's own name, fused or not. One that has none is named by its place.
+    """
+
+    _places: ClassVar[dict[str, str]]  # what follows this module's name in that of each part
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "name":
+            for key, place in self._places.items():
+                part = self._modules.get(key)
+                if isinstance(part, Module) and (part.name or "") in ("", role_name(self.name, place)):
+                    part.name = role_name(value, place)
+        elif name in self._places and isinstance(value, Module) and not value.name:
+            value.name = role_name(self.name, self._places[name])
+        super().__setattr__(name, value)
+
+    def _reset_parts(self) -> None:
+        _reset_children(self)
+
+
+def _reset_children(module: nn.Module) -> None:
+    """A wrapper has no `reset_parameters`, or one for its own parameters only."""
+    for part in module.children():
+        if not isinstance(part, Module):
+            _reset_children(part)
+        if callable(reset := getattr(type(part), "reset_parameters", None)):
+            reset(part)
 
 
 def _on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:

@@ -1,7 +1,7 @@
 """MultiheadAttention."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -18,11 +18,13 @@ from octavo.pytorch._layers import parts
 from octavo.pytorch._layers.attention import AttentionCall, Bias, DotProductAttention, Window, as_keywords
 from octavo.pytorch._layers.linear import LayerNormLinear, Linear, Projection
 from octavo.pytorch._layers.masks import Lengths, length_inputs
-from octavo.pytorch._layers.module import Device, InitMethod, Module
+from octavo.pytorch._layers.module import Composite, Device, InitMethod, Module
 from octavo.pytorch._layers.norm import LayerNorm, NormModule, RMSNorm
 from octavo.pytorch._layers.padding import clear_own, clear_unseen
 
 Angles = Tensor | tuple[Tensor, Tensor] | None
+
+_HEADS = ("num_attention_heads", "num_gqa_groups", *(f"hidden_size_per_attention_head_{side}" for side in "kv"))
 
 
 class _L2Normalization(Module):
@@ -45,7 +47,7 @@ def setting_of(core: str, name: str) -> property:
     )
 
 
-class MultiheadAttention(Module):
+class MultiheadAttention(Composite):
     """An optional norm, the QKV projection, RoPE, attention and the output projection in one call.
 
     Cross attention projects its keys and values from `encoder_output`.
@@ -55,6 +57,14 @@ class MultiheadAttention(Module):
     q_norm: Any
     k_norm: Any
     _core: DotProductAttention  # as it was built, whatever has taken its place since
+    _places: ClassVar[dict[str, str]] = {
+        "qkv": "qkv",
+        "layernorm_qkv": "qkv",
+        "query_layer": "query",
+        "layernorm_query": "query",
+        "key_value": "key_value",
+        "proj": "proj",
+    }
 
     attn_mask_type = setting_of("_core", "attn_mask_type")
     window_size = setting_of("_core", "window_size")
@@ -229,6 +239,8 @@ class MultiheadAttention(Module):
         elif rotary_pos_emb is not None:
             request.inputs[within(name, "query_angles")] = rotary_pos_emb
         layout, core = self._core.qkv_format, self._part("core_attention")
+        if core is not self._core:
+            parts.check_replacement(self, "core_attention", core, self._core, ("attention_type", *_HEADS))
         scores = core._describe(request, name, layout, self._core._handed_on(call, core))
         if key_value is not None:
             key_value = (ClearPadding(key_value, name, "clear_key_padding"),)
@@ -272,6 +284,7 @@ class MultiheadAttention(Module):
         request = Request("rope", "x", heads)
         inputs: dict[str, Tensor | None] = {"angles": angles}
         if cache is not None:
+            cache._check_angles(angles)  # a GPU would only give NaN
             cached, inputs["cu_seqlens"] = cache._step_of(heads, layout)
             inputs["start_positions"] = cached.contiguous()
         elif layout == "thd":
@@ -292,6 +305,8 @@ class MultiheadAttention(Module):
         hints: dict[str, Any],
     ) -> Any:
         layout, ranks = self._core.qkv_format, parts.ranks_of(self, self._core, self.sequence_parallel)
+        if isinstance(self.core_attention, DotProductAttention):  # its call checks the heads, which a hook may change
+            parts.check_replacement(self, "core_attention", self.core_attention, self._core, ("attention_type",))
         padding = parts.Padding(self._core, x, layout, call, ranks)
         rows = "clear_padding" if memory is None else "clear_query_padding"
         returns_normed = self.return_layernorm_output and self.input_layernorm
@@ -318,8 +333,12 @@ class MultiheadAttention(Module):
 
         pair = rotary_pos_emb if isinstance(rotary_pos_emb, (tuple, list)) else (rotary_pos_emb, rotary_pos_emb)
         q, k = prepared(q, "q", self.q_norm, pair[0]), prepared(k, "kv", self.k_norm, pair[1])
-        context = self.core_attention(q, k, v, qkv_format=layout, **as_keywords(call), **hints)
-        context = context.reshape(*first.out.shape[:-1], math.prod(context.shape[q.dim() - 2 :]))
+        context = parts.as_sequence(self.core_attention(q, k, v, qkv_format=layout, **as_keywords(call), **hints))[0]
+        axes = q.dim() - 2
+        if context.shape[:axes] != q.shape[:axes]:
+            expected = f"in the layout {layout}, like the queries {list(q.shape)}"
+            _checks.require(False, self, "the result of core_attention", expected, list(context.shape))
+        context = context.reshape(*first.out.shape[:-1], math.prod(context.shape[axes:]))
         last = parts.call_part(self, "proj", context, is_first_microbatch=is_first_microbatch)
         out = padding.cleared(last.out if self.return_bias else parts.biased(last), rows)
         rest = [out.new_empty(0) if last.bias is None else last.bias] if self.return_bias else []

@@ -101,6 +101,9 @@ class NormModule(Module):
     def _initialize(self) -> None:
         _initialize_norm(self.weight, self._beta, self.zero_centered_gamma)
 
+    def _can_fuse(self) -> bool:
+        return len(self.normalized_shape) == 1
+
     def _describe(self, request: Request, name: str) -> Norm:
         norm, beta = Norm(name, self.normalization, float(self.eps), bool(self.zero_centered_gamma)), self._beta
         return describe_norm(request, norm, self.weight.flatten(), None if beta is None else beta.flatten())

@@ -21,6 +21,8 @@ from octavo.pytorch._layers.attention import AttentionCall, DotProductAttention
 from octavo.pytorch._layers.module import Module
 from octavo.pytorch._layers.padding import clear_own, clear_unseen
 
+_WITH_NORMED = "(out, [bias], norm output), as with return_layernorm_output=True"
+
 
 def as_sequence(results: Any) -> Sequence[Any]:
     return results if isinstance(results, (tuple, list)) else (results,)
@@ -40,6 +42,11 @@ class Results(NamedTuple):
     normed: Tensor | None
 
 
+def _is_bias(result: Any, out: Tensor) -> bool:
+    """A loss or counts would broadcast just as well."""
+    return isinstance(result, Tensor) and result.is_floating_point() and result.shape in (out.shape[-1:], (0,))
+
+
 def call_part(layer: nn.Module, name: str, x: Tensor, needs_normed: bool = False, **keywords: Any) -> Results:
     # A module of PyTorch's takes no such keyword.
     if keywords.get("is_first_microbatch") is None:
@@ -47,10 +54,10 @@ def call_part(layer: nn.Module, name: str, x: Tensor, needs_normed: bool = False
     out, *rest = as_sequence(getattr(layer, name)(x, **keywords))
     rest = [each for each in rest if each is not None]
     shapes = [list(each.shape) if isinstance(each, Tensor) else type(each).__name__ for each in (out, *rest)]
-    bias = rest.pop(0) if rest and isinstance(rest[0], Tensor) and rest[0].dim() == 1 else None
+    bias = rest.pop(0) if rest and isinstance(out, Tensor) and _is_bias(rest[0], out) else None
     normed = rest.pop() if rest and isinstance(rest[-1], Tensor) and rest[-1].shape == x.shape else None
     fits = isinstance(out, Tensor) and not rest and (normed is not None or not needs_normed)
-    expected = "(out, [bias], norm output)" if needs_normed else "out or (out, [bias], [norm output])"
+    expected = _WITH_NORMED if needs_normed else "out or (out, [bias], [norm output])"
     _checks.require(fits, layer, f"the result of {name}", expected, shapes)
     return Results(out, bias if bias is not None and len(bias) else None, normed)
 
@@ -59,10 +66,15 @@ def biased(results: Results) -> Tensor:
     return results.out if results.bias is None else results.out + results.bias.to(results.out.dtype)
 
 
+def _sums_itself(part: nn.Module) -> bool:
+    return isinstance(part, Module) and part._split is not None and part.sequence_parallel
+
+
 def call_on_share(norm: nn.Module, x: Tensor, group: Group | None) -> Tensor:
     """Calls a norm that all ranks of `group` have on this rank's share of the tokens or heads."""
-    sums_itself = any(isinstance(part, Module) and part._split is not None for part in norm.modules())
-    summed = {} if group is None or sums_itself else sum_gradients(group, dict(norm.named_parameters()))
+    summed: dict[str, Tensor] = {}
+    if group is not None and isinstance(norm, nn.Module) and not any(map(_sums_itself, norm.modules())):
+        summed = sum_gradients(group, dict(norm.named_parameters()))
     normed: Tensor = functional_call(norm, summed, (x,)) if summed else norm(x)
     return normed
 
@@ -74,8 +86,21 @@ def ranks_of(attention: nn.Module, built: DotProductAttention, sequence_parallel
         if isinstance(part, Module) and part._split is not None:
             ranks.tensor, ranks.sequence_parallel = part._split.group, sequence_parallel
         if isinstance(part, DotProductAttention):
-            ranks.context = part._context
+            ranks.context = part._context or ranks.context
     return ranks
+
+
+def check_replacement(
+    layer: nn.Module, name: str, core: DotProductAttention, built: DotProductAttention, settings: Sequence[str]
+) -> None:
+    """`core` attends for the part `name` in place of `built`, by whose `settings` the layer prepares its calls."""
+    for setting in settings:
+        own, wanted = getattr(core, setting), getattr(built, setting)
+        if own != wanted:
+            _checks.require(False, layer, f"the {setting} of {name}", f"{wanted!r}, as the layer was built", own)
+    if built._context is not None and core._context is None:
+        expected = "the layer's; call set_context_parallel_group after replacing it"
+        _checks.require(False, layer, f"the cp_group of {name}", expected, None)
 
 
 class Padding:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from octavo.pytorch._layers.attention import AttentionCall, Bias, DotProductAtte
 from octavo.pytorch._layers.experts.moe import LayerNormMoE
 from octavo.pytorch._layers.masks import Lengths
 from octavo.pytorch._layers.mlp import LayerNormMLP
-from octavo.pytorch._layers.module import Device, InitMethod, Module
+from octavo.pytorch._layers.module import Composite, Device, InitMethod
 from octavo.pytorch._layers.multihead import Angles, MultiheadAttention, setting_of
 from octavo.pytorch._layers.norm import LayerNorm, NormModule, RMSNorm
 from octavo.pytorch._layers.padding import clear_unseen
@@ -37,11 +37,14 @@ class _Inputs(NamedTuple):
 
 
 def _lengths_over_whole_memory(
-    core: DotProductAttention, masking: Masking, bias: Bias, lengths: Lengths, memory: Tensor
+    layer: "TransformerLayer", masking: Masking, bias: Bias, lengths: Lengths, memory: Tensor
 ) -> Lengths:
     """For cross attention without `cu_seqlens_kv`. The queries' lengths are left out where they change no token."""
-    paired = isinstance(masking.attention_mask, (tuple, list))
-    if lengths.q is None or paired or not core._counts_from_the_end(masking, bias):
+    if lengths.q is None or isinstance(masking.attention_mask, (tuple, list)):
+        return Lengths()
+    core = layer._cross_core
+    known = getattr(layer.inter_attention, "core_attention", None) is core  # another may have a window of its own
+    if known and not core._counts_from_the_end(masking, bias):
         return Lengths()
     if core.qkv_format == "thd":
         return lengths
@@ -49,7 +52,7 @@ def _lengths_over_whole_memory(
     return Lengths(lengths.q, sequences * memory.shape[1 if core.qkv_format == "bshd" else 0])
 
 
-class TransformerLayer(Module):
+class TransformerLayer(Composite):
     """x + dropout(attention(norm(x))), then x + dropout(mlp(norm(x))): one native call forward and one backward.
 
     A decoder puts cross attention to `encoder_output` between the two.
@@ -58,6 +61,12 @@ class TransformerLayer(Module):
 
     _core: DotProductAttention  # these two as they were built, whatever has taken their place since
     _cross_core: DotProductAttention
+    _places: ClassVar[dict[str, str]] = {
+        "self_attention": "",
+        "inter_attention": "cross",
+        "layernorm_mlp": "",
+        "layernorm_moe": "",
+    }
 
     self_attn_mask_type = setting_of("_core", "attn_mask_type")
     window_size = setting_of("_core", "window_size")
@@ -127,20 +136,14 @@ class TransformerLayer(Module):
         super().__init__(name=name)
         self._join(tp_group, tp_size, sequence_parallel, splits=False)
         self.layer_type = _checks.one_of(self, "layer_type", layer_type, ("encoder", "decoder"))
-        needs_sequence = apply_residual_connection_post_layernorm or output_layernorm or layer_type == "decoder"
-        _checks.require(
-            not (parallel_attention_mlp and needs_sequence),
-            self,
-            "parallel_attention_mlp",
-            "False in a decoder, or with apply_residual_connection_post_layernorm or output_layernorm",
-            parallel_attention_mlp,
-        )
         self.drop_path_rate = _checks.rate(self, "drop_path_rate", drop_path_rate)
         self.hidden_dropout = _checks.rate(self, "hidden_dropout", hidden_dropout)
         self.layer_number = layer_number
         self.apply_residual_connection_post_layernorm = apply_residual_connection_post_layernorm
         self.output_layernorm = output_layernorm
         self.parallel_attention_mlp = parallel_attention_mlp
+        if parallel_attention_mlp:
+            self._check_parallel()
 
         shared: dict[str, Any] = {
             "init_method": init_method,
@@ -227,9 +230,26 @@ class TransformerLayer(Module):
             getattr(self, name).set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
         self._core.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
 
+    def _check_parallel(self) -> None:
+        fits = not (self.apply_residual_connection_post_layernorm or self.output_layernorm)
+        expected = "False in a decoder, or with apply_residual_connection_post_layernorm or output_layernorm"
+        _checks.require(fits and self.layer_type != "decoder", self, "parallel_attention_mlp", expected, True)
+
+    def _check_attention(self, name: str, built: DotProductAttention) -> None:
+        part = self._modules.get(name)
+        if isinstance(part, MultiheadAttention) and part._core is not built:
+            parts.check_replacement(self, name, part._core, built, ("attention_type", "qkv_format"))
+
     def _can_fuse_attention(self) -> bool:
-        return self._fuses("self_attention", MultiheadAttention) and (
-            self.layer_type != "decoder" or self._fuses("inter_attention", MultiheadAttention)
+        decoder = self.layer_type == "decoder"
+        if not self._fuses("self_attention", MultiheadAttention):
+            return False
+        if decoder and not self._fuses("inter_attention", MultiheadAttention):
+            return False
+        # The single call adds a branch to its norm's output exactly if it has a norm.
+        return not self.apply_residual_connection_post_layernorm or (
+            self.self_attention.input_layernorm != self.output_layernorm
+            and (not decoder or self.inter_attention.input_layernorm)
         )
 
     def _can_fuse(self) -> bool:
@@ -242,9 +262,6 @@ class TransformerLayer(Module):
     def _rates(self) -> tuple[float, float]:
         """Of dropout and of drop path."""
         return (float(self.hidden_dropout), float(self.drop_path_rate)) if self.training else (0.0, 0.0)
-
-    def _layout(self) -> str:
-        return str(getattr(self.self_attention, "qkv_format", self._core.qkv_format))
 
     def _run_fused(self, request: Request, inputs: _Inputs, whole: bool) -> Sequence[Tensor]:
         """The attentions in one native call, and with `whole` the rest too."""
@@ -270,7 +287,7 @@ class TransformerLayer(Module):
             parallel=bool(self.parallel_attention_mlp),
             normed_residual=bool(self.apply_residual_connection_post_layernorm),
         )
-        layout = own._core.qkv_format
+        layout = self._core.qkv_format
         return self._run(request, clear_unseen(request, "", blocks, "x", layout, inputs.own.masking.cache), layout)
 
     def _added(self, out: Tensor, residual: Tensor, lengths: Lengths | None, ranks: Parallelism) -> Tensor:
@@ -278,7 +295,7 @@ class TransformerLayer(Module):
         dropout, drop_path = self._rates()
         request = Request("transformer_layer", "x", out)
         request.inputs["residual"] = residual
-        layout = self._layout() if drop_path and lengths is not None else ""
+        layout = self._core.qkv_format if drop_path and lengths is not None else ""
         _checks.not_yet("TransformerLayer with split tokens", drop_path_rate=bool(layout) and ranks.splits_tokens())
         if lengths is not None and layout == "thd":
             given = {"cu_seqlens_q": lengths.q, "cu_seqlens_q_padded": lengths.q_padded}
@@ -292,7 +309,7 @@ class TransformerLayer(Module):
     def _call_parts(self, request: Request, inputs: _Inputs, hints: dict[str, Any]) -> Any:
         x, lengths, normed = request.inputs["x"], inputs.own.lengths, self.apply_residual_connection_post_layernorm
         ranks = parts.ranks_of(self.self_attention, self._core, self.sequence_parallel)
-        padding = parts.Padding(self._core, x, self._layout(), inputs.own, ranks)
+        padding = parts.Padding(self._core, x, self._core.qkv_format, inputs.own, ranks)
 
         def branch(name: str, x: Tensor, normed: bool, **keywords: Any) -> tuple[Tensor, Tensor]:
             """Its output, and the residual that this is added to."""
@@ -318,7 +335,9 @@ class TransformerLayer(Module):
                 )
         if self._mlp == "layernorm_moe":
             out, *rest = parts.as_sequence(getattr(self, self._mlp)(x, request.is_first_microbatch))
-            residual, rest = (rest[-1], rest[:-1]) if normed else (x, rest)
+            gave_normed = len(rest) > 0 and getattr(rest[-1], "shape", None) == x.shape
+            _checks.require(gave_normed or not normed, self, "the norm's output", "layernorm_moe's last result", None)
+            residual, rest = rest[-1] if normed else x, rest[:-1] if gave_normed else rest
         else:
             out, residual = branch(self._mlp, x, normed)
         x = self._added(attended + out if self.parallel_attention_mlp else out, residual, lengths, ranks)
@@ -360,6 +379,9 @@ class TransformerLayer(Module):
         fits = encoder_output is not None if decoder else encoder_output is None and enc_dec_attn_mask is None
         expected = "given to a decoder, and neither it nor enc_dec_attn_mask to an encoder"
         _checks.require(fits, self, "encoder_output", expected, self.layer_type)
+        if self.parallel_attention_mlp:
+            self._check_parallel()
+        self._check_attention("self_attention", self._core)
         masking = self._core._masking(
             attention_mask, self_attn_mask_type, window_size, bottom_right_diagonal, inference_params
         )
@@ -369,11 +391,14 @@ class TransformerLayer(Module):
         own_lengths = Lengths(q=cu_seqlens_q, q_padded=cu_seqlens_q_padded) if decoder else lengths
         own, cross = AttentionCall(masking, bias, own_lengths), None
         if encoder_output is not None:
+            self._check_attention("inter_attention", self._cross_core)
+            if (layout := self._cross_core.qkv_format) != self._core.qkv_format:
+                _checks.require(False, self, "the qkv_format of inter_attention", "that of self_attention", layout)
             masking = self._cross_core._masking(
                 enc_dec_attn_mask, enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal, None
             )
             if cu_seqlens_kv is None and cu_seqlens_kv_padded is None:
-                lengths = _lengths_over_whole_memory(self._cross_core, masking, bias, lengths, encoder_output)
+                lengths = _lengths_over_whole_memory(self, masking, bias, lengths, encoder_output)
             cross = AttentionCall(masking, bias, lengths)
         inputs = _Inputs(rotary_pos_emb, own, encoder_output, cross)
         if self._is_one_call():

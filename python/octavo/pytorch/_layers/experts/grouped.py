@@ -9,6 +9,7 @@ from octavo import _checks
 from octavo._spec import ops
 from octavo._spec.blocks import GATED, Activation, activation_block, check_activation, within
 from octavo._spec.settings import role_name
+from octavo.pytorch import _torch
 from octavo.pytorch._call.request import Request, RngTracker
 from octavo.pytorch._call.run import run
 from octavo.pytorch._call.sharding import Cut, require_own_parts
@@ -173,7 +174,8 @@ class GroupedLinear(Grouped):
             return y
         if self.single_grouped_bias:
             biases = list(biases[0].unbind()) if self.use_bias else biases * self.num_gemms
-        return y, [each.to(y.dtype) for each in biases]
+        freed = _torch.is_fsdp_managed(self)  # as soon as this call returns
+        return y, [each.to(y.dtype, copy=freed) for each in biases]
 
     def extra_repr(self) -> str:
         return f"{self.num_gemms}, {self.in_features}, {self.out_features}, bias={self.use_bias}"

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.distributed as dist
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from octavo import _checks
 from octavo._spec import ops
-from octavo._spec.blocks import Blocks, Linear, Moe, within
+from octavo._spec.blocks import Blocks, Linear, Moe, activation_block, within
 from octavo._spec.layers import Branch
 from octavo._spec.settings import role_name
 from octavo.pytorch._bridge.collectives import Group
@@ -21,14 +21,14 @@ from octavo.pytorch._layers.experts.dispatch import Dispatch
 from octavo.pytorch._layers.experts.grouped import GroupedMLP
 from octavo.pytorch._layers.experts.permutation import _merge, _spread
 from octavo.pytorch._layers.experts.router import checked_routing
-from octavo.pytorch._layers.module import Device, InitMethod, Module, resolve_device
+from octavo.pytorch._layers.module import Composite, Device, InitMethod, resolve_device
 from octavo.pytorch._layers.norm import LayerNorm, NormModule, RMSNorm
 from octavo.pytorch._layers.parts import as_sequence
 from octavo.pytorch._quantization import autocast, weights
 from octavo.pytorch._torch import disable_dynamo
 
 
-class MoE(Module):
+class MoE(Composite):
     """Sends each token to its `topk` best experts, and sums their results by the router's probabilities.
 
     It gives `out`, or `(out, [aux_loss], [counts])` with `aux_loss_coeff` or `return_counts`. With an `expert_group`,
@@ -37,6 +37,7 @@ class MoE(Module):
 
     router_weight: Tensor
     expert_bias: Tensor | None
+    _places: ClassVar[dict[str, str]] = {"experts": "experts"}
 
     def __init__(
         self,
@@ -96,8 +97,12 @@ class MoE(Module):
             fuse_wgrad_accumulation=fuse_wgrad_accumulation,
             params_dtype=params_dtype,
             device="meta",
-            name=f"{name or ''}.experts".strip("."),
+            name=role_name(name, "experts"),
         ).to_empty(device=resolve_device(device))
+        # The router and the shared expert keep these, whatever takes the place of `experts`.
+        self.activation, self.activation_params = activation, dict(self.experts.activation_params)
+        self.use_bias, self.fuse_wgrad_accumulation = bias, fuse_wgrad_accumulation
+        self.init_method, self.output_layer_init_method = init_method, output_layer_init_method
         if ranks > 1:  # by this, initialization and checkpoints see the parts of one stack
             self.experts._split = TensorSplit(ranks, False, Group.of(expert_group, self, "expert_group"))
             self.experts._cut(**{name: Cut(0, (len(own),)) for name, own in self.experts.named_parameters()})
@@ -113,18 +118,19 @@ class MoE(Module):
         self._finish_construction(device)
 
     def _initialize(self) -> None:
-        experts = self.experts
-        self._initialize_weight(self.router_weight, experts.init_method, None)
+        self._initialize_weight(self.router_weight, self.init_method, None)
         if self.expert_bias is not None and self.expert_bias.is_meta:
             self.expert_bias = torch.empty_like(self.expert_bias, device=self.router_weight.device)
         if self.expert_bias is not None:
             self.expert_bias.zero_()
-        for layer, method in zip(self._shared_layers, (experts.init_method, experts.output_layer_init_method)):  # noqa: B905
+        for layer, method in zip(self._shared_layers, (self.init_method, self.output_layer_init_method)):  # noqa: B905
             self._initialize_weight(getattr(self, f"shared_{layer}_weight"), method, None)
             getattr(self, f"shared_{layer}_bias").zero_()
 
     def _quantize_weights(self, storage: weights.Storage) -> None:
-        self.experts._quantize_weights(storage)
+        for part in self.experts.modules():
+            if isinstance(part, GroupedMLP):
+                part._quantize_weights(storage)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Keeps `expert_bias` in FP32, since 16 bits would lose its small updates."""
@@ -154,20 +160,26 @@ class MoE(Module):
     def _describe_shared(self, request: Request, name: str) -> Blocks | None:
         if not self._shared_layers:
             return None
-        accumulates = self.experts.fuse_wgrad_accumulation
+        accumulates = self.fuse_wgrad_accumulation
         for layer, state in zip(self._shared_layers, self._scaling, strict=True):
             weight, bias = getattr(self, f"shared_{layer}_weight"), getattr(self, f"shared_{layer}_bias")
             linear = LinearLayer(within(name, layer), [weight], state, accumulates, role=role_name(self.name, layer))
-            request.add_linear(linear, [bias] if self.experts.use_bias else [])
-        return Linear(within(name, "fc1")), self.experts._activation(name), Linear(within(name, "fc2"))
+            request.add_linear(linear, [bias] if self.use_bias else [])
+        activation = activation_block(self.activation, self.activation_params, name)
+        return Linear(within(name, "fc1")), activation, Linear(within(name, "fc2"))
 
     def _can_fuse(self) -> bool:
-        return self.expert_group is None and self._fuses("experts", GroupedMLP)
+        if self.expert_group is not None or not self._fuses("experts", GroupedMLP):
+            return False
+        if not self._shared_layers:
+            return True
+        experts = self.experts  # the single call has one activation for both kinds
+        return experts.activation == self.activation and experts.activation_params == self.activation_params
 
     def _describe(self, request: Request, name: str) -> Moe:
         experts = self.experts
         self._add_router(request, name)
-        experts._add_weights(request, within(name, "experts"), role_name(self.name, "experts"))
+        experts._add_weights(request, within(name, "experts"), experts.name)
         shared = self._describe_shared(request, name)
         return Moe(self._routing, experts._activation(name), name, self._loss_coefficient(), shared)
 
@@ -211,14 +223,16 @@ class MoE(Module):
 _call_parts_outside_graph = disable_dynamo(MoE._call_parts)
 
 
-class LayerNormMoE(Module):
+class LayerNormMoE(Composite):
     """The last branch of a transformer layer with experts. It gives what `moe(norm(x))` does, and `[norm output]`."""
+
+    _places: ClassVar[dict[str, str]] = {"moe": ""}
 
     def __init__(
         self, layer: Any, given: dict[str, Any], hidden_size: int, ffn_hidden_size: int, eps: float, **options: Any
     ) -> None:
         """`given` holds the user's arguments for `MoE`. The rest are those that the layer would give its MLP."""
-        super().__init__()
+        super().__init__(name=options["name"])
         _checks.not_yet(
             "TransformerLayer with moe",
             parallel_attention_mlp=bool(layer.parallel_attention_mlp),
