@@ -299,12 +299,17 @@ def test_compiled_and_recomputed_parts_give_the_same_bits(device, x, recipe):
     assert_same(two_steps(partial(torch.compile, backend="aot_eager", fullgraph=True)), expected)
 
 
-def test_a_hook_that_comes_after_compiling_is_not_missed(layer, x):
+@each("change", ["hook", "patch"])
+def test_a_change_that_comes_after_compiling_is_not_missed(layer, x, change):
     torch.compiler.reset()
     compiled = torch.compile(layer, backend="aot_eager")
     compiled(x)
     expected = scaled(layer, "self_attention.proj.weight")(x)
-    layer.self_attention.proj.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0])
+    proj = layer.self_attention.proj
+    if change == "hook":
+        proj.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0])
+    else:
+        proj.forward = lambda x: te.Linear.forward(proj, 2 * x)
     assert_near(compiled(x), expected)
 
 

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from octavo import _checks
 from octavo._spec.blocks import Blocks, Linear
 from octavo._spec.ops import Sequential
-from octavo._spec.settings import role_name
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge.collectives import Group
 from octavo.pytorch._bridge.delayed_wgrad import DelayedWgrads
@@ -74,6 +73,7 @@ class Module(nn.Module):
         self._caller = Caller()
         self._delayed_wgrads = DelayedWgrads()
         self._storage = _weights.local.storage if gemms else None
+        self._listeners = _torch.call_hooks(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """`fully_shard` passes here before it replaces a parameter, and again in each step once it manages it."""
@@ -209,29 +209,23 @@ class Module(nn.Module):
             fill = method or (lambda values: values.normal_(0, 0.023))
             sharding.initialize(weight, self._split, own, tracker is not None, fill)
 
-    def _fuses(self, name: str, kind: type["Module"]) -> bool:
-        """Whether a child's work may be done in this module's native call, where its own `forward` never runs."""
-        part = self._modules.get(name)
+    def _is_plain(self, kind: type["Module"] | None = None) -> bool:
+        """Whether calling it would run nothing but the `forward` that Octavo gave `kind`, by default its class."""
         return (
-            isinstance(part, kind)
-            and type(part).forward is kind._stock_forward
-            and type(part).__call__ is kind.__call__
-            and "forward" not in part.__dict__
-            and not _torch.has_call_hooks(part)
-            and not part.delay_wgrad_compute
-            and part._can_fuse()
+            type(self).forward is (kind or type(self))._stock_forward
+            and "forward" not in self.__dict__
+            and type(self).__call__ is nn.Module.__call__
+            and not _torch.has_call_hooks(self)
+            and (not torch.compiler.is_compiling() or self._guard_plain())
         )
 
-    def _part(self, name: str) -> Any:
-        """A child, without the failed lookup that `nn.Module` spends on an attribute."""
-        return self._modules[name]
+    def _guard_plain(self) -> bool:
+        """A compiled graph guards a patched `forward` and empty tables of hooks only if they are read in this way."""
+        return callable(self.forward) and True not in [len(table) > 0 for table in self._listeners]
 
     def _can_fuse(self) -> bool:
         """Whether it and its own parts can all run in one native call, global hooks aside."""
         return True
-
-    def _is_one_call(self) -> bool:
-        return self._can_fuse() and not _torch.has_foreign_global_hooks()
 
     def _linear(self, request: Request, name: str, split: str) -> Linear:
         """The block of one of its linear layers, which tensor parallelism would `split` by column or by row."""
@@ -340,37 +334,6 @@ class Module(nn.Module):
             if isinstance(weight, QuantizedTensor) and plain and values.shape == weight.shape and not weight.is_meta:
                 state_dict[prefix + name] = decoded.restored(weight, values)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
-
-
-class Composite(Module):
-    """A layer whose parts a user may replace.
-
-    A custom recipe knows each part by the part's own name, fused or not. One that has none is named by its place.
-    """
-
-    _places: ClassVar[dict[str, str]]  # what follows this module's name in that of each part
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "name":
-            for key, place in self._places.items():
-                part = self._modules.get(key)
-                if isinstance(part, Module) and (part.name or "") in ("", role_name(self.name, place)):
-                    part.name = role_name(value, place)
-        elif name in self._places and isinstance(value, Module) and not value.name:
-            value.name = role_name(self.name, self._places[name])
-        super().__setattr__(name, value)
-
-    def _reset_parts(self) -> None:
-        _reset_children(self)
-
-
-def _reset_children(module: nn.Module) -> None:
-    """A wrapper has no `reset_parameters`, or one for its own parameters only."""
-    for part in module.children():
-        if not isinstance(part, Module):
-            _reset_children(part)
-        if callable(reset := getattr(type(part), "reset_parameters", None)):
-            reset(part)
 
 
 def _on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:

@@ -16,9 +16,10 @@ from octavo.pytorch._call.request import Request, RngTracker
 from octavo.pytorch._call.run import run
 from octavo.pytorch._layers import parts
 from octavo.pytorch._layers.attention import AttentionCall, Bias, DotProductAttention, Window, as_keywords
+from octavo.pytorch._layers.composite import Composite
 from octavo.pytorch._layers.linear import LayerNormLinear, Linear, Projection
 from octavo.pytorch._layers.masks import Lengths, length_inputs
-from octavo.pytorch._layers.module import Composite, Device, InitMethod, Module
+from octavo.pytorch._layers.module import Device, InitMethod, Module
 from octavo.pytorch._layers.norm import LayerNorm, NormModule, RMSNorm
 from octavo.pytorch._layers.padding import clear_own, clear_unseen
 

@@ -18,10 +18,11 @@ from octavo.pytorch._call.request import Request, RngTracker
 from octavo.pytorch._call.run import run
 from octavo.pytorch._layers import parts
 from octavo.pytorch._layers.attention import AttentionCall, Bias, DotProductAttention, Masking, Window, as_keywords
+from octavo.pytorch._layers.composite import Composite
 from octavo.pytorch._layers.experts.moe import LayerNormMoE
 from octavo.pytorch._layers.masks import Lengths
 from octavo.pytorch._layers.mlp import LayerNormMLP
-from octavo.pytorch._layers.module import Composite, Device, InitMethod
+from octavo.pytorch._layers.module import Device, InitMethod
 from octavo.pytorch._layers.multihead import Angles, MultiheadAttention, setting_of
 from octavo.pytorch._layers.norm import LayerNorm, NormModule, RMSNorm
 from octavo.pytorch._layers.padding import clear_unseen

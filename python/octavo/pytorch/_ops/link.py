@@ -4,10 +4,8 @@ import inspect
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import torch
 from torch import nn
 
-from octavo.pytorch import _torch
 from octavo.pytorch._layers.module import Module
 from octavo.pytorch._ops.call import Call, Use
 from octavo.pytorch._ops.placement import Transition
@@ -21,12 +19,6 @@ class Link(Module):
     _most_extra_inputs: ClassVar[int | None] = None  # that its `forward` has room for, which may supply others itself
     # Those methods that were set on this object. A compiled graph guards this, but not the keys of a `__dict__`.
     _patched: tuple[str, ...] = ()
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        # PyTorch 2.11 guards these only under another name. After a graph break, its answer for an operation without
-        # hooks would serve for all others of that class.
-        self._listeners = _torch.call_hooks(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -64,18 +56,6 @@ class Link(Module):
 
     def _transitions(self) -> list[Transition]:
         return [each for _, part in self._parts() or () if isinstance(part, Link) for each in part._transitions()]
-
-    def _is_plain(self) -> bool:
-        """Whether calling it would run Octavo's `forward` and nothing else."""
-        kind = type(self)
-        return (
-            kind.forward is kind._stock_forward
-            and kind.__call__ is nn.Module.__call__
-            and "forward" not in self._patched
-            and "forward" not in self.__dict__
-            and not (torch.compiler.is_compiling() and True in [len(each) > 0 for each in self._listeners])
-            and not _torch.has_call_hooks(self)
-        )
 
     def _is_stock(self) -> bool:
         """Whether its passes are Octavo's, and not written by hand."""

@@ -17,11 +17,12 @@ from octavo.pytorch._bridge.collectives import Group
 from octavo.pytorch._call.request import LinearLayer, Request, RngTracker
 from octavo.pytorch._call.run import run
 from octavo.pytorch._call.sharding import Cut, TensorSplit
+from octavo.pytorch._layers.composite import Composite
 from octavo.pytorch._layers.experts.dispatch import Dispatch
 from octavo.pytorch._layers.experts.grouped import GroupedMLP
 from octavo.pytorch._layers.experts.permutation import _merge, _spread
 from octavo.pytorch._layers.experts.router import checked_routing
-from octavo.pytorch._layers.module import Composite, Device, InitMethod, resolve_device
+from octavo.pytorch._layers.module import Device, InitMethod, resolve_device
 from octavo.pytorch._layers.norm import LayerNorm, NormModule, RMSNorm
 from octavo.pytorch._layers.parts import as_sequence
 from octavo.pytorch._quantization import autocast, weights
