@@ -54,7 +54,7 @@ class Function(torch.autograd.Function):
         # An anchor costs host time, and a leaf needs none: the graph holds it.
         computed = False in [inputs[number].is_leaf for number in plan.unkept_inputs]
         anchor = saved.new_empty(0, dtype=torch.float32) if computed else None
-        ctx.save_for_backward(*kept, *[outputs[number] for number in plan.kept_outputs], saved, anchor)
+        ctx.save_for_backward(*kept, *[outputs[number] for number in plan.kept_outputs], anchor, saved)
         if len(outputs) > 1:
             ctx.mark_non_differentiable(
                 *[out for number, out in enumerate(outputs) if number not in plan.output_gradients]
@@ -65,7 +65,7 @@ class Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
         plan: native.Plan = ctx.plan
-        *kept, saved, _ = tensors = ctx.saved_tensors
+        *kept, _, saved = tensors = ctx.saved_tensors
         main_grads = {each.main_grad_number: each.weight.main_grad for each in ctx.accumulations}
         late = {**ctx.delayed.backward(saved.device), **main_grads} if ctx.delayed else main_grads
         if late:
