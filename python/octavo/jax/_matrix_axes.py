@@ -54,14 +54,18 @@ def axes_among(path: Path, shape: Shape, tree: Mapping[Path, Shape]) -> Sides | 
     return found
 
 
+def _is_attention(module: str) -> bool:
+    return "attention" in module or "attn" in module
+
+
 def _leaves_attention(path: Path) -> bool:
     parent, own = (name.lower() for name in ("", "", *(path[:-1] if path[-1:] == ("kernel",) else path))[-2:])
-    return own in _OUT_OF_ATTENTION and ("attention" in parent or "attn" in parent)
+    return own in _OUT_OF_ATTENTION and _is_attention(parent)
 
 
 def _is_dense(path: Path) -> bool:
     parent, module, _ = (name.lower() for name in ("", "", "", *path)[-3:])
-    is_attentions = module in _INTO_HEADS or (module in _OUT_OF_HEADS and ("attention" in parent or "attn" in parent))
+    is_attentions = module in _INTO_HEADS or (module in _OUT_OF_HEADS and _is_attention(parent))
     return is_attentions or ("conv" not in module and bool(_DENSE_MODULE.fullmatch(module)))
 
 

@@ -15,6 +15,7 @@ from octavo.pytorch import _torch
 
 FORWARD, BACKWARD = 0, 1
 INPUT, OUTPUT, OUTPUT_GRADIENT, INPUT_GRADIENT = range(4)
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)  # of unquantized values
 
 _CPU, _CUDA = 1, 2  # DLPack's numbers, as are the keys below
 _DTYPES = {

@@ -91,7 +91,9 @@ class Function(torch.autograd.Function):
 
 
 def without_derivative(gradients: Sequence[Tensor | None], *sources: Tensor | None) -> tuple[Tensor | None, ...]:
-    """For a backward pass under `create_graph`. `once_differentiable` acts only if a gradient came with a history."""
+    """Under `create_graph`, ties gradients to `sources`. `once_differentiable` acts only if one came with a history."""
+    if not torch.is_grad_enabled():
+        return tuple(gradients)
     return tuple(
         None if each is None else _NoDerivative.apply(each.detach().requires_grad_(), *sources) for each in gradients
     )

@@ -9,6 +9,7 @@ from octavo._spec.ops import CallSpec, LinearOptions, OpSpec
 from octavo._spec.text import option_text
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge import native
+from octavo.pytorch._bridge.native import FLOATS
 from octavo.pytorch._call import compiled, main_grad
 from octavo.pytorch._call.function import Function
 from octavo.pytorch._call.recipe import apply_recipe, apply_settings
@@ -16,7 +17,7 @@ from octavo.pytorch._call.request import Request
 from octavo.pytorch._quantization import autocast
 from octavo.pytorch._quantization.recompute import Caller
 
-_DTYPE_NAMES = {dtype: native.dtype_name(dtype) for dtype in (torch.float32, torch.float16, torch.bfloat16)}
+_DTYPE_NAMES = {dtype: native.dtype_name(dtype) for dtype in FLOATS}
 _apply = _torch.apply_outside_transforms(Function)
 
 

@@ -14,6 +14,7 @@ from octavo._spec.ops import Sequential
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge.collectives import Group
 from octavo.pytorch._bridge.delayed_wgrad import DelayedWgrads
+from octavo.pytorch._bridge.native import FLOATS
 from octavo.pytorch._call import sharding
 from octavo.pytorch._call.request import Request, RngTracker, forked
 from octavo.pytorch._call.run import run
@@ -29,8 +30,6 @@ from octavo.recipe import Recipe
 
 Device = torch.device | str | int | None
 InitMethod = Callable[[Tensor], object] | None
-
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def resolve_device(device: Device) -> torch.device:
@@ -135,7 +134,7 @@ class Module(nn.Module):
                 vars(parameter).update(sequence_parallel=True)
 
     def _new_parameter(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None, device: Device) -> None:
-        floats = (None, *_FLOATS)
+        floats = (None, *FLOATS)
         _checks.require(dtype in floats, self, "the parameters' dtype", "float32, float16 or bfloat16", dtype)
         self.register_parameter(name, nn.Parameter(torch.empty(shape, dtype=dtype, device=resolve_device(device))))
 
@@ -330,7 +329,7 @@ class Module(nn.Module):
         for name, entry in given.items():
             weight = self._parameters[name]
             values = state_dict[prefix + name] = views.unlinked(entry)
-            plain = type(values) in (Tensor, nn.Parameter) and values.dtype in _FLOATS and not values.is_meta
+            plain = type(values) in (Tensor, nn.Parameter) and values.dtype in FLOATS and not values.is_meta
             if isinstance(weight, QuantizedTensor) and plain and values.shape == weight.shape and not weight.is_meta:
                 state_dict[prefix + name] = decoded.restored(weight, values)
         super()._load_from_state_dict(state_dict, prefix, *arguments)

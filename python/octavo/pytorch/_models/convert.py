@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from octavo import _checks
 from octavo.pytorch import _torch
+from octavo.pytorch._bridge.native import FLOATS
 from octavo.pytorch._layers.module import Module
 from octavo.pytorch._models import stock
 from octavo.pytorch._models.converted import Converted, ConvertedConv1D, ConvertedLinear, ConvertedNorm, become
@@ -81,7 +82,7 @@ def _refusal(module: nn.Module, code: stock.Code | None) -> str | None:
         return "it has no weight parameter"
     if "forward" in vars(module) or not code.is_stock():
         return "its forward has been replaced"
-    if type(weight) is not nn.Parameter or weight.dtype not in stock.FLOATS:
+    if type(weight) is not nn.Parameter or weight.dtype not in FLOATS:
         return f"its weight is a {type(weight).__name__} of {weight.dtype}"
     return None
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from octavo.pytorch import _torch
+from octavo.pytorch._bridge.native import FLOATS
 from octavo.pytorch._quantization.tensor import QuantizedTensor
 from octavo.pytorch._quantization.views import View
 
@@ -25,7 +26,6 @@ def uncompiled(module: nn.Module) -> nn.Module:
 FAMILIES = {"Llama": "llama", "Mistral": "mistral", "Qwen2": "qwen2", "Qwen3": "qwen3"}
 # By name, since other families' norms differ: Gemma's multiplies by 1 + weight.
 NORM_FAMILIES = FAMILIES | {"Mixtral": "mixtral", "Phi3": "phi3", "Qwen2Moe": "qwen2_moe", "Qwen3Moe": "qwen3_moe"}
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 _TENSORS = (Tensor, nn.Parameter, QuantizedTensor, View, *_torch.TRACING_TENSORS)
 _FUNCTIONAL = "torch.nn.functional"

@@ -15,6 +15,7 @@ from torch import Tensor
 from octavo import _checks
 from octavo._spec.blocks import GATED, Activation
 from octavo.pytorch import _torch
+from octavo.pytorch._bridge.native import FLOATS
 from octavo.pytorch._call.function import without_derivative
 from octavo.pytorch._call.run import autocast_dtype
 from octavo.pytorch._ops.call import Call, Use
@@ -166,7 +167,7 @@ class _SavingFp8(torch.autograd.Function):
         with torch.enable_grad():
             x = codes.dequantize().requires_grad_()
             found = *torch.autograd.grad(ctx.function(x), x, gradient), None
-        return without_derivative(found, anchor, gradient) if torch.is_grad_enabled() else found
+        return without_derivative(found, anchor, gradient)
 
 
 @_torch.disable_dynamo
@@ -202,7 +203,7 @@ class SiTUGLU(ActivationOperation):
         return False
 
     def _activate(self, x: Tensor) -> Any:
-        if x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        if x.dtype not in FLOATS:
             _checks.require(False, self, "the input's dtype", "float32, float16 or bfloat16", x.dtype)
         dtype = autocast_dtype(x.device) or x.dtype
         function = functools.partial(_situglu, beta1=self.beta1, beta2=self.beta2, dtype=dtype)

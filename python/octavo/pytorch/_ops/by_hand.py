@@ -172,7 +172,7 @@ class _Function(torch.autograd.Function):
             )
         with torch.no_grad(), _parameters_as_in(ctx.tables):
             found = _run_backward(ctx.segment, ctx.contexts, *gradients[:-1])
-        return None, None, *(without_derivative(found, anchor, *gradients) if torch.is_grad_enabled() else found)
+        return None, None, *without_derivative(found, anchor, *gradients)
 
 
 def _run_backward(

@@ -8,7 +8,8 @@ from torch.optim.optimizer import ParamsT
 
 from octavo import _checks
 from octavo._spec.optimizers import Update
-from octavo.pytorch._optimizers.base import FLOATS, MASTER, Group, Optimizer, zeros_like
+from octavo.pytorch._bridge.native import FLOATS
+from octavo.pytorch._optimizers.base import MASTER, Group, Optimizer, zeros_like
 from octavo.pytorch._optimizers.masters import is_quantized, precise_values, write
 from octavo.pytorch._optimizers.multi_tensor import Entry
 from octavo.pytorch._torch import local, shaped_like

@@ -13,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 from octavo import _checks
 from octavo._spec.optimizers import Update
 from octavo.pytorch import _torch
+from octavo.pytorch._bridge.native import FLOATS
 from octavo.pytorch._optimizers.masters import Writes, followed, is_quantized, precise_values, quantized_shard, write
 from octavo.pytorch._optimizers.multi_tensor import Entry, PlanBudget, Settings, update
 from octavo.pytorch._optimizers.steps import MissedSteps, is_capturing
@@ -20,7 +21,6 @@ from octavo.pytorch._torch import is_dtensor, local, shaped_like
 
 Group = dict[str, Any]
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 MASTER = "master_param"
 # A group of a later format must name it. One of this format does not, so that it stays the same as PyTorch's.
 _FORMAT_VERSION = 1

@@ -10,17 +10,17 @@ from octavo import _checks
 from octavo._spec.newton_schulz import Coefficients, iteration
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge import native
+from octavo.pytorch._bridge.native import FLOATS
 from octavo.pytorch._optimizers import sharded_matrices
 from octavo.pytorch._quantization.tensor import QuantizedTensor
 from octavo.pytorch._torch import is_dtensor, shaped_like
 
 _NAME = "orthogonalize"
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def _gather_sizes(x: Tensor, dim: int, group: "dist.ProcessGroup") -> list[int]:
     """If the shards do not fit together, every rank raises."""
-    own = [x.shape[dim], x.shape[-3 - dim], x.shape[:-2].numel(), _FLOATS.index(x.dtype), dim]
+    own = [x.shape[dim], x.shape[-3 - dim], x.shape[:-2].numel(), FLOATS.index(x.dtype), dim]
     gathered = [torch.tensor(own, device=x.device) for _ in range(dist.get_world_size(group))]
     dist.all_gather(gathered, gathered[0].clone(), group=group)
     rows: list[list[int]] = torch.stack(gathered).tolist()
@@ -63,7 +63,7 @@ def orthogonalize(
     With a `group`, `x` is this rank's shard along `dim` (by default the columns); `sizes`, those of all the shards,
     spares gathering them. A DTensor needs none of the three.
     """
-    if not isinstance(x, Tensor) or x.dtype not in _FLOATS:
+    if not isinstance(x, Tensor) or x.dtype not in FLOATS:
         got = x.dtype if isinstance(x, Tensor) else type(x).__name__
         raise TypeError(f"{_NAME}: x must be a tensor of float32, float16 or bfloat16, got {got}")
     _checks.require(x.ndim >= 2, _NAME, "x", "of shape [..., rows, columns]", list(x.shape))

@@ -12,6 +12,7 @@ from octavo._spec.ops import Dequantize
 from octavo._spec.quantizers import Decoding
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge import native
+from octavo.pytorch._bridge.native import FLOATS
 from octavo.pytorch._quantization import masters, views, writes
 from octavo.pytorch._quantization.views import Decodable, View
 
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from octavo.pytorch._quantization.quantizers import Quantizer
 
 _aten = torch.ops.aten
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def _decoded(
@@ -107,7 +107,7 @@ class QuantizedTensor(Decodable):
 
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
         """The values, in the tensor's own dtype unless another is given. The gradient passes straight through."""
-        _checks.require(dtype is None or dtype in _FLOATS, "dequantize", "dtype", "float32, float16 or bfloat16", dtype)
+        _checks.require(dtype is None or dtype in FLOATS, "dequantize", "dtype", "float32, float16 or bfloat16", dtype)
         values: Tensor = _Dequantize.apply(self, dtype or self.dtype)
         return values
 
@@ -170,7 +170,7 @@ class QuantizedTensor(Decodable):
     def _values_of(self, source: Tensor) -> Tensor:
         values = source._decode(torch.float32) if isinstance(source, QuantizedTensor) else source
         values = values._current() if isinstance(values, View) else values.detach()
-        return values.to(self.device, values.dtype if values.dtype in _FLOATS else torch.float32).expand(self.shape)
+        return values.to(self.device, values.dtype if values.dtype in FLOATS else torch.float32).expand(self.shape)
 
     def _assign(self, source: Tensor) -> None:
         """Writes into the parts, which aliases share, without waiting for the device or minding what they held.
@@ -223,9 +223,7 @@ class QuantizedTensor(Decodable):
         same = (source.shape, source.dtype, source.device) == (self.shape, self.dtype, self.device)
         if same and isinstance(source, QuantizedTensor) and source._codes() is self._codes():
             return  # the second half of `.data += x`
-        _checks.require(
-            source.dtype in _FLOATS, self, "the dtype of data", "float32, float16 or bfloat16", source.dtype
-        )
+        _checks.require(source.dtype in FLOATS, self, "the dtype of data", "float32, float16 or bfloat16", source.dtype)
         with torch.inference_mode(self.is_inference()), torch.no_grad():
             if isinstance(source, QuantizedTensor) and source.quantizer == self.quantizer:
                 new = source._with(source._parts())
@@ -266,7 +264,7 @@ class QuantizedTensor(Decodable):
                     return first._with(first._parts())
             if op is _aten.clone.default:
                 return first._map(Tensor.clone)
-            if op is _torch.TO_COPY and kwargs.get("dtype") in (None, *_FLOATS):
+            if op is _torch.TO_COPY and kwargs.get("dtype") in (None, *FLOATS):
                 return first._map(lambda part: part.to(kwargs.get("device"), copy=True), kwargs.get("dtype"))
             if op is _aten.copy_.default:
                 first._copy(args[1])

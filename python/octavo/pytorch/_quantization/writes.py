@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from octavo.pytorch._bridge.native import FLOATS
 from octavo.pytorch._quantization import masters
 from octavo.pytorch._quantization.rounding import Grid, inner, kept_scales
 
 if TYPE_CHECKING:
     from octavo.pytorch._quantization.tensor import QuantizedTensor
 
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _SMALL = 0.1  # the largest update, relative to the values that it changes
 _TOLERANCE = 0.02  # the share of a change that a rounding may lose
 _UNTOUCHED = 0.1  # the share of values that makes a write partial if it leaves them alone
@@ -114,7 +114,7 @@ def _on_host(tensor: "QuantizedTensor") -> dict[str, Tensor]:
 
 def _change(old: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
     """Values may have been computed from ones that were decoded to 16 bits. That rounding is no part of the change."""
-    dtypes = [each for each in _FLOATS if each in (torch.float32, dtype, values.dtype)]
+    dtypes = [each for each in FLOATS if each in (torch.float32, dtype, values.dtype)]
     changes = [values.float() - old.to(each) for each in dtypes]
     return min(changes, key=lambda change: inner(change, change)).masked_fill_(values == old.to(dtype), 0)
 

@@ -156,7 +156,7 @@ class _Replay(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         with torch.no_grad():
             found = ctx.graphed.replay_backward(ctx.ticket, gradients)
-        return None, *(without_derivative(found, *ctx.sources, *gradients) if torch.is_grad_enabled() else found)
+        return None, *without_derivative(found, *ctx.sources, *gradients)
 
 
 class _Graphed:
