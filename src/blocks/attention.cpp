@@ -213,6 +213,11 @@ void AttentionBlock::zero_padding(const Heads& heads) {
   spec_.zeroed_padding = true;
 }
 
+PackedHeads AttentionBlock::packed_gradients() const {
+  return {d_projected_.q, order_.sequence_first(), heads_,      groups_,     head_size_,
+          interleaved_,   query_angles_,           key_angles_, rope_scale_, rope_interleaved_};
+}
+
 void AttentionBlock::attend(const Projected& projected) {
   d_projected_.q = builder_.temporary(call_.dtype(), projected.q.shape);
   d_projected_.kv = key_value_ ? builder_.temporary(call_.dtype(), projected.kv.shape) : d_projected_.q;
@@ -231,6 +236,8 @@ void AttentionBlock::attend(const Projected& projected) {
     heads = merge_groups(q_norm_ ? normalize(heads) : heads);
     if (repacks_ || disposable_) zero_padding(heads);
   }
+  spec_.takes_dq_sums =
+      !repacks_ && !memory_ && !call_.options().has("context_parallel.group") && can_close(packed_gradients());
   attention_.emplace(spread_, spec_, heads, merge_groups(as_heads(context_, false)), merge_groups(d_heads_));
   const Builder::Scope scope(builder_, name_);
   attention_->forward();
@@ -287,7 +294,15 @@ LazyMatrix AttentionBlock::backward(const LazyMatrix& dy) {
   if (fused_norms_) attention_->take_recomputed(normed_and_turned());
   {
     const Builder::Scope scope(builder_, name_);
-    give_gradients(call_, name_, attention_->backward(merge_groups(as_heads(d_context, false))));
+    const Attention::Gradients gradients = attention_->backward(merge_groups(as_heads(d_context, false)));
+    give_gradients(call_, name_, gradients);
+    if (gradients.dq_sums) {
+      const Source source = closing_source(builder_, packed_gradients(), *gradients.dq_sums);
+      return LazyMatrix::casting(builder_, [this, source](const Quantization& quantization) {
+        const Builder::Scope closing(builder_, name_);
+        return produce(builder_, source, quantization);
+      });
+    }
   }
   if (fused_norms_) {
     differentiate_norms_and_turns();

@@ -14,6 +14,7 @@
 #include "blocks/containers.h"
 #include "blocks/context_parallel.h"
 #include "blocks/norm.h"
+#include "ops/attention/closing.h"
 #include "ops/attention/rope.h"
 
 namespace octavo {
@@ -84,6 +85,7 @@ class AttentionBlock : public Block {
   Heads normed_and_turned();
   void differentiate_norms_and_turns();
   void zero_padding(const Heads& heads);
+  [[nodiscard]] PackedHeads packed_gradients() const;
   // Each fills context_.
   void attend(const Projected& projected);
   void attend_over_cache(Heads heads);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "contracts/attention.h"
+#include "contracts/attention_gradient.h"
 
 namespace octavo {
 
@@ -129,10 +130,14 @@ struct HopperAttentionArgs : TiledInputs {
 // The backward pass is three kernels, which keep these for each slot of queries and each head, in an order of their
 // own.
 struct QueryTileBuffers {
-  static constexpr int kRounds = 2;  // in which a tile's dq may be added up
-  float* statistics;                 // [2, other_rows]: the lse and the deltas
-  float* dq_sums;                    // [other_rows, qk_size]
-  uint32_t* turns;  // [kRounds]: 1 + the last tile of keys that has written them, or else the first; 0 for none
+  float* statistics;  // [2, other_rows]: the lse and the deltas
+  float* dq_sums;     // [other_rows, qk_size], as DqPiece says
+  uint32_t* turns;    // [kDqRounds]: 1 + the last tile of keys that has written them, or else the first; 0 for none
+
+  // Where a query's statistic lies, such that one load of 16 bytes gives a thread those of four of its columns.
+  static OCTAVO_PORTABLE int place_of_statistic(int query) {
+    return query / 16 * 16 + query % 8 / 2 * 4 + query % 16 / 8 * 2 + query % 2;
+  }
 };
 
 // Writes the statistics, and clears the turns.
@@ -152,15 +157,37 @@ struct HopperAttentionBackwardArgs : TiledInputs {
   void* dv;
 };
 
-// Rounds dq, and adds up dk and dv if they are partial.
-struct CloseAttentionBackwardArgs : TiledInputs {
-  const float* dq_sums;
-  const uint32_t* turns;
-  const void* partial_dk;  // dense [lines, keys, work_heads(), size], or null
+// Adds up dk and dv if they are partial.
+struct SumPartialsArgs : TiledInputs {
+  const void* partial_dk;  // dense [lines, keys, work_heads(), size]
   const void* partial_dv;
-  void* dq;
   void* dk;
   void* dv;
+};
+
+// Scales and rounds the sums, unless the producer of contracts/attention_gradient.h reads them.
+struct RoundDqArgs : TiledInputs {
+  const float* dq_sums;
+  const uint32_t* turns;
+  void* dq;
+};
+
+// Tells that producer where each token's sums and angles are.
+struct PlaceTokensArgs {
+  TileSlots slots;  // of the queries
+  const Span* key_spans;
+  bool sequence_first;   // the rows are ordered by position and then by line
+  bool angles_by_token;  // or else by position
+  TokenPlace* places;
+
+  [[nodiscard]] OCTAVO_PORTABLE TokenPlace of_row(int64_t row) const {
+    const TokenMap& map = slots.map;
+    const int64_t token = sequence_first ? row % map.batch * map.length + row / map.batch : row;
+    const auto [sequence, index] = map.locate(token);
+    const bool attends = index >= 0 && (key_spans == nullptr || key_spans[sequence].length > 0);
+    const int64_t query = attends ? int64_t{slots.first_of(static_cast<int>(sequence))} * slots.rows + index : -1;
+    return {static_cast<int32_t>(query), static_cast<int32_t>(angles_by_token ? token : token % map.length)};
+  }
 };
 
 void run(Cuda, const PackMaskArgs& args);
@@ -168,6 +195,8 @@ void run(Cuda, const ListTilesArgs& args);
 void run(Cuda, const HopperAttentionArgs& args);
 void run(Cuda, const OpenAttentionBackwardArgs& args);
 void run(Cuda, const HopperAttentionBackwardArgs& args);
-void run(Cuda, const CloseAttentionBackwardArgs& args);
+void run(Cuda, const SumPartialsArgs& args);
+void run(Cuda, const RoundDqArgs& args);
+void run(Cuda, const PlaceTokensArgs& args);
 
 }  // namespace octavo

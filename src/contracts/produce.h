@@ -4,6 +4,7 @@
 // op followed by a cast would give.
 #pragma once
 
+#include "contracts/attention_gradient.h"
 #include "formats/activation.h"
 #include "formats/quantizer.h"
 #include "formats/random.h"
@@ -20,6 +21,7 @@ enum class Producer : uint8_t {
   kNorm,                // (x - mean) * rstd * (gamma + gamma_offset) + bias
   kActivation,          // f(x)
   kActivationGradient,  // other * f'(x); the second sink gets f(x) again
+  kAttentionGradient,   // see contracts/attention_gradient.h
 };
 
 // Where the scale comes from. Unless `known` holds one, a measuring pass first folds the amax into `measured`.
@@ -75,6 +77,7 @@ struct SourceArgs {
   Activation activation;
   Dropout dropout;
   RowPart later[kLaterParts];  // for kCopy, or null
+  AttentionGradientSource attention;
 
   [[nodiscard]] OCTAVO_PORTABLE RowPart part_of(int64_t row) const {
     RowPart found{x, 0};

@@ -8,6 +8,7 @@
 
 #include "cpu/rows.h"
 #include "cpu/simd.h"
+#include "runtime/error.h"
 #include "runtime/threads.h"
 
 namespace octavo {
@@ -110,6 +111,8 @@ class Source {
     switch (args_.producer) {
       case Producer::kCopy:
         return;
+      case Producer::kAttentionGradient:
+        fail(OCTAVO_FAILED, "the CPU keeps no sums of attention");
       case Producer::kCombine:
         return combine(row);
       case Producer::kNorm:

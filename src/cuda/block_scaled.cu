@@ -4,6 +4,7 @@
 // gathers four runs: the same 16 places in four neighbouring rows of that copy. Eight lanes span a row and a warp 16
 // rows, so a block's amax takes a few shuffles, and a row's codes leave as one 128-byte line.
 #include "contracts/block_scaled.h"
+#include "cuda/common/attention_gradient.cuh"
 #include "cuda/common/cast.cuh"
 #include "cuda/common/overlap.cuh"
 #include "cuda/common/producers.cuh"
@@ -377,6 +378,8 @@ void run(Cuda cuda, const BlockArgs& args) {
       return launch_activation<false>(cuda, args);
     case Producer::kActivationGradient:
       return launch_activation<true>(cuda, args);
+    case Producer::kAttentionGradient:
+      return launch_fused<AttentionGradientProducer>(cuda, args);
     case Producer::kCombine:
       fail(OCTAVO_FAILED, "block scaling is not fused with combine");
   }

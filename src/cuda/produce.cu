@@ -3,6 +3,7 @@
 // A block's 16 x 16 threads cover half a tile at a time, each with a patch of 4 rows by 8 columns. Plain and row-wise
 // values go straight from registers. For the column-wise copy a patch's bytes are transposed in registers and gathered
 // in shared memory, so that each column leaves as one 128-byte line.
+#include "cuda/common/attention_gradient.cuh"
 #include "cuda/common/cast.cuh"
 #include "cuda/common/overlap.cuh"
 #include "cuda/common/producers.cuh"
@@ -220,6 +221,8 @@ void run(Cuda cuda, const ProduceArgs& args) {
       return launch_activation<false>(cuda, args);
     case Producer::kActivationGradient:
       return launch_activation<true>(cuda, args);
+    case Producer::kAttentionGradient:
+      return launch_produce<AttentionGradientProducer>(cuda, args);
   }
 }
 

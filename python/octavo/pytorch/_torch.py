@@ -1,6 +1,7 @@
 """Level 0: every use of PyTorch's private names. The tests in tests/python/bridge/ hold each to its meaning."""
 
 import contextlib
+import functools
 import sys
 import traceback
 import weakref
@@ -118,11 +119,15 @@ def apply_outside_transforms(function: type[torch.autograd.Function]) -> Callabl
 _WITHOUT_MEMORY: list[type[Tensor]] = []
 
 
-def refuse_as_data(kind: type[Tensor]) -> torch.library.Library:
-    """Makes `x.data = y` raise if only y is of this class, which has no memory that x could point at.
+def refuse_as_data(kind: type[Tensor]) -> None:
+    """Makes `x.data = y` raise if only y is of this class, which has no memory that x could point at."""
+    _WITHOUT_MEMORY.append(kind)
+    _guard_data()
 
-    Only calls with a subclass or under a dispatch mode come here. It lasts as long as the result does.
-    """
+
+@functools.cache
+def _guard_data() -> torch.library.Library:
+    """Only calls with a subclass or under a dispatch mode come here. It lasts as long as the result does."""
     op, library = torch.ops.aten._has_compatible_shallow_copy_type.default, torch.library.Library("aten", "IMPL")
 
     def is_compatible(target: Tensor, source: Tensor) -> bool:
@@ -130,8 +135,7 @@ def refuse_as_data(kind: type[Tensor]) -> torch.library.Library:
         with torch._C.DisableTorchFunction():  # PyTorch asks this from C++, where no `__torch_function__` sees it
             return fits and bool(op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source))
 
-    _WITHOUT_MEMORY.append(kind)
-    # That of another class, or of an earlier import, may be there.
+    # That of an earlier import may be there.
     library.impl(op, is_compatible, "PythonTLSSnapshot", allow_override=True)  # type: ignore[no-untyped-call]
     return library
 

@@ -256,7 +256,8 @@ Attention::Gradients Attention::backward(Tensor output_gradient) {
   record(OCTAVO_BACKWARD);
   fill_padding_with_zeros(builder_, spec, operands_.gradients);
   return {spec.bias ? bias_gradient() : Tensor{},
-          spec.sinks ? per_head("sink_gradient", operands_.deltas, spec.sinks) : Tensor{}};
+          spec.sinks ? per_head("sink_gradient", operands_.deltas, spec.sinks) : Tensor{},
+          chosen_[OCTAVO_BACKWARD].recorder->dq_sums()};
 }
 
 }  // namespace octavo

@@ -9,9 +9,9 @@ namespace octavo {
 
 class Attention {
  public:
-  // In FP32; absent where the spec has no such input.
   struct Gradients {
-    Tensor bias, sinks;
+    Tensor bias, sinks;  // in FP32; absent where the spec has no such input
+    std::optional<DqSums> dq_sums;
   };
 
   Attention(Builder& builder, AttentionSpec spec, Heads inputs, Tensor output, Heads gradients);

@@ -62,6 +62,8 @@ class HopperRecorder : public AttentionRecorder {
     }
   }
 
+  [[nodiscard]] std::optional<DqSums> dq_sums() const override { return dq_sums_; }
+
  private:
   // A kernel that knows the tiling and the sequences.
   template <class Args>
@@ -122,7 +124,7 @@ class HopperRecorder : public AttentionRecorder {
     const int64_t tiles = inputs_.other_slots().count() * inputs_.problem.heads;
     const Tensor statistics = builder_.temporary(DType::kFloat32, {tiles, 2, tiling.other_rows});
     const Tensor dq_sums = builder_.temporary(DType::kFloat32, {tiles, tiling.other_rows, tiling.qk_size});
-    const Tensor turns = builder_.temporary(DType::kInt32, {tiles, QueryTileBuffers::kRounds});
+    const Tensor turns = builder_.temporary(DType::kInt32, {tiles, kDqRounds});
     auto write_buffers = [&](auto& kernel) {
       kernel.write(kernel->buffers.dq_sums, dq_sums);
       kernel.write(kernel->buffers.turns, turns);
@@ -153,23 +155,31 @@ class HopperRecorder : public AttentionRecorder {
     kernel.write(kernel->dv, new_dv);
     kernel.record(builder_, label.name, label.implementation, label.refusal);
 
-    auto close = kernel_for<CloseAttentionBackwardArgs>(operands);
-    close.read(close->dq_sums, dq_sums);
-    close.read(close->turns, turns);
-    close.write(close->dq, dq);
     if (partial) {
-      close.read(close->partial_dk, new_dk);
-      close.read(close->partial_dv, new_dv);
-      close.write(close->dk, dk);
-      close.write(close->dv, dv);
+      auto sum = kernel_for<SumPartialsArgs>(operands);
+      sum.read(sum->partial_dk, new_dk);
+      sum.read(sum->partial_dv, new_dv);
+      sum.write(sum->dk, dk);
+      sum.write(sum->dv, dv);
+      sum.record(builder_, "sum_dk_dv");
     }
-    close.record(builder_, "attention_gradients");
+    // A layer's casting kernel counts a tile's place in 32 bits.
+    if (operands.spec.takes_dq_sums && tiles * tiling.other_rows <= INT32_MAX) {
+      dq_sums_ = {dq_sums, turns, operands.queries, operands.keys, tiling.other_rows, inputs_.problem.scale};
+      return;
+    }
+    auto round = kernel_for<RoundDqArgs>(operands);
+    round.read(round->dq_sums, dq_sums);
+    round.read(round->turns, turns);
+    round.write(round->dq, dq);
+    round.record(builder_, "round_dq");
   }
 
   Builder& builder_;
   Tensor table_;          // of pages, or absent
   TiledInputs inputs_{};  // of the pass that is being recorded, without addresses
   Tensor bits_, lists_;
+  std::optional<DqSums> dq_sums_;
 };
 
 bool is_too_large(const AttentionProblem& p) {

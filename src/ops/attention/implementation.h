@@ -65,6 +65,14 @@ struct AttentionOperands {
   }
 };
 
+// The queries' gradient before it is scaled and rounded, as contracts/attention_gradient.h says.
+struct DqSums {
+  Tensor sums, turns;
+  Sequences queries, keys;
+  int tile_queries;
+  float scale;
+};
+
 // How `explain` shows the main step of a pass.
 struct StepLabel {
   std::string name, implementation, refusal;
@@ -83,6 +91,8 @@ class AttentionRecorder {
   // Whether its forward pass rounds the probabilities or the output to fewer bits than the output's dtype has.
   [[nodiscard]] virtual bool is_coarse() const { return false; }
   virtual void record(const AttentionOperands& operands, octavo_pass pass, const StepLabel& label) = 0;
+  // What its backward pass has left in place of dq, which it may if the spec `takes_dq_sums`.
+  [[nodiscard]] virtual std::optional<DqSums> dq_sums() const { return {}; }
 };
 
 struct AttentionImplementation {

@@ -29,6 +29,7 @@ struct AttentionSpec {
   bool varying_lengths = false;  // later calls may have other lengths, which should not each build a cuDNN graph
   bool differentiable = true;    // false spares the planning of a fast backward pass
   bool zeroed_padding = false;   // q, k and v are known to hold zeros in their padding
+  bool takes_dq_sums = false;    // the caller can do without dq, if it gets DqSums
 
   [[nodiscard]] bool has_same_lengths() const { return queries.spans.buffer == keys.spans.buffer; }
 };

@@ -68,7 +68,8 @@ Operand bind_sink(Builder& builder, Produce& kernel, Sink& sink, int64_t columns
 }  // namespace
 
 const char* name_of(Producer producer) {
-  constexpr std::array kNames{"quantize", "combine", "normalize", "activation", "activation_backward"};
+  constexpr std::array kNames{"quantize",       "combine", "normalize", "activation", "activation_backward",
+                              "close_attention"};
   return kNames.at(static_cast<size_t>(producer));
 }
 

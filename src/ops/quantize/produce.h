@@ -22,6 +22,10 @@ struct Source {
   Tensor measured;             // its amax, if an earlier kernel takes it
   Tensor codes, block_scales;  // its row-wise copy, if an earlier kernel writes that as RowCast says
   std::vector<Tensor> later;   // for a copy: the rows after those of x
+  struct {
+    AttentionGradientShape shape;
+    Tensor dq_sums, turns, places, query_angles, key_angles;
+  } attention{};
 
   static Source of(const Tensor& x);
   // Row ranges as one matrix of `dtype`. Where it can, the kernel reads them where they lie.
@@ -66,6 +70,12 @@ struct Source {
     kernel.read(args.mean, mean);
     kernel.read(args.rstd, rstd);
     dropout.bind(kernel);
+    static_cast<AttentionGradientShape&>(args.attention) = attention.shape;
+    kernel.read(args.attention.dq_sums, attention.dq_sums);
+    kernel.read(args.attention.turns, attention.turns);
+    kernel.read(args.attention.places, attention.places);
+    kernel.read(args.attention.query_angles, attention.query_angles);
+    kernel.read(args.attention.key_angles, attention.key_angles);
   }
 };
 

@@ -14,7 +14,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import octavo.pytorch as te
 from octavo.pytorch import _torch
-from octavo.pytorch._quantization.views import Decodable
 from support.checks import assert_same, each
 
 
@@ -88,7 +87,7 @@ def test_refuse_as_data_shows_other_subclasses_no_new_operation():
 def test_refuse_as_data_can_be_repeated_by_another_import():
     with te.quantized_model_init():
         weight = te.Linear(16, 16, device="cpu").weight.data
-    _guard = _torch.refuse_as_data(Decodable)
+    _guard = _torch._guard_data.__wrapped__()
     with pytest.raises(RuntimeError, match="incompatible tensor type"):
         ones().data = weight
 

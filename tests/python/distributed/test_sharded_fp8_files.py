@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
@@ -44,8 +45,14 @@ def save_alike(device, folder):
 
 
 @each("size", [2, 4])
-def test_the_files_are_those_of_one_process(device, size, tmp_path):
-    on_ranks(size, save_alike, device, tmp_path)
+def test_the_files_are_those_of_one_process(size, tmp_path):
+    on_ranks(size, save_alike, "cpu", tmp_path)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_a_gpus_shards_are_saved(tmp_path):
+    """On one rank, since NCCL shares no GPU and DTensor's collectives do not take a GPU's tensors through gloo."""
+    on_ranks(1, save_alike, "cuda", tmp_path, backend="nccl")
 
 
 def fail_alike(device, folder):
@@ -63,6 +70,6 @@ def fail_alike(device, folder):
     assert_same(bytes_in(folder / "model"), before)
 
 
-def test_all_ranks_raise_what_the_writer_raises(device, tmp_path):
+def test_all_ranks_raise_what_the_writer_raises(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
-    on_ranks(2, fail_alike, device, tmp_path)
+    on_ranks(2, fail_alike, "cpu", tmp_path)

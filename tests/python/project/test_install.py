@@ -39,6 +39,14 @@ def test_import_loads_no_framework_and_none_of_nvidias_libraries():
     assert not [name for name in ("libcuda.", "libcudart", "libcublas", "libcudnn", "libnvrtc") if name in maps]
 
 
+def test_import_warns_of_nothing():
+    code = """import json, warnings, torch
+with warnings.catch_warnings(record=True) as seen:
+    import octavo.pytorch
+print(json.dumps([str(warning.message) for warning in seen]))"""
+    assert python(code) == []
+
+
 def test_a_limit_below_the_oldest_gpu_is_refused():
     with pytest.raises(ValueError, match=r"at least 75 \(75 stands for 7.5\), got 8"):
         octavo.limit_capability(8)

@@ -29,7 +29,7 @@ class Decodable(Tensor):
         raise NotImplementedError
 
 
-_data_guard = _torch.refuse_as_data(Decodable)
+_torch.refuse_as_data(Decodable)
 
 
 def as_view_of(base: Tensor) -> contextlib.AbstractContextManager[Any]:

@@ -12,15 +12,15 @@
 
 #include <cuda/atomic>
 
-#include "cuda/sm90/attention/query_tiles.cuh"
+#include "cuda/sm90/attention/heads.cuh"
 #include "cuda/sm90/attention/scores.cuh"
 
 namespace octavo::sm90::attention {
 
-// Two pieces of dq on their way out.
+// Where a step's dq goes. The producer thread tells the adding threads.
 struct Addition {
-  int64_t tile;  // of the buffers; negative at the end
-  int round;
+  static constexpr unsigned kSlots = 8;  // more than the steps that those can be apart
+  int tile;                              // of the buffers; negative at the end
   uint32_t turn, next_turn;
 };
 
@@ -33,7 +33,7 @@ struct BackwardConfig : VariantTraits<kVariant> {
   }
   static constexpr int kSize = kHeadSize, kKeys = tiling().own_rows, kQueries = tiling().other_rows;
   static constexpr bool kWide = kKeys == 64;
-  static constexpr int kRounds = kQueries * kSize / (2 * Piece::kFloats);
+  static constexpr int kRounds = kQueries * kSize / (2 * DqPiece::kFloats);
   static constexpr int kQStages = kWide ? 2 : 3, kDoStages = kWide ? 1 : (kSize == 64 ? 2 : 3);
   static constexpr int kKeyBytes = 2 * kKeys * kSize, kQueryBytes = 2 * kQueries * kSize;
   static constexpr int kStatisticsBytes = 2 * kQueries * sizeof(float);
@@ -42,13 +42,13 @@ struct BackwardConfig : VariantTraits<kVariant> {
     uint8_t k[kKeyBytes], v[kKeyBytes], q[kQStages][kQueryBytes], d_o[kDoStages][kQueryBytes];
     // For even and odd steps, since one warpgroup may write while the other's wgmma still reads: ds, and if wide p.
     uint8_t weights[2][kWide ? 2 : 1][2 * kKeys * kQueries];
-    float dq[2][Piece::kFloats];
+    float dq[2][DqPiece::kFloats];
     float statistics[kQStages][2][kQueries];
     Barriers<1, 2 * kKeyBytes> own_barriers;
     Barriers<kQStages, kQueryBytes + kStatisticsBytes> q_barriers;
     Barriers<kDoStages, kQueryBytes> do_barriers;
     uint64_t dq_full[2], dq_empty;  // a full one for each adding thread
-    Addition addition;
+    Addition additions[Addition::kSlots];
     Step steps[kQStages];
     WorkQueue queue;
   };
@@ -62,16 +62,12 @@ struct BackwardArguments {
 };
 
 template <class C>
-__device__ __forceinline__ int64_t query_tile_of(const TiledInputs& args, const Work& work, const Step& step) {
-  return (work.other_slot + static_cast<unsigned>(step.first) / C::kQueries) * args.problem.heads + step.head;
-}
-
-template <class C>
 __device__ __forceinline__ void load_backward(const BackwardArguments& arguments, typename C::SharedStorage& shared) {
   const auto& [maps, d_o, args, scheduler] = arguments;
   PipelineState<1> own_write;
   PipelineState<C::kQStages> q_write;
   PipelineState<C::kDoStages> do_write;
+  unsigned all_steps = 0;
   for (unsigned turn = 0;; ++turn, own_write.advance()) {
     const Work& work = shared.queue.take(turn);
     shared.own_barriers.wait_empty(own_write);
@@ -95,19 +91,21 @@ __device__ __forceinline__ void load_backward(const BackwardArguments& arguments
       Step& step = shared.steps[q_write.stage];
       step.flags = tile.partial ? Step::kPartial : 0;
       step.first = tile.number * C::kQueries;
-      step.turn = tile.turn;
       step.set_head<C>(args, work.sequence, first_head + (scheduler.heads_first ? inner_place : outer_place));
+      const int query_tile = (work.other_slot + tile.number) * static_cast<int>(args.problem.heads) + step.head;
+      shared.additions[all_steps++ % Addition::kSlots] = {query_tile, tile.turn,
+                                                          static_cast<unsigned>(work.first) / C::kKeys + 1};
       const uint32_t q_full = shared.q_barriers.expect(q_write);
       maps.q.load<C::kQueries, C::kSize>(shared.q[q_write.stage], work.sequence, work.other, step.head, step.first,
                                          q_full);
       tma_load_bulk(shared_address(shared.statistics[q_write.stage]),
-                    args.buffers.statistics + query_tile_of<C>(args, work, step) * (2 * C::kQueries),
-                    C::kStatisticsBytes, q_full);
+                    args.buffers.statistics + int64_t{query_tile} * (2 * C::kQueries), C::kStatisticsBytes, q_full);
       shared.do_barriers.wait_empty(do_write);
       d_o.load<C::kQueries, C::kSize>(shared.d_o[do_write.stage], work.sequence, work.other, step.head, step.first,
                                       shared.do_barriers.expect(do_write));
     }
   }
+  for (unsigned adder = 0; adder < 2; ++adder) shared.additions[(all_steps + adder) % Addition::kSlots].tile = -1;
   shared.own_barriers.expect(own_write, 0);
 }
 
@@ -119,12 +117,13 @@ __device__ __forceinline__ void load_backward(const BackwardArguments& arguments
 template <class C>
 __device__ __forceinline__ void add_dq(const HopperAttentionBackwardArgs& args, typename C::SharedStorage& shared,
                                        int adder) {
-  for (unsigned phase = 0;; phase ^= 1U) {
-    mbarrier_wait(shared_address(&shared.dq_full[adder]), phase);
-    const Addition addition = shared.addition;
+  const int round = adder % C::kRounds;
+  for (unsigned number = adder;; number += 2) {
+    mbarrier_wait(shared_address(&shared.dq_full[adder]), number / 2 % 2);
+    const Addition addition = shared.additions[number / C::kRounds % Addition::kSlots];
     if (addition.tile < 0) break;
     ::cuda::atomic_ref<uint32_t, ::cuda::thread_scope_device> turn(
-        args.buffers.turns[addition.tile * QueryTileBuffers::kRounds + addition.round]);
+        args.buffers.turns[int64_t{addition.tile} * kDqRounds + round]);
     const bool first = addition.turn == 0;
     if (!first) {
       const uint32_t awaited = args.deterministic ? addition.turn : 1;
@@ -132,7 +131,7 @@ __device__ __forceinline__ void add_dq(const HopperAttentionBackwardArgs& args, 
       }
       tma_global_fence();
     }
-    float* sums = args.buffers.dq_sums + (addition.tile * C::kRounds + addition.round) * (2 * Piece::kFloats);
+    float* sums = args.buffers.dq_sums + (int64_t{addition.tile} * C::kRounds + round) * (2 * DqPiece::kFloats);
     if (first) {
       tma_store_bulk(sums, shared_address(shared.dq), sizeof(shared.dq));
     } else {
@@ -174,7 +173,6 @@ class BackwardConsumer {
       store(work, dv, C::kMayDrop ? args_.dropout.gain : 1, args_.dv, p.dv, p.v_size);
     }
     wait_for_adder();
-    if (threadIdx.x == 0) shared_.addition.tile = -1;
     arrive_at_adder(0);
     arrive_at_adder(1);
   }
@@ -185,6 +183,7 @@ class BackwardConsumer {
   using QueryTile = TilePlace<C::kQueries>;
   static constexpr int kStrip = 64;  // queries whose scores there are registers for
   static constexpr int kCount = C::kKeys * kStrip / kConsumerThreads, kColumns = C::kWide ? C::kSize / 2 : C::kSize;
+  static constexpr int kPieceAccumulators = DqPiece::kFloats / 128;
   using Sums = float[kColumns / 2];
   using Pairs = uint32_t[kCount / 2];
 
@@ -209,6 +208,10 @@ class BackwardConsumer {
       const unsigned query = strip + first_query();
       float s[kCount], dp[kCount];
       if (strip == 0) shared_.q_barriers.wait_full(q_read_);
+      // A load from shared memory waits for the wgmma that reads there, so these come before the products start.
+      const unsigned flags = step.flags;
+      Statistics lse, deltas;
+      load_statistics(kLse, query, 0, kEarlyLse, lse);
       start_dot_products<T, C::kSize>(s, k.down(first_key()), q.down(query));
       auto start_dp = [&] {
         if (strip == 0) shared_.do_barriers.wait_full(do_read_);
@@ -217,7 +220,7 @@ class BackwardConsumer {
       if constexpr (!kTight) start_dp();
       const Scores<C, kCount> scores{args_, work, step, static_cast<int>(first_key()) + row_in_warpgroup(),
                                      static_cast<int>(query)};
-      const bool partial = warp_uniform(step.flags) != 0;
+      const bool partial = warp_uniform(flags) != 0;
       Flags<kCount> visible, kept;
       memset(&visible, 0xFF, sizeof visible);
       if (partial) visible = scores.visible();
@@ -225,16 +228,20 @@ class BackwardConsumer {
       if (C::drops(args_)) kept = scores.kept();
       wgmma_wait<kTight ? 0 : 1>();
       wgmma_fence_operand(s);
+      load_statistics(kLse, query, kEarlyLse, kCount, lse);
       if (strip == 0 && follows_a_step) release_earlier_queries();
 
       Pairs p;
-      exponentiate(scores, partial, visible, kept, s, p);
+      exponentiate(scores, partial, visible, kept, lse, s, p);
+      if constexpr (kEarlyDeltas) load_statistics(kDeltas, query, 0, kCount, deltas);
+      const KeptFlags still_kept(kept);
       if constexpr (kTight) start_dp();
       if constexpr (C::kWide) share(p, query, weights[1]);
       if constexpr (kEarlyDv) start_weighted_rows<T>(dv, p, d_o.down(strip), true);
       wgmma_wait<kEarlyDv ? 1 : 0>();
       wgmma_fence_operand(dp);
-      differentiate(s, dp, query, kept, ds);
+      if constexpr (!kEarlyDeltas) load_statistics(kDeltas, query, 0, kCount, deltas);
+      differentiate(s, dp, deltas, still_kept, ds);
       if constexpr (!C::kWide && !kEarlyDv) start_weighted_rows<T>(dv, p, d_o.down(strip), true);
       share(ds, query, weights[0]);
       if constexpr (C::kQueries > kStrip) {
@@ -244,11 +251,11 @@ class BackwardConsumer {
     tma_store_fence();
     named_barrier_sync<kConsumerThreads>(1);
 
-    float dq[C::kRounds][Piece::kAccumulators];
+    float dq[C::kRounds][kPieceAccumulators];
     if constexpr (C::kWide) start_weighted_rows<T, false>(dv, key_tile(weights[1]), d_o.across(first_column()), true);
 #pragma unroll
     for (int round = 0; round < C::kRounds; ++round) {
-      const Piece piece = Piece::of(2 * round + warpgroup_, C::kQueries);
+      const DqPiece piece = DqPiece::of(2 * round + warpgroup_, C::kQueries);
       start_weighted_rows<T, true>(dq[round], key_tile(weights[0]).across(piece.first_query),
                                    k.across(piece.first_column), false);
     }
@@ -259,10 +266,10 @@ class BackwardConsumer {
     }
     wgmma_wait<C::kRounds>();
     shared_.do_barriers.release(do_read_.stage);
-    hand_over(work, step, 0, dq[0]);
+    hand_over(dq[0]);
     if constexpr (C::kRounds == 2) {
       wgmma_wait<1>();
-      hand_over(work, step, 1, dq[1]);
+      hand_over(dq[1]);
     }
     q_read_.advance();
     do_read_.advance();
@@ -270,31 +277,39 @@ class BackwardConsumer {
 
   // Such heads leave general scores no registers for dp, so it starts after the exponentials, and dv after ds.
   static constexpr bool kTight = C::kGeneral && C::kSize == 128;
+  using KeptFlags = std::conditional_t<kTight, PackedFlags<kCount>, Flags<kCount>>;
   static constexpr bool kEarlyDv = !kTight && !C::kWide;
 
-  // Those of the columns of the accumulators from number i to i + 7. Kind 0 is the lse, and 1 the deltas.
+  // As many as there are registers for.
+  static constexpr int kEarlyLse = C::kSize != 128 ? kCount : (C::kMayDrop ? 0 : 8);
+  static constexpr bool kEarlyDeltas = C::kSize != 128 || !C::kMayDrop;
+
+  enum Statistic : uint8_t { kLse, kDeltas };
+  // Those of the columns of a thread's accumulators.
   struct Statistics {
-    float4 values;
+    float4 values[kCount / 8];
 
     __device__ __forceinline__ float of(int i) const {
-      return i % 8 < 4 ? (i % 2 == 0 ? values.x : values.y) : (i % 2 == 0 ? values.z : values.w);
+      const float4& four = values[i / 8];
+      return i % 8 < 4 ? (i % 2 == 0 ? four.x : four.y) : (i % 2 == 0 ? four.z : four.w);
     }
   };
-  __device__ __forceinline__ Statistics statistics(int kind, unsigned query, int i) const {
-    const float* of_tile = shared_.statistics[q_read_.stage][kind] + query;
-    return {*reinterpret_cast<const float4*>(of_tile + 2 * i + 2 * thread_column())};
+  __device__ __forceinline__ void load_statistics(Statistic kind, unsigned query, int first, int end,
+                                                  Statistics& loaded) const {
+    const float* of_thread = shared_.statistics[q_read_.stage][kind] + query + 2 * thread_column();
+#pragma unroll
+    for (int i = first; i < end; i += 8) loaded.values[i / 8] = *reinterpret_cast<const float4*>(of_thread + 2 * i);
   }
 
   // Gives dropout(p) without its gain, and leaves in `s` p times the derivative of the cap.
   __device__ __forceinline__ void exponentiate(const Scores<C, kCount>& scores, bool partial,
                                                const Flags<kCount>& visible, const Flags<kCount>& kept,
-                                               float (&s)[kCount], Pairs& p) const {
+                                               const Statistics& lse, float (&s)[kCount], Pairs& p) const {
     if constexpr (C::kGeneral) {
 #pragma unroll
       for (int first = 0; first < kCount; first += 8) {
         float derivatives[8];
         scores.finish(s, first, derivatives);
-        const Statistics lse = statistics(0, scores.column, first);
 #pragma unroll
         for (int i = first; i < first + 8; ++i) {
           s[i] = power_of_two((s[i] - lse.of(i)) * kLog2E);
@@ -312,8 +327,7 @@ class BackwardConsumer {
     } else {
       const float to_exponent = args_.problem.scale * kLog2E;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        s[i] = power_of_two(fmaf(s[i], to_exponent, -statistics(0, scores.column, i / 8 * 8).of(i)));
+      for (int i = 0; i < kCount; ++i) s[i] = power_of_two(fmaf(s[i], to_exponent, -lse.of(i)));
       if (partial) {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) s[i] = visible.has(i) ? s[i] : 0;
@@ -323,11 +337,11 @@ class BackwardConsumer {
     if constexpr (C::kMayDrop) kept.select(p);
   }
 
-  __device__ __forceinline__ void differentiate(const float (&p)[kCount], float (&dp)[kCount], unsigned query,
-                                                const Flags<kCount>& kept, Pairs& ds) const {
+  __device__ __forceinline__ void differentiate(const float (&p)[kCount], float (&dp)[kCount], const Statistics& deltas,
+                                                const KeptFlags& kept, Pairs& ds) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const float delta = statistics(1, query, i / 8 * 8).of(i);
+      const float delta = deltas.of(i);
       dp[i] = p[i] * (C::kMayDrop ? fmaf(kept.has(i) ? dp[i] : 0, args_.dropout.gain, -delta) : dp[i] - delta);
     }
     round_pairs<T>(dp, ds);
@@ -344,17 +358,14 @@ class BackwardConsumer {
     }
   }
 
-  __device__ __forceinline__ void hand_over(const Work& work, const Step& step, int round,
-                                            float (&dq)[Piece::kAccumulators]) {
+  __device__ __forceinline__ void hand_over(float (&dq)[kPieceAccumulators]) {
     wgmma_fence_operand(dq);
     wait_for_adder();
+    const unsigned first = DqPiece::offset_in_piece(row_in_warpgroup(), thread_column());
 #pragma unroll
-    for (int i = 0; i < Piece::kAccumulators; i += 4) {
-      *reinterpret_cast<float4*>(&shared_.dq[warpgroup_][Piece::offset(i)]) = {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]};
-    }
-    if (threadIdx.x == 0) {
-      shared_.addition = {query_tile_of<C>(args_, work, step), round, step.turn,
-                          static_cast<unsigned>(work.first) / C::kKeys + 1};
+    for (int i = 0; i < kPieceAccumulators; i += 2) {
+      const unsigned offset = DqPiece::moved(first, 8 * row_of_accumulator(i), column_of_accumulator(i));
+      *reinterpret_cast<float2*>(shared_.dq[warpgroup_] + offset) = {dq[i], dq[i + 1]};
     }
     tma_store_fence();
     arrive_at_adder(additions_++ % 2);

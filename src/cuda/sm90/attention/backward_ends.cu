@@ -1,8 +1,9 @@
 // The kernels before and after the backward pass of Hopper's attention. A block takes one head of one tile of queries.
 //
 // The first works out delta = sum(do * o), lays it beside the lse as the main kernel loads them, and clears the turns.
-// The last scales and rounds the sums of dq, and adds up dk and dv where several blocks shared a group's heads.
-#include "cuda/sm90/attention/query_tiles.cuh"
+// The later ones add up dk and dv where several blocks shared a group's heads, and either round the sums of dq or say
+// where each token's are.
+#include "cuda/sm90/attention/heads.cuh"
 #include "cuda/sm90/attention/scores.cuh"
 
 namespace octavo {
@@ -30,66 +31,86 @@ struct QueryTile {
 template <class T>
 __global__ void __launch_bounds__(kConsumerThreads)
     open_backward_kernel(const __grid_constant__ OpenAttentionBackwardArgs args) {
-  constexpr int kLanes = 4;  // of a query
+  constexpr int kLanes = 8, kApart = kConsumerThreads / kLanes, kTogether = 2;  // of a query, and a thread's queries
   const AttentionProblem& p = args.problem;
   const QueryTile tile = QueryTile::of(args, blockIdx.x);
   if (!tile.exists()) return;
   const int queries = args.tiling.other_rows;
   float* statistics = args.buffers.statistics + int64_t{blockIdx.x} * 2 * queries;
-  for (int query = threadIdx.x / kLanes; query < queries; query += kConsumerThreads / kLanes) {
-    const T* o = static_cast<const T*>(args.o) + tile.at(p.o, query);
-    const T* d_o = static_cast<const T*>(args.d_o) + tile.at(p.o, query);
-    const int size = tile.has(query) ? static_cast<int>(p.v_size) : 0;
-    const float lse = tile.has(query) ? args.lse[tile.at(p.rows, query)] : -kInfinity;
-    float delta = 0;
-#pragma unroll 4
-    for (int column = threadIdx.x % kLanes * kPack; column < size; column += kLanes * kPack) {
-      const auto values = Pack<T>::load(o + column), gradients = Pack<T>::load(d_o + column);
+  for (int first = threadIdx.x / kLanes; first < queries; first += kTogether * kApart) {
+    float deltas[kTogether] = {}, lse[kTogether];
+    int64_t starts[kTogether];
 #pragma unroll
-      for (int i = 0; i < kPack; ++i) delta = fmaf(values[i], gradients[i], delta);
+    for (int r = 0; r < kTogether; ++r) {
+      const int query = tile.has(first + r * kApart) ? first + r * kApart : 0;
+      starts[r] = tile.at(p.o, query);
+      lse[r] = args.lse[tile.at(p.rows, query)];
     }
-    delta += __shfl_xor_sync(kFullWarp, delta, 1);
-    delta += __shfl_xor_sync(kFullWarp, delta, 2);
-    if (threadIdx.x % kLanes != 0) continue;
-    // A query that sees no key gets probabilities of 0.
-    statistics[place_of_statistic(query)] =
-        lse == -kInfinity ? kInfinity : lse * (args.variant() == ScoreVariant::kGeneral ? 1 : kLog2E);
-    statistics[queries + place_of_statistic(query)] = delta;
+#pragma unroll 2
+    for (int column = threadIdx.x % kLanes * kPack; column < p.v_size; column += kLanes * kPack) {
+#pragma unroll
+      for (int r = 0; r < kTogether; ++r) {
+        const auto values = Pack<T>::load(static_cast<const T*>(args.o) + starts[r] + column);
+        const auto gradients = Pack<T>::load(static_cast<const T*>(args.d_o) + starts[r] + column);
+#pragma unroll
+        for (int i = 0; i < kPack; ++i) deltas[r] = fmaf(values[i], gradients[i], deltas[r]);
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < kTogether; ++r) {
+      for (int lanes = 1; lanes < kLanes; lanes *= 2) deltas[r] += __shfl_xor_sync(kFullWarp, deltas[r], lanes);
+      if (threadIdx.x % kLanes != 0) continue;
+      const int query = first + r * kApart, place = QueryTileBuffers::place_of_statistic(query);
+      // A query that sees no key, or lies past the end, gets probabilities of 0.
+      const bool attends = tile.has(query) && lse[r] != -kInfinity;
+      statistics[place] = attends ? lse[r] * (args.variant() == ScoreVariant::kGeneral ? 1 : kLog2E) : kInfinity;
+      statistics[queries + place] = tile.has(query) ? deltas[r] : 0;
+    }
   }
-  constexpr int kRounds = QueryTileBuffers::kRounds;
-  if (threadIdx.x < kRounds) args.buffers.turns[int64_t{blockIdx.x} * kRounds + threadIdx.x] = 0;
+  if (threadIdx.x < kDqRounds) args.buffers.turns[int64_t{blockIdx.x} * kDqRounds + threadIdx.x] = 0;
 }
 
+// A warp takes four queries by 64 columns at a time. The last tiles come first, since they may still be in the L2
+// cache.
 template <class T>
-__global__ void __launch_bounds__(kConsumerThreads)
-    round_dq_kernel(const __grid_constant__ CloseAttentionBackwardArgs args) {
+__global__ void __launch_bounds__(kConsumerThreads) round_dq_kernel(const __grid_constant__ RoundDqArgs args) {
+  constexpr int kLanes = DqPiece::kSide / kPack, kQueriesAtOnce = kConsumerThreads / kLanes;
   const AttentionProblem& p = args.problem;
-  const QueryTile tile = QueryTile::of(args, blockIdx.x);
+  const unsigned number = gridDim.x - 1 - blockIdx.x;
+  const QueryTile tile = QueryTile::of(args, number);
   if (!tile.exists()) return;
-  const int pieces = args.tiling.other_rows * args.tiling.qk_size / Piece::kFloats;
-  for (int number = threadIdx.x / 128; number < pieces; number += 2) {
-    const float* from = args.dq_sums + (int64_t{blockIdx.x} * pieces + number) * Piece::kFloats;
-    const bool written = args.turns[int64_t{blockIdx.x} * QueryTileBuffers::kRounds] != 0;
-    float sums[Piece::kAccumulators] = {};
+  const bool written = args.turns[int64_t{number} * kDqRounds] != 0;
+  const int pieces = args.tiling.other_rows * args.tiling.qk_size / DqPiece::kFloats;
+#pragma unroll 2
+  for (int index = 0; index < pieces; ++index) {
+    const float* sums = args.dq_sums + (int64_t{number} * pieces + index) * DqPiece::kFloats;
+    const DqPiece piece = DqPiece::of(index, args.tiling.other_rows);
+    const int column = threadIdx.x % kLanes * kPack, first_row = threadIdx.x / kLanes;
+    Pack<float> runs[DqPiece::kSide / kQueriesAtOnce];
 #pragma unroll
-    for (int i = 0; written && i < Piece::kAccumulators; i += 4) {
-      const float4 four = __ldcs(reinterpret_cast<const float4*>(from + Piece::offset(i)));
-      sums[i] = four.x, sums[i + 1] = four.y, sums[i + 2] = four.z, sums[i + 3] = four.w;
+    for (int i = 0; i < DqPiece::kSide / kQueriesAtOnce; ++i) {
+      runs[i] = Pack<float>::load(sums + DqPiece::offset_in_piece(first_row + i * kQueriesAtOnce, column));
     }
-    const Piece piece = Piece::of(number, args.tiling.other_rows);
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const int query = piece.first_query + row_in_warpgroup() + 8 * r;
-      store_row(sums, r, p.scale, static_cast<T*>(args.dq) + tile.at(p.dq, query) + piece.first_column,
-                tile.has(query) ? static_cast<int>(p.qk_size) - piece.first_column : 0);
+    for (int i = 0; i < DqPiece::kSide / kQueriesAtOnce; ++i) {
+      const int query = piece.first_query + first_row + i * kQueriesAtOnce, channel = piece.first_column + column;
+      float values[kPack];
+#pragma unroll
+      for (int j = 0; j < kPack; ++j) values[j] = written ? runs[i][j] * p.scale : 0;
+      if (!tile.has(query) || channel >= p.qk_size) continue;
+      Pack<T>::round(values).store(static_cast<T*>(args.dq) + tile.at(p.dq, query) + channel);
     }
   }
+}
+
+__global__ void __launch_bounds__(kConsumerThreads) place_tokens_kernel(const __grid_constant__ PlaceTokensArgs args) {
+  const int64_t row = int64_t{blockIdx.x} * kConsumerThreads + threadIdx.x;
+  if (row < args.slots.map.tokens()) args.places[row] = args.of_row(row);
 }
 
 // A thread takes eight values of dk or, in the second row of blocks, of dv. Padding is summed too, and filled later.
 template <class T>
-__global__ void __launch_bounds__(kConsumerThreads)
-    sum_partials_kernel(const __grid_constant__ CloseAttentionBackwardArgs args) {
+__global__ void __launch_bounds__(kConsumerThreads) sum_partials_kernel(const __grid_constant__ SumPartialsArgs args) {
   const AttentionProblem& p = args.problem;
   const bool of_keys = blockIdx.y == 0;
   const int64_t size = of_keys ? p.qk_size : p.v_size, parts = args.work_heads() / p.groups;
@@ -121,16 +142,26 @@ void run(Cuda cuda, const OpenAttentionBackwardArgs& args) {
          block_per_tile(args), args);
 }
 
-void run(Cuda cuda, const CloseAttentionBackwardArgs& args) {
+void run(Cuda cuda, const SumPartialsArgs& args) {
   using namespace sm90::attention;
   const AttentionProblem& p = args.problem;
-  const bool half = p.dtype == DType::kFloat16;
+  const int64_t packs = args.key_map().tokens() * p.groups * greater(p.qk_size, p.v_size) / kPack;
+  launch(cuda, "attention_dk_dv",
+         p.dtype == DType::kFloat16 ? sum_partials_kernel<__half> : sum_partials_kernel<__nv_bfloat16>,
+         {{blocks_for(ceil_div(packs, kConsumerThreads)), 2}, kConsumerThreads}, args);
+}
+
+void run(Cuda cuda, const RoundDqArgs& args) {
+  using namespace sm90::attention;
+  const bool half = args.problem.dtype == DType::kFloat16;
   launch(cuda, "attention_dq", half ? round_dq_kernel<__half> : round_dq_kernel<__nv_bfloat16>, block_per_tile(args),
          args);
-  if (args.partial_dk == nullptr) return;
-  const int64_t packs = args.key_map().tokens() * p.groups * greater(p.qk_size, p.v_size) / kPack;
-  launch(cuda, "attention_dk_dv", half ? sum_partials_kernel<__half> : sum_partials_kernel<__nv_bfloat16>,
-         {{blocks_for(ceil_div(packs, kConsumerThreads)), 2}, kConsumerThreads}, args);
+}
+
+void run(Cuda cuda, const PlaceTokensArgs& args) {
+  using namespace sm90::attention;
+  launch(cuda, "place_tokens", place_tokens_kernel,
+         {blocks_for(ceil_div(args.slots.map.tokens(), kConsumerThreads)), kConsumerThreads}, args);
 }
 
 }  // namespace octavo

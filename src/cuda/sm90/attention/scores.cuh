@@ -32,7 +32,6 @@ struct Step {
   unsigned flags;
   int first;  // of the other side's rows
   int head;   // of the queries
-  uint32_t turn;
   float slope;
   ScoreDropout dropout;
 
@@ -64,6 +63,25 @@ struct Flags {
       pairs[i] &= mask;
     }
   }
+};
+
+// The same in one register, since a thread's columns take two of every eight bits.
+template <int kCount>
+class PackedFlags {
+ public:
+  explicit __device__ __forceinline__ PackedFlags(const Flags<kCount>& flags) {
+    static_assert(Flags<kCount>::kWords <= 2);
+#pragma unroll
+    for (int i = 0; i < 2 * Flags<kCount>::kWords; ++i) word_ |= (flags.words[i % 2][i / 2] & 0x03030303U) << 2 * i;
+    asm("" : "+r"(word_));  // or the compiler would keep the four
+  }
+
+  __device__ __forceinline__ bool has(int i) const {
+    return (word_ >> (column_of_accumulator(i % 16) + 2 * (i / 16 * 2 + row_of_accumulator(i))) & 1U) != 0;
+  }
+
+ private:
+  uint32_t word_ = 0;
 };
 
 // A thread's view of the scores of one step.

@@ -173,7 +173,7 @@ class Logits(Tensor):
         return _torch.disabled_torch_function(function, types, tuple(arguments), keywords or {})
 
 
-_data_guard = _torch.refuse_as_data(Logits)
+_torch.refuse_as_data(Logits)
 
 
 def _is_hook_of_fsdp(function: object, arguments: Sequence[Any]) -> bool:

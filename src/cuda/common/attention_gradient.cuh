@@ -1,0 +1,106 @@
+// The producer of contracts/attention_gradient.h. With a the angles, and p the partner of channel c,
+//   y[c] = x[c] cos a[c] + x[p] sin a[p] if c < p, and with a minus otherwise.
+// Sixteen lanes span 128 columns, which are whole heads, so the partner's term comes by a shuffle.
+#pragma once
+
+#include "cuda/common/producers.cuh"
+
+namespace octavo {
+
+struct AttentionGradientProducer {
+  static constexpr int kParts = 1, kMainParts = 1;
+
+  template <class T>
+  static __device__ __forceinline__ void compute(const SourceArgs& args, const Place& place, Patch<T>* out) {
+    const AttentionGradientSource& source = args.attention;
+    const auto column = static_cast<unsigned>(place.read_column());
+    const unsigned size = source.size, queries = source.run_queries, run_heads = queries + 2 * source.run_keys;
+    const unsigned channel = column & (size - 1), run = column / size / run_heads, head = column / size % run_heads;
+    const bool of_queries = head < queries;
+    const bool turned = head < queries + source.run_keys && static_cast<int>(channel) < source.width;
+    const float* angles = (of_queries ? source.query_angles : source.key_angles) + (turned ? channel : 0);
+    TokenPlace tokens[kPatchRows];
+#pragma unroll
+    for (int i = 0; i < kPatchRows; ++i) tokens[i] = source.places[place.read_row(i)];
+    // There are no registers for the angles until the sums have been rounded.
+#pragma unroll
+    for (const TokenPlace& token : tokens) {
+      if (turned) asm volatile("prefetch.global.L1 [%0];" ::"l"(angles + int64_t{token.angles_row} * source.width));
+    }
+
+    if (of_queries) load_sums(source, tokens, run * queries + head, channel, out[0]);
+#pragma unroll
+    for (int i = 0; i < kPatchRows; ++i) {
+      const T* from = static_cast<const T*>(args.x) + place.read_row(i) * args.x_stride + column;
+      if (!of_queries || tokens[i].query < 0) out[0][i] = Pack<T>::load(from);
+    }
+
+    if (!__any_sync(kFullWarp, turned)) return;
+#pragma unroll
+    for (int i = 0; i < kPatchRows; ++i) {
+      const int64_t row = __ldca(&source.places[place.read_row(i)].angles_row);  // again, to spare its register
+      const auto own_angles = Pack<float>::load(angles + row * source.width);
+      const Pack<T> result = turn_back(source, out[0][i], own_angles, channel);
+      if (turned) out[0][i] = result;
+    }
+  }
+
+ private:
+  template <class T>
+  static __device__ __forceinline__ void load_sums(const AttentionGradientSource& source,
+                                                   const TokenPlace (&tokens)[kPatchRows], unsigned head,
+                                                   unsigned channel, Patch<T>& dq) {
+    const unsigned tile_queries = 1U << source.tile_shift;
+    Pack<float> sums[kPatchRows];
+    uint32_t turns[kPatchRows];
+#pragma unroll
+    for (int i = 0; i < kPatchRows; ++i) {
+      const unsigned query = max(tokens[i].query, 0), tile = (query >> source.tile_shift) * source.heads + head;
+      const unsigned offset = DqPiece::offset_in_tile(query & (tile_queries - 1), channel, tile_queries);
+      sums[i] = Pack<float>::load(source.dq_sums + int64_t{tile} * source.tile_floats + offset);
+      turns[i] = source.turns[int64_t{tile} * kDqRounds];
+    }
+#pragma unroll
+    for (int i = 0; i < kPatchRows; ++i) {
+      float values[kPack];
+#pragma unroll
+      for (int j = 0; j < kPack; ++j) values[j] = sums[i][j] * source.scale;
+      dq[i] = turns[i] != 0 ? Pack<T>::round(values) : Pack<T>{};
+    }
+  }
+
+  // The special function unit is good to 2^-21 from -pi to pi. Two fused steps bring an angle there, with an error that
+  // stays below 2^-20 up to angles of 2^28.
+  static __device__ __forceinline__ float reduced(float angle) {
+    constexpr float kTurn = 6.2831854820251465F, kRestOfTurn = -1.7484555314695172e-7F;
+    const float turns = rintf(angle * (1 / kTurn));
+    return fmaf(turns, -kRestOfTurn, fmaf(turns, -kTurn, angle));
+  }
+
+  // The whole warp calls this.
+  template <class T>
+  static __device__ __forceinline__ Pack<T> turn_back(const AttentionGradientSource& source, const Pack<T>& x,
+                                                      const Pack<float>& angles, unsigned channel) {
+    float y[kPack], terms[kPack];
+#pragma unroll
+    for (int j = 0; j < kPack; ++j) {
+      const float angle = reduced(angles[j]), scaled = x[j] * source.rope_scale;
+      y[j] = scaled * __cosf(angle);
+      terms[j] = scaled * __sinf(angle);
+    }
+    if (source.rope_interleaved) {
+#pragma unroll
+      for (int j = 0; j < kPack; ++j) y[j] += j % 2 == 0 ? terms[j + 1] : -terms[j - 1];
+    } else {
+      const int half = source.width / 2, sign = static_cast<int>(channel) < half ? 1 : -1;
+      const int partner = static_cast<int>(threadIdx.x) + sign * (half / kPack);
+#pragma unroll
+      for (int j = 0; j < kPack; ++j) {
+        y[j] = fmaf(__shfl_sync(kFullWarp, terms[j], partner), static_cast<float>(sign), y[j]);
+      }
+    }
+    return Pack<T>::round(y);
+  }
+};
+
+}  // namespace octavo

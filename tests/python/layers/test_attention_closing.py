@@ -1,0 +1,95 @@
+"""On Hopper one kernel rounds dq, turns RoPE back and casts. Every way in which it finds a token's head is tried."""
+
+import random as draws
+
+import pytest
+import torch
+
+import octavo.pytorch as te
+from support import reference
+from support.checks import (
+    BF16,
+    FP16,
+    FP32,
+    assert_same,
+    build,
+    check,
+    each,
+    hook_parts,
+    leaf,
+    planned_capability,
+    quantized,
+    random,
+    step,
+)
+from support.every_recipe import RECIPES
+from support.sequences import spans, sums
+
+pytestmark = pytest.mark.kernels
+WIDTH, LENGTHS, ROOMS = 48, [70, 0, 131, 1], [70, 3, 140, 1]
+
+
+def attention(device, seed, dtype=BF16, **options):
+    rng = draws.Random(seed)
+    heads, groups, interleaved = rng.choice([(3, 3, True), (3, 3, False), (6, 2, False), (3, 1, True)])
+    options |= {"num_gqa_groups": groups, "qkv_weight_interleaved": interleaved, "fuse_qkv_params": True}
+    options |= {"kv_channels": (16, 32, 64, 128)[seed % 4], "rotary_pos_interleaved": rng.random() < 0.5}
+    module = build(te.MultiheadAttention, WIDTH, heads, attention_dropout=0.0, dtype=dtype, device=device, **options)
+    return module, heads, options
+
+
+def batch(layout, ragged, device):
+    """The shape of x, and the arguments that give its lengths."""
+    if layout == "thd":
+        lengths = {"cu_seqlens_q": sums(LENGTHS, device), "cu_seqlens_q_padded": sums(ROOMS, device)}
+        return (sum(ROOMS) + 2, WIDTH), lengths
+    shape = (4, 140, WIDTH) if layout == "bshd" else (140, 4, WIDTH)
+    return shape, {"cu_seqlens_q": sums(LENGTHS, device)} if ragged else {}
+
+
+@each("layout", ["sbhd", "bshd", "thd"])
+@each("seed", range(6))
+def test_gradients_through_a_rotation_match_float64(device, layout, seed):
+    dtype, recipe = [(BF16, "plain"), (FP16, "plain"), (BF16, "current")][seed % 3]
+    module, heads, options = attention(device, seed, dtype, qkv_format=layout)
+    size = options["kv_channels"]
+    # Unrelated angles tell a channel's from its partner's, and large ones are those of a long context.
+    width = max(16, size // 32 * 16 if seed % 2 else size) if size < 128 else (48, 128)[layout == "bshd"]
+    tables = tuple(random((2, 140, 1, 1, width), FP32, device, (1, 1e6)[seed > 2]))
+    shape, lengths = batch(layout, False, device)
+    known = {"rotary_pos_emb": tables} | ({"spans": [spans(LENGTHS, ROOMS)] * 2} if lengths else {})
+
+    def call(x):
+        return module(x, rotary_pos_emb=tables, **lengths)
+
+    call.func = module
+    x = leaf(shape, dtype, device)
+    check(call, lambda a, p: reference.multihead_attention(a, p, p["x"], heads, options | known)[0], {"x": x}, recipe)
+    if device == "cuda" and planned_capability() == (9, 0):
+        with quantized(recipe):
+            names = [each.name for each in te.explain(module, x, rotary_pos_emb=tables, **lengths)]
+        assert "close_attention" in names
+        assert not {"round_dq", "rope_backward"} & set(names)
+
+
+@each("layout,ragged", [("sbhd", True), ("bshd", True), ("bshd", False), ("thd", True)])
+@each("recipe", ["plain", "current", "delayed", "row", "block", "mxfp8"])
+def test_the_cast_has_the_bytes_of_separate_kernels(device, layout, ragged, recipe):
+    """The first 128 queries see no key under the mask, so whole tiles of their sums are never written."""
+    shape, arguments = batch(layout, ragged, device)
+    if not ragged:
+        arguments["attention_mask"] = (torch.arange(140, device=device) < 128)[:, None].expand(1, 1, 140, 140)
+    x, dy = random(shape, BF16, device), random(shape, BF16, device)
+
+    def gradients(hooked):
+        torch.manual_seed(0)
+        module, *_ = attention(device, len(recipe), qkv_format=layout)
+        hook_parts(module, hooked)
+        found = step(module, x, dy, RECIPES[recipe], lambda x: module(x, **arguments))
+        return found["x"], found["qkv.weight"]
+
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_same(gradients(()), gradients(["core_attention"]))
+    finally:
+        torch.use_deterministic_algorithms(False)
