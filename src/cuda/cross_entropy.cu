@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kThreads) cross_entropy_backward_kernel(const 
   const int64_t single = row.single(), first = row.packs_begin + threadIdx.x * kPack;
   if (id == args.labels.ignored_id) {
     if (single >= 0) dx[single] = static_cast<T>(0.0F);
-    for (int64_t place = first; place < row.packs_end; place += kThreads * kPack) Pack<T>{}.store(dx + place);
+    for (int64_t place = first; place < row.packs_end; place += kThreads * kPack) Pack<T>{}.store_global(dx + place);
     return;
   }
   const RowGradient gradient(args, index);
@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(kThreads) cross_entropy_backward_kernel(const 
       float values[kPack];
 #pragma unroll
       for (int i = 0; i < kPack; ++i) values[i] = gradient.of<kCapped>(packs[turn][i], i == hit);
-      Pack<T>::round(values).store(dx + place);
+      Pack<T>::round(values).store_global(dx + place);
     }
   }
 }

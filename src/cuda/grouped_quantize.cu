@@ -171,7 +171,7 @@ __device__ __forceinline__ void store_tile(const GroupedQuantizeArgs& args, cons
   const int64_t corner = matrix + (tile.top + own_row()) * args.width + column + own_column();
   if (args.plain != nullptr) {
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) square[i].store(static_cast<T*>(args.plain) + corner + i * args.width);
+    for (int i = 0; i < kPack; ++i) square[i].store_global(static_cast<T*>(args.plain) + corner + i * args.width);
   }
   if (args.tile_sums != nullptr) {
     store_sums(square, args.tile_sums + tile.top / kGroupTile * args.width + column, shared);

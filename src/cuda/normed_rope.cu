@@ -157,7 +157,7 @@ __global__ void __launch_bounds__(kThreads) normed_rope_kernel(const __grid_cons
         const Pack<T> pack = rounded_run<T>(values, run);
         if constexpr (kBackward) amax.add(pack);
         if (is_normed && wanted < heads)
-          pack.store(static_cast<T*>(part.to) + part.to_strides.at(b, s, g, h) + channels.starts[run]);
+          pack.store_global(static_cast<T*>(part.to) + part.to_strides.at(b, s, g, h) + channels.starts[run]);
       }
     }
   }

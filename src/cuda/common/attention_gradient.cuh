@@ -15,18 +15,12 @@ struct AttentionGradientProducer {
     const AttentionGradientSource& source = args.attention;
     const auto column = static_cast<unsigned>(place.read_column());
     const unsigned size = source.size, queries = source.run_queries, run_heads = queries + 2 * source.run_keys;
-    const unsigned channel = column & (size - 1), run = column / size / run_heads, head = column / size % run_heads;
+    const unsigned channel = column & (size - 1), number = column >> (__ffs(source.size) - 1);
+    const unsigned run = number / run_heads, head = number % run_heads;
     const bool of_queries = head < queries;
-    const bool turned = head < queries + source.run_keys && static_cast<int>(channel) < source.width;
-    const float* angles = (of_queries ? source.query_angles : source.key_angles) + (turned ? channel : 0);
     TokenPlace tokens[kPatchRows];
 #pragma unroll
     for (int i = 0; i < kPatchRows; ++i) tokens[i] = source.places[place.read_row(i)];
-    // There are no registers for the angles until the sums have been rounded.
-#pragma unroll
-    for (const TokenPlace& token : tokens) {
-      if (turned) asm volatile("prefetch.global.L1 [%0];" ::"l"(angles + int64_t{token.angles_row} * source.width));
-    }
 
     if (of_queries) load_sums(source, tokens, run * queries + head, channel, out[0]);
 #pragma unroll
@@ -35,11 +29,17 @@ struct AttentionGradientProducer {
       if (!of_queries || tokens[i].query < 0) out[0][i] = Pack<T>::load(from);
     }
 
+    const bool turned = head < queries + source.run_keys && static_cast<int>(channel) < source.width;
     if (!__any_sync(kFullWarp, turned)) return;
+    const float* angles = (of_queries ? source.query_angles : source.key_angles) + (turned ? channel : 0);
+    // There are registers for the angles of two rows only.
+#pragma unroll
+    for (int i = kPatchRows / 2; i < kPatchRows; ++i) {
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(angles + int64_t{tokens[i].angles_row} * source.width));
+    }
 #pragma unroll
     for (int i = 0; i < kPatchRows; ++i) {
-      const int64_t row = __ldca(&source.places[place.read_row(i)].angles_row);  // again, to spare its register
-      const auto own_angles = Pack<float>::load(angles + row * source.width);
+      const auto own_angles = Pack<float>::load(angles + int64_t{tokens[i].angles_row} * source.width);
       const Pack<T> result = turn_back(source, out[0][i], own_angles, channel);
       if (turned) out[0][i] = result;
     }

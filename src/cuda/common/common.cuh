@@ -91,6 +91,14 @@ struct alignas(16) Pack {
     }
   }
 
+  // For global memory. The compiler may split a plain store into four, each of which takes its own way to the L2 cache.
+  __device__ __forceinline__ void store_global(T* to) const {
+#pragma unroll
+    for (int w = 0; w < kWords; w += 4) {
+      __stwb(reinterpret_cast<uint4*>(to) + w / 4, {words[w], words[w + 1], words[w + 2], words[w + 3]});
+    }
+  }
+
   // The slow ways, for the first `count` elements at any address. They are calls, to keep the kernels small.
   static __device__ __noinline__ Pack load_some(const T* from, int count) {
     float values[kPack];
@@ -119,7 +127,7 @@ struct alignas(16) Pack {
   }
 
   __device__ __forceinline__ void store(T* to, int count, bool whole) const {
-    whole ? store(to) : store_some(*this, to, count);
+    whole ? store_global(to) : store_some(*this, to, count);
   }
 };
 
