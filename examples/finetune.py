@@ -8,7 +8,6 @@ The end of the text is held out for validation. `--recipe none` trains the uncon
 import argparse
 import math
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ import transformers
 
 import octavo.pytorch as te
 from octavo import recipe
+from octavo._commands.paths import prepare_folder, read_text
 
 RECIPES: dict[str, Callable[[], recipe.Recipe] | None] = {
     "current": recipe.Float8CurrentScaling,
@@ -32,19 +32,6 @@ SHORTEST = 16  # tokens of text
 Windows = list[dict[str, list[int]]]
 
 
-def read_text(path: Path, encoding: str) -> str:
-    advice = "name its encoding with --encoding, such as utf-16 or cp1252"
-    try:
-        text = path.read_text(encoding).removeprefix("\ufeff")
-    except UnicodeError as error:
-        raise ValueError(f"{path} is not {encoding} text ({error}); {advice}") from error
-    if "\0" in text:
-        raise ValueError(f"{path} holds zero bytes, so it is not {encoding} text; {advice}")
-    if not text.strip():
-        raise ValueError(f"{path} holds no text")
-    return text
-
-
 def split(texts: list[str], tokenizer: Any, length: int) -> tuple[Windows, Windows]:
     """Windows of equal length to train on, and later ones to validate on. A short text gets shorter windows."""
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
@@ -57,14 +44,6 @@ def split(texts: list[str], tokenizer: Any, length: int) -> tuple[Windows, Windo
     held_out = min(math.ceil(HELD_OUT * len(windows)), MOST_HELD_OUT)
     print(f"{len(tokens)} tokens: {len(windows) - held_out} windows of {length} to train on, {held_out} to validate on")
     return windows[:-held_out], windows[-held_out:]
-
-
-def check_folder(folder: Path) -> None:
-    """Before the training, so that its result is neither lost nor written over another model."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if any(folder.iterdir()):
-        raise ValueError(f"{folder} is not empty; give --out a new folder")
-    tempfile.TemporaryFile(dir=folder).close()
 
 
 def make_trainer(model: Any, windows: tuple[Windows, Windows], options: argparse.Namespace) -> Any:
@@ -98,7 +77,7 @@ def save(model: Any, folder: Path) -> None:
 
 def finetune(options: argparse.Namespace) -> None:
     texts = [read_text(path, options.encoding) for path in options.text]
-    check_folder(options.out)
+    prepare_folder(options.out)
     config = transformers.AutoConfig.from_pretrained(options.model)
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{options.model} is stored quantized; fine-tune the model that it was made from")

@@ -2,8 +2,6 @@
 
 import argparse
 import math
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,21 +10,10 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import octavo.pytorch as te
-from octavo._commands import models
+from octavo._commands import models, paths
 
 _WINDOWS = 24
 _LENGTH = 512
-
-
-def _read_text(path: Path, encoding: str) -> str:
-    advice = "name its encoding with --encoding, such as utf-16 or cp1252"
-    try:
-        text = path.read_text(encoding).removeprefix("\ufeff")
-    except (UnicodeError, LookupError) as error:
-        raise ValueError(f"{path} is not {encoding} text ({error}); {advice}") from error
-    if "\0" in text:
-        raise ValueError(f"{path} holds zero bytes, so it is not {encoding} text; {advice}")
-    return text
 
 
 def _windows(text: str, tokenizer: Any, model: Any) -> Tensor:
@@ -34,7 +21,7 @@ def _windows(text: str, tokenizer: Any, model: Any) -> Tensor:
     if not models.predicts_next_tokens(model):
         raise ValueError(f"--text: a {type(model).__name__} does not predict next tokens, so it has no perplexity")
     ids = torch.tensor(tokenizer(text, verbose=False).input_ids)
-    if len(ids) < 2 or not text.strip():
+    if len(ids) < 2:
         raise ValueError("--text: the file must hold at least two tokens")
     length = min(_LENGTH, models.longest_sequence(model) or _LENGTH, len(ids))
     rows = ids[: len(ids) // length * length].view(-1, length)
@@ -63,22 +50,14 @@ def _store_in_fp8(model: nn.Module) -> None:
             te.convert(model, fp8_weights=True)
 
 
-def _check_folder(folder: Path) -> None:
-    """Before the work, so that its result is neither lost nor written over other files."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if any(folder.iterdir()):
-        raise ValueError(f"{folder} is not empty; name a new folder")
-    tempfile.TemporaryFile(dir=folder).close()
-
-
 def run(options: argparse.Namespace) -> None:
     device = models.device_of(options.device)
-    text = None if options.text is None else _read_text(options.text, options.encoding)
+    text = None if options.text is None else paths.read_text(options.text, options.encoding)
     if models.is_quantized(options.model):
         raise ValueError(f"{options.model} is quantized already")
     if text is not None:
         models.require_tokenizer(options.model)
-    _check_folder(options.out)
+    paths.prepare_folder(options.out)
     processor: Any = None
     if models.has_processor(options.model):
         processor = transformers.AutoProcessor.from_pretrained(options.model)

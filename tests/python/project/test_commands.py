@@ -72,18 +72,20 @@ def test_a_folder_without_a_tokenizer_is_given_none(family, tmp_path, capsys):
 
 
 def test_bad_input_gets_a_message_and_loses_nothing(tmp_path, capsys):
-    source, out, wide, empty = (
+    source, out, wide, empty, short = (
         write_model("gpt2", tmp_path / "source"),
         str(tmp_path / "out"),
-        *(tmp_path / name for name in "we"),
+        *(tmp_path / name for name in "wes"),
     )
     wide.write_text(TEXT, "utf-16")
     empty.write_text("\n")
+    short.write_text("a")
     files = {file: file.read_bytes() for file in (tmp_path / "source").iterdir()}
     for arguments, message in [
         (["quantize", source, source], "is not empty"),
         (["quantize", source, out, "--text", str(wide)], "--encoding"),
-        (["quantize", source, out, "--text", str(empty)], "two tokens"),
+        (["quantize", source, out, "--text", str(empty)], "holds no text"),
+        (["quantize", source, out, "--text", str(short)], "two tokens"),
         (["quantize", source, out, "--text", str(tmp_path / "absent")], "No such file"),
         (["generate", source, ""], "must not be empty"),
         (["generate", source, "caf\udce9"], "'utf-8' codec"),
