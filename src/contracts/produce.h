@@ -4,6 +4,7 @@
 // op followed by a cast would give.
 #pragma once
 
+#include "contracts/gate.h"
 #include "formats/activation.h"
 #include "formats/quantizer.h"
 #include "formats/random.h"
@@ -75,6 +76,7 @@ struct SourceArgs {
   Activation activation;
   Dropout dropout;
   RowPart later[kLaterParts];  // for kCopy, or null
+  Gate gate;                   // for kCopy
 
   [[nodiscard]] OCTAVO_PORTABLE RowPart part_of(int64_t row) const {
     RowPart found{x, 0};

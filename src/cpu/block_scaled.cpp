@@ -115,6 +115,7 @@ void quantize_tile(const BlockArgs& args, int64_t row, int64_t column) {
 }  // namespace cpu
 
 void run(Cpu /*cpu*/, const BlockArgs& args) {
+  if (args.gate.is_shut()) return;
   if (args.producer != Producer::kCopy) fail(OCTAVO_FAILED, "the CPU fuses no producer with block scaling");
   const int64_t across = ceil_div(args.columns, cpu::kTile);
   parallel_for(ceil_div(args.rows, cpu::kTile) * across,

@@ -68,6 +68,7 @@ void quantize_tile(const GroupedQuantizeArgs& args, const PlacedTile& tile, int6
 }  // namespace cpu
 
 void run(Cpu /*cpu*/, const GroupedQuantizeArgs& args) {
+  if (args.gate.is_shut()) return;
   const int64_t across = args.width / kGroupTile;
   parallel_for(args.matrices * args.height / kGroupTile * across,
                [&](int64_t task) { cpu::quantize_tile(args, args.place(task / across), task % across * kGroupTile); });

@@ -226,6 +226,7 @@ Destination open(const Sink& sink) {
 }  // namespace cpu
 
 void run(Cpu /*cpu*/, const ProduceArgs& args) {
+  if (args.gate.is_shut()) return;
   std::array<cpu::Destination, 2> to{};
   if (args.measure) {
     if (args.sinks[0].source.is_known()) return;

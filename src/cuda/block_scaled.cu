@@ -326,6 +326,7 @@ template <class Make, class T, bool kNv>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Make, T, kNv>)
     block_scaled_kernel(const __grid_constant__ BlockArgs args, unsigned across, bool whole) {
   allow_thin_gemm(args.rows);
+  if (std::is_same_v<Make, CopyProducer> && args.gate.is_shut()) return;
   extern __shared__ uint4 shared[];
   auto* stages = reinterpret_cast<Stage<T>*>(shared);
   // The passes run in opposite directions, so each starts on what its predecessor left in the L2 cache.

@@ -211,6 +211,7 @@ constexpr int kResidentBlocks = sizeof(T) == 4 || Make::kParts > 1 ? 2 : 3;
 template <class Make, class T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Make, T>)
     grouped_quantize_kernel(const __grid_constant__ GroupedQuantizeArgs args, unsigned across, bool whole) {
+  if (std::is_same_v<Make, CopyProducer> && args.gate.is_shut()) return;
   __shared__ Shared shared;
   // The passes run in opposite directions, so each starts on what its predecessor left in the L2 cache.
   const unsigned index = args.measure ? blockIdx.x : gridDim.x - 1 - blockIdx.x;

@@ -120,6 +120,7 @@ template <class Make, class T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Make, T>)
     produce_kernel(const __grid_constant__ ProduceArgs args, const Tiling tiling) {
   allow_thin_gemm(args.rows);
+  if (std::is_same_v<Make, CopyProducer> && args.gate.is_shut()) return;
   if (args.measure && args.sinks[0].source.is_known()) return;
   extern __shared__ Stage stages[];
   Sums* sums = reinterpret_cast<Sums*>(stages + Make::kParts);
