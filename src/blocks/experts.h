@@ -13,6 +13,7 @@ class ExpertWeights {
   ExpertWeights(Call& call, const std::string& name);
 
   [[nodiscard]] const Tensor& stack() const { return stack_; }
+  [[nodiscard]] const std::vector<Tensor>& parts() const { return parts_; }
   GroupedOperand load(const Quantization& quantization);
 
  private:

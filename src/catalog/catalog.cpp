@@ -16,6 +16,7 @@ struct Entry {
 };
 
 constexpr std::array kCatalog{Entry{"quantize", plan_quantize},
+                              Entry{"quantize_weight", plan_quantize_weight},
                               Entry{"dequantize", plan_dequantize},
                               Entry{"gemm", plan_gemm},
                               Entry{"norm", plan_norm},

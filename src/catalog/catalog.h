@@ -42,8 +42,11 @@ void plan_multihead_attention(Call& call);
 void plan_transformer_layer(Call& call);
 void plan_moe(Call& call);
 
-// experts.cpp
+// weights.cpp
+void plan_quantize_weight(Call& call);
 void plan_grouped_quantize(Call& call);
+
+// experts.cpp
 void plan_grouped_linear(Call& call);
 void plan_grouped_mlp(Call& call);
 void plan_route(Call& call);

@@ -34,25 +34,6 @@ Tensor read_positions(Call& call) {
 
 }  // namespace
 
-void plan_grouped_quantize(Call& call) {
-  call.set_dtype(call.floats(call.has("weight.0") ? "weight.0" : "weight").dtype);
-  ExpertWeights weights(call, "weight");
-  Quantization quantization{read_quantizer(call.options(), "")};
-  require(quantization.quantizer && keeps_codes(*quantization.quantizer),
-          "option format is required, and the scheme must be tensor, row or block");
-  if (!quantization.has_many_scales() && call.has("scaling")) {
-    const Tensor scaling = call.state("scaling", DType::kFloat32, {2, weights.stack().shape[0] * kSlots});
-    quantization.scale = scaling.slice(1, static_cast<int64_t>(Slot::kWeight), 1);
-    if (call.options().flag("record_amax", true)) quantization.amax = quantization.scale.slice(0, 1, 1);
-  }
-  const GroupedOperand operand = weights.load(quantization);
-  for (const auto& [name, copy] : {std::pair("rowwise", operand.rowwise), {"columnwise", operand.columnwise}}) {
-    if (!call.options().flag(name, true)) continue;
-    call.output(name, copy.data, copy.data.shape);
-    call.output(within(name, "scale_inv"), copy.scale_inv, copy.scale_inv.shape);
-  }
-}
-
 void plan_grouped_linear(Call& call) {
   const Tensor x = call.principal("x");
   plan_grouped(call, x, GroupedLinear(call, "", x.columns()));

@@ -27,11 +27,30 @@ Fields rate(const char* name) {
 }
 Fields saves_hidden() { return flag("save_hidden_in_fp8", "The backward pass sees the input rounded to E4M3"); }
 
+// What an op on weights gives, or else takes and brings up to date.
+Fields kept_copies() {
+  auto copy = [](const char* name) {
+    return under(name, all({output("", "Codes"), output("scale_inv", "Their scales"),
+                            output("block_scales", "Their blocks' scales"),
+                            input("", "In place of the output: rewritten if the checksum has changed"),
+                            input("scale_inv", "Likewise"), input("block_scales", "Likewise")}));
+  };
+  return all({optional(all(
+                  {input("checksum", "int64 [1]: receives that of the weight"), copy("rowwise"), copy("columnwise")})),
+              option("record_amax", "flag", "1", "Amaxes go into scaling"),
+              option("rowwise", "flag", "1", "Makes the row-wise copy"),
+              option("columnwise", "flag", "1", "Makes the column-wise copy")});
+}
+
 Schemas elementwise_ops() {
   const Fields y_or_cast = optional(all({y(), cast()}));
   const Fields amax = optional(input("amax", "For row and nv: raised to the amaxes, and then gives the scales"));
   return {
       op("quantize", "The quantized copies of `x`", {x(), cast(), under("rowwise", amax), under("columnwise", amax)}),
+      op("quantize_weight", "The quantized copies of a weight, to keep between calls; no gradient",
+         {quantizer(), seed(), kept_copies(),
+          optional(all({input("weight", "[out, in]"), input("weight.<n>", "Or its consecutive row ranges"),
+                        input("scaling", "float32 [2, 3]")}))}),
       op("dequantize", "The values of a quantized copy; no gradient",
          {quantized_copy("x"), option("dtype", "float32|float16|bfloat16", "", "That of y"),
           optional(option("x.columns", "integer", "", "The columns without padding")), y()}),
@@ -131,28 +150,24 @@ Fields expert_mlp() { return all({under("fc1", expert_weights()), under("fc2", e
 Schemas expert_ops() {
   const Fields rows = all({x(), input("counts", "int32 or int64 [experts]: the rows of each"), recipe(), seed(), y()});
   const Fields positions = input("positions", "int32 [tokens, slots]: the rows of each token's copies, or negative");
-  const Fields copy = all({output("", "Codes, whose layout may change"), output("scale_inv", "Their scales")});
-  return {op("grouped_quantize", "The quantized copies of the experts' weights",
-             {input("weight", "[experts, out, in]"), quantizer(),
-              optional(all({input("weight.<n>", "Each expert's values"), input("scaling", "float32 [2, 3 * experts]"),
-                            under("rowwise", copy), under("columnwise", copy)})),
-              option("record_amax", "flag", "1", "Amaxes go into scaling"),
-              option("rowwise", "flag", "1", "Makes the row-wise copy"),
-              option("columnwise", "flag", "1", "Makes the column-wise copy")}),
-          op("grouped_linear", "A linear layer with a weight for each expert", {rows, expert_weights()}),
-          op("grouped_mlp", "An MLP with weights for each expert", {rows, expert_mlp(), activation()}),
-          op("route", "The choice of experts, from logits",
-             {input("logits", "[..., experts]"), routing(), flag("scores", "y holds the scores"),
-              output("y", "The probabilities"), output("map", "bool: the chosen experts")}),
-          op("balance_loss", "factor · Σ scores[t, e] · counts[e]",
-             {input("scores", "[tokens, experts]"), input("counts", "[experts]"),
-              option("factor", "number", "", "Multiplies the sum"), y()}),
-          op("permute", "Copies tokens to the rows of their experts",
-             {x(), positions, option("rows", "integer", "", "Those of y"), y()}),
-          op("unpermute", "Sums each token's copies",
-             {x(), positions, optional(all({input("probs", "Like positions"), input("residual", "Like y")})), y()}),
-          op("router", "The choice of experts, from tokens",
-             {x(), router(), output("probs", "float32 [tokens, topk]"), output("positions", "int32 [tokens, topk]")})};
+  return {
+      op("grouped_quantize", "The quantized copies of the experts' weights, whose layout may change",
+         {input("weight", "[experts, out, in]"), quantizer(), kept_copies(),
+          optional(all({input("weight.<n>", "Each expert's values"), input("scaling", "float32 [2, 3 * experts]")}))}),
+      op("grouped_linear", "A linear layer with a weight for each expert", {rows, expert_weights()}),
+      op("grouped_mlp", "An MLP with weights for each expert", {rows, expert_mlp(), activation()}),
+      op("route", "The choice of experts, from logits",
+         {input("logits", "[..., experts]"), routing(), flag("scores", "y holds the scores"),
+          output("y", "The probabilities"), output("map", "bool: the chosen experts")}),
+      op("balance_loss", "factor · Σ scores[t, e] · counts[e]",
+         {input("scores", "[tokens, experts]"), input("counts", "[experts]"),
+          option("factor", "number", "", "Multiplies the sum"), y()}),
+      op("permute", "Copies tokens to the rows of their experts",
+         {x(), positions, option("rows", "integer", "", "Those of y"), y()}),
+      op("unpermute", "Sums each token's copies",
+         {x(), positions, optional(all({input("probs", "Like positions"), input("residual", "Like y")})), y()}),
+      op("router", "The choice of experts, from tokens",
+         {x(), router(), output("probs", "float32 [tokens, topk]"), output("positions", "int32 [tokens, topk]")})};
 }
 
 Fields projection(const std::string& name) { return under(name, all({linear(), optional(norm())})); }

@@ -88,6 +88,7 @@ class Generator {
   void quantizer(const std::string& prefix, const std::string& scheme);
   void recipe();
   void elementwise();
+  void quantize_weight();
   // The scales get their shapes from the errors that say what they must be.
   void codes(const std::string& name, const std::string& scheme, int64_t depth);
   void dequantize();

@@ -42,6 +42,24 @@ void Generator::elementwise() {
   }
 }
 
+void Generator::quantize_weight() {
+  const int64_t width = size();
+  if (maybe()) {
+    add("weight", dtype_, {size(), width});
+  } else {
+    for (const char* part : {"weight.0", "weight.1"}) add(part, dtype_, {size(), width});
+  }
+  const std::string kind = scheme();
+  quantizer("", kind);
+  flags("", {"rowwise", "columnwise"});
+  if (maybe()) add("checksum", kInt64, {1});
+  if (rarely()) add("scaling", kFloat32, {2, 3});
+  if (maybe()) return;
+  option("columnwise", 0);
+  add("rowwise", kind == "nv" ? kUInt8 : kE4M3, {16, 16});
+  add(kind == "tensor" || kind == "row" ? "rowwise.scale_inv" : "rowwise.block_scales", kFloat32, {1});
+}
+
 void Generator::codes(const std::string& name, const std::string& scheme, int64_t depth) {
   const int64_t rows = times(few(), pick({128, 32, 16}));
   add(name, scheme == "nv" ? kUInt8 : pick({kE4M3, kE5M2}), {rows, depth});

@@ -7,6 +7,7 @@ namespace octavo::fuzz {
 std::vector<Generator::Op> Generator::ops() {
   return {{"quantize", &Generator::elementwise},
           {"dequantize", &Generator::dequantize},
+          {"quantize_weight", &Generator::quantize_weight},
           {"gemm", &Generator::gemm},
           {"norm", &Generator::elementwise},
           {"activation", &Generator::elementwise},

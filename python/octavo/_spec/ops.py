@@ -41,8 +41,9 @@ class Quantize(NamedTuple):
     quantizer: QuantizerSpec
     rowwise: bool = True
     columnwise: bool = True
-    record_amax: bool = True  # for grouped_quantize
+    record_amax: bool = True  # for quantize_weight and grouped_quantize
     op: str = "quantize"
+    dtype: str = ""
 
 
 class Dequantize(NamedTuple):

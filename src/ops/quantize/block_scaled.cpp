@@ -65,6 +65,8 @@ void quantize_blocks(Builder& builder, const Source& source, std::span<Operand> 
   Passes passes;
   source.bind(passes.measure);
   source.bind(passes.cast);
+  quantizations[0].gate.bind(passes.measure);
+  quantizations[0].gate.bind(passes.cast);
   passes.measure->measure = true;
   passes.cast->site = quantizations[0].rounding.site;
   passes.cast.read(passes.cast->seed, quantizations[0].rounding.seed);

@@ -57,6 +57,7 @@ GroupedOperand quantize(Builder& builder, int64_t groups, bool tokens, int64_t c
     args.overflow_scale = args.dtype == DType::kBFloat16 ? kLargestBFloat16 : kLargestFloat;
     if (casts) args.quantizer = *quantizer;
     pass->read(args.known, quantization.scale);
+    quantization.gate.bind(*pass);
   }
   const int64_t matrices = cast->matrices, height = cast->height, width = cast->width;
   require(matrices * height < (int64_t{1} << 31), "the groups must have fewer than 2^31 rows with their padding, got ",

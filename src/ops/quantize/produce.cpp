@@ -22,6 +22,7 @@ Tensor measure(Builder& builder, const Source& source, const Quantization& quant
   Tensor amax = only_records ? quantization.amax : builder.zeros(DType::kFloat32, {1});
   Produce kernel;
   source.bind(kernel);
+  quantization.gate.bind(kernel);
   kernel->measure = true;
   kernel.read(kernel->sinks[0].source.known, quantization.scale);
   kernel.write(kernel->sinks[0].amax, amax);
@@ -120,6 +121,7 @@ Operand produce(Builder& builder, const Source& source, const Quantization& quan
   const Tensor measured = measure(builder, source, quantization);
   Produce kernel;
   source.bind(kernel);
+  quantization.gate.bind(kernel);
   kernel->cast_early = static_cast<bool>(source.codes);
   Operand result =
       bind_sink(builder, kernel, kernel->sinks[0], kernel->columns, quantization, source.plain, measured, source.codes);

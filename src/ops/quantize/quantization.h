@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "formats/quantizer.h"
+#include "ops/checksum.h"
 #include "plan/tensor.h"
 
 namespace octavo {
@@ -24,6 +25,7 @@ struct Quantization {
   RoundingSite rounding;
   // For outer scales: amaxes to raise and then scale by, so that the parts of a matrix can agree on them.
   Tensor rowwise_amax, columnwise_amax;
+  GateSite gate;  // while it is shut, the cast of a matrix that exists already writes nothing
 
   [[nodiscard]] bool has_many_scales() const { return quantizer && quantizer->scheme != Scheme::kTensor; }
 };

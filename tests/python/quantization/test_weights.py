@@ -2,12 +2,13 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 
 import octavo.pytorch as te
 from octavo import recipe as recipes
-from octavo.pytorch._quantization import weights
+from octavo.pytorch._bridge import native
 from support.checks import BF16, FP32, LLAMA, NO_DROPOUT, assert_same, build, each, quantized, random, step
 
 KINDS = [
@@ -105,25 +106,66 @@ def test_the_cache_is_never_another_tensors(device, grouped, source):
 
 @each("grouped", [False, True])
 @each("kind", KINDS)
-def test_a_write_through_data_never_meets_the_cache(grouped, kind):
-    layer, name, arguments = dense_or_grouped(grouped, "cpu")
+def test_a_write_through_data_never_meets_the_cache(device, grouped, kind):
+    layer, name, arguments = dense_or_grouped(grouped, device)
     with te.autocast(recipe=kind()), torch.no_grad():
         layer(*arguments, is_first_microbatch=True)
-        getattr(layer, name).data[3, 5] = 0.1
-        assert_same(layer(*arguments, is_first_microbatch=False), layer(*arguments))
+        for value in 0.1, -3.0:
+            getattr(layer, name).data[3, 5] = value
+            assert_same(layer(*arguments, is_first_microbatch=False), layer(*arguments))
 
 
 @each("grouped,kind", [*((False, kind) for kind in KINDS), *((True, kind) for kind in KINDS[:3])])
-@each("written", [(3, slice(None)), (slice(None), 5)])
-def test_a_device_shows_a_stale_copy_as_nan(device, grouped, kind, written, monkeypatch):
-    monkeypatch.setattr(weights, "_is_on_host", lambda _: False)
+def test_an_unchanged_weight_is_not_cast_again(device, grouped, kind):
     layer, name, arguments = dense_or_grouped(grouped, device)
     with te.autocast(recipe=kind()), torch.no_grad():
-        first = layer(*arguments, is_first_microbatch=True)
-        assert_same(layer(*arguments, is_first_microbatch=False), first)
-        getattr(layer, name).data[written] = 0.1
-        assert layer(*arguments, is_first_microbatch=False).isnan().any()
-        assert_same(layer(*arguments, is_first_microbatch=True), layer(*arguments))
+        layer(*arguments, is_first_microbatch=True)
+        for value in None, 0.1:
+            if value is not None:
+                getattr(layer, name).data[3, 5] = value
+                assert layer(*arguments, is_first_microbatch=False).any()
+            layer._scaling[0].cached_weight.copies.inputs["rowwise"].data.view(torch.uint8).zero_()
+            assert not layer(*arguments, is_first_microbatch=False).any()
+
+
+def test_a_pending_backward_pass_keeps_the_copy_of_its_own_weight(device):
+    layer, _, (x,) = dense_or_grouped(False, device)
+    x, weights = x.requires_grad_(), [random((16, 16), FP32, device) for _ in range(2)]
+
+    def gradient(first):
+        with quantized("current"):
+            keywords = {"is_first_microbatch": first}
+            y, _ = [torch.func.functional_call(layer, {"weight": each}, (x,), keywords) for each in weights]
+        return torch.autograd.grad(y.sum(), x)
+
+    assert_same(gradient(False), gradient(None))
+
+
+def reference_checksum(parts):
+    """The sum of SplitMix64's outputs, with each word of eight bytes as the seed and its place as the count."""
+    data = [part.cpu().contiguous().view(torch.uint8).numpy().tobytes() for part in parts]
+    words = np.frombuffer(b"".join(each + bytes(-len(each) % 8) for each in data), "<u8")
+    x = words + np.arange(1, len(words) + 1, dtype="u8") * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):
+        x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
+    return x.view("i8").sum()
+
+
+@pytest.mark.kernels
+@each("rows,columns", [([1], 1), ([0, 5], 3), ([7, 2, 9], 37), ([3] * 35, 5), ([1029, 4], 1100)])
+def test_the_checksum_covers_every_byte(device, rows, columns):
+    parts = [random((count, columns), BF16, device) for count in rows]
+    inputs = {f"weight.{number}": part for number, part in enumerate(parts)}
+    inputs["checksum"] = checksum = torch.ones(1, dtype=torch.int64, device=device)
+    names = "rowwise", "rowwise.scale_inv", "columnwise", "columnwise.scale_inv"
+    copies = dict(zip(names, native.run("quantize_weight", "format=e4m3", inputs), strict=True))
+    assert int(checksum) == reference_checksum(parts)
+    parts[-1][-1, -1] = 9
+    assert native.run("quantize_weight", "format=e4m3", inputs | copies) == []
+    assert int(checksum) == reference_checksum(parts)
+    rowwise, columnwise, scale_inv = native.run("quantize", "format=e4m3", {"x": torch.cat(parts)})
+    for found, expected in zip(copies.values(), (rowwise, scale_inv, columnwise, scale_inv), strict=True):
+        assert torch.equal(found.view(torch.uint8), expected.view(torch.uint8))
 
 
 def test_the_cache_follows_quantized_experts_and_lets_a_module_move(device):

@@ -2,11 +2,11 @@
 
 import torch
 
-from octavo._spec.blocks import within
 from octavo._spec.settings import RecipeSpec, Settings
 from octavo.pytorch._bridge import native
-from octavo.pytorch._call.request import LinearLayer, Request
-from octavo.pytorch._quantization import autocast, recompute, weights
+from octavo.pytorch._call import kept_weights
+from octavo.pytorch._call.request import Request
+from octavo.pytorch._quantization import autocast, recompute
 from octavo.pytorch._quantization.delayed import Delayed, add_scaling
 from octavo.pytorch._quantization.recompute import Caller
 
@@ -55,19 +55,6 @@ def _reuse_weights(request: Request, recipe: RecipeSpec, training: bool) -> None
     if native.is_capturing(request.device):
         return
     for linear in request.linears:
-        if linear.name in request.stored_weights:
-            continue
-        state, key = linear.state, weights.cache_key(linear.weights, recipe, training)
-        if request.is_first_microbatch or key is None or state.cached_weight is None or state.cached_weight.key != key:
-            state.cached_weight = None  # so that the old copies and the new never coexist
-            state.cached_weight = weights.Cached(key, _quantize_weights(request, linear, recipe, training))
-        request.add_copies(linear.name, state.cached_weight.checked_copies(linear.weights))
-
-
-def _quantize_weights(request: Request, linear: LinearLayer, recipe: RecipeSpec, training: bool) -> weights.Copies:
-    quantizer, prefix = recipe.of_layer(linear.name).weight, within(linear.name, "")
-    if not linear.grouped:
-        return weights.quantize_matrix(linear.weights, quantizer, request.inputs.get(prefix + "scaling"), training)
-    own = (prefix + "weight", prefix + "scaling")
-    inputs = {name.removeprefix(prefix): x.detach() for name, x in request.inputs.items() if name.startswith(own)}
-    return weights.quantize_experts(inputs, quantizer, training)
+        spec = None if linear.name in request.stored_weights else kept_weights.spec_of(linear, recipe, training)
+        if spec is not None:
+            kept_weights.add_to(request, linear, spec, anew=bool(request.is_first_microbatch))

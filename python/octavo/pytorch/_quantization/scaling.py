@@ -60,7 +60,7 @@ class ScalingState:
         self.head = None if tensor is None else tensor[:2]  # what a layer reads and writes
         self.targets = targets
         self.generation = Generation()
-        self.cached_weight: Any = None  # see is_first_microbatch
+        self.cached_weight: Any = None  # copies of the weight that are kept between calls
 
     def load(self, tensor: Tensor | None, targets: tuple[float, float]) -> None:
         """Takes new values, in place where possible, since a CUDA graph may point at the old."""

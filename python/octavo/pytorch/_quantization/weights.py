@@ -1,38 +1,24 @@
-"""Weights that come quantized already: those of `quantized_model_init`, and those kept between microbatches."""
+"""Weights that come quantized already: those of `quantized_model_init`, and those kept between calls."""
 
 import contextlib
-import functools
-import math
 import threading
 import weakref
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from octavo._spec.ops import Quantize, StoredWeight
 from octavo._spec.quantizers import QuantizerSpec
-from octavo._spec.settings import RecipeSpec, Settings, role_name
+from octavo._spec.settings import Settings, role_name
+from octavo._spec.text import option_text
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge import native
 from octavo.pytorch._quantization.quantizers import Quantizer
 from octavo.pytorch._quantization.tensor import QuantizedTensor
 from octavo.recipe import Float8CurrentScaling, Recipe
-
-_gathered_from: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = weakref.WeakKeyDictionary()
-
-
-def _shard_version(weight: Tensor, storage: torch.UntypedStorage) -> int | None:
-    """FSDP2 gathers new values into the same parameter and keeps its version, so only the shard's shows a write."""
-    if storage not in _gathered_from:
-        found = _torch.fsdp2_record_of(weight)
-        _gathered_from[storage] = (lambda: None) if found is None else weakref.ref(found)
-    record = _gathered_from[storage]()
-    return None if record is None else _torch.version_of(record.sharded_param)
 
 
 class Copies(NamedTuple):
@@ -48,64 +34,27 @@ class Copies(NamedTuple):
         return Copies(inputs, StoredWeight(quantizer.decoding(), columnwise, quantized_only))
 
 
-def _is_on_host(weight: Tensor) -> bool:
-    return weight.is_cpu
+class Kept:
+    """A weight's copies from an earlier call, which carry the scale that they were made with.
 
+    PyTorch counts no write through `.data` or another alias, by a collective or a fused optimizer, or in a replayed
+    graph. So before each use the device compares the weight's checksum, and casts again if that has changed.
+    """
 
-def _checksum(weight: Tensor) -> int:
-    """Of a copy, since FSDP could no longer free memory that NumPy has seen."""
-    return zlib.crc32(weight.detach().flatten().clone().view(torch.uint8).numpy().data)
+    def __init__(self, key: object, spec: Quantize, inputs: dict[str, Tensor]) -> None:
+        """`inputs` are those of the spec's op."""
+        self.key, self._spec = key, spec
+        self._checksum = next(iter(inputs.values())).new_empty(1, dtype=torch.int64)
+        inputs = inputs | {"checksum": self._checksum}
+        plan = native.plan(spec.op, option_text(spec), inputs)
+        names = [port.name for port in plan.ports[native.FORWARD] if port.role == native.OUTPUT]
+        # Whatever offloads saved tensors leaves parameters where they are.
+        parts = [nn.Parameter(part, requires_grad=False) for part in plan.forward(list(inputs.values()))[0]]
+        copies = Copies.of(dict(zip(names, parts, strict=True)), spec.quantizer)
+        self.copies = copies if spec.op == "quantize_weight" else copies._replace(spec=None)
 
-
-@functools.cache
-def _sampling_step(rows: int, columns: int) -> int:
-    """The longest step through a matrix that meets every row and every column."""
-    return next((step for step in range(min(rows, columns), 1, -1) if math.gcd(step, columns) == 1), 1)
-
-
-def _sample(weight: Tensor) -> Tensor:
-    """As bits, so that NaN equals itself."""
-    bits = weight.view(torch.int32 if weight.itemsize == 4 else torch.int16).reshape(-1)
-    return bits[:: _sampling_step(math.prod(weight.shape[:-1]), weight.shape[-1])]
-
-
-class Cached:
-    """A weight's copies from the first microbatch, which carry the scale that they were made with."""
-
-    def __init__(self, key: tuple[object, ...] | None, copies: Copies) -> None:
-        self.key = key
-        self.copies = copies
-        self._samples: Tensor | None = None
-
-    def checked_copies(self, weights: Sequence[Tensor]) -> Copies:
-        """Nothing counts a write through `.data`, and the host cannot see one on a device without waiting.
-
-        So the device compares a sample of the weights with that of the first call, and if it differs makes the scales
-        NaN.
-        """
-        samples = [_sample(each) for each in weights if not _is_on_host(each) and not isinstance(each, QuantizedTensor)]
-        if samples and self._samples is None:
-            self._samples = torch.cat(samples)
-        elif samples and self._samples is not None and self.copies.inputs:
-            is_stale = self._samples.ne(samples[0] if len(samples) == 1 else torch.cat(samples)).any()
-            scales = self.copies.inputs.get("rowwise.scale_inv", self.copies.inputs.get("rowwise.block_scales"))
-            assert scales is not None
-            scales.data.view(torch.uint8).masked_fill_(is_stale, 0xFF)  # a pending backward pass has saved them
-        return self.copies
-
-
-class _OptimizerSteps:
-    """Counts the steps of all optimizers from now on, since fused ones leave the versions of weights alone."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        register_optimizer_step_post_hook(_torch.disable_dynamo(lambda *_: self._add()))
-
-    def _add(self) -> None:
-        self.count += 1
-
-
-_optimizer_steps = functools.cache(_OptimizerSteps)
+    def refresh(self, inputs: dict[str, Tensor]) -> None:
+        native.run_spec(self._spec, inputs | {"checksum": self._checksum} | self.copies.inputs)
 
 
 class _Same:
@@ -122,39 +71,14 @@ class _Same:
         return isinstance(other, _Same) and thing is not None and thing is other._reference()
 
 
-def cache_key(weights: Sequence[Tensor], recipe: RecipeSpec, training: bool) -> tuple[object, ...] | None:
-    """All that the host knows of what copies depend on. None if writes to a weight are not counted."""
-    key: list[object] = [recipe, training, _optimizer_steps().count]
+def key_of(weights: Sequence[Tensor], spec: Quantize) -> list[object]:
+    """Copies are refreshed in place only while this stays, since a pending backward pass may hold them."""
+    key: list[object] = [spec]
     for weight in weights:
         tensor = weight._codes() if isinstance(weight, QuantizedTensor) else weight
-        if tensor.is_inference():
-            return None
-        # A weak reference would keep `swap_tensors`, and so `Module.to`, from replacing a parameter.
-        identity = id(tensor) if type(tensor) is nn.Parameter else _Same(tensor)
-        storage = tensor.untyped_storage()
-        place = _Same(storage), tensor.storage_offset(), tensor.shape, tensor.stride(), weight.dtype
-        key += identity, place, _torch.version_of(tensor), _shard_version(weight, storage)
-        if tensor is weight and _is_on_host(weight) and type(weight) in (Tensor, nn.Parameter):
-            key.append(_checksum(weight))
-    return tuple(key)
-
-
-def quantize_matrix(weights: Sequence[Tensor], quantizer: QuantizerSpec, head: Tensor | None, training: bool) -> Copies:
-    """The copies of a weight that is given as row ranges. `head` is that of its delayed-scaling state."""
-    inputs = {"x": (weights[0] if len(weights) == 1 else torch.cat(list(weights))).detach()}
-    if head is not None:
-        inputs |= {"scale": head[0, 1:2], "amax": head[1, 1:2]} if training else {"scale": head[0, 1:2]}
-    return Copies.of(native.quantize(Quantize(quantizer, columnwise=training), inputs), quantizer)
-
-
-def quantize_experts(inputs: dict[str, Tensor], quantizer: QuantizerSpec, training: bool) -> Copies:
-    """The copies of the experts' weights, from the inputs of the op `grouped_quantize`."""
-    if quantizer.scheme in ("mx", "nv"):  # these are multiplied in 16 bits, so there is nothing to keep
-        return Copies({})
-    record_amax = training or "scaling" not in inputs
-    spec = Quantize(quantizer, columnwise=training, record_amax=record_amax, op="grouped_quantize")
-    names = ("rowwise", "rowwise.scale_inv", "columnwise", "columnwise.scale_inv")
-    return Copies(dict(zip(names, native.run_spec(spec, inputs), strict=False)))
+        place = tensor.storage_offset(), tensor.shape, tensor.stride(), weight.dtype
+        key += _Same(tensor.untyped_storage()), place, _torch.writes_to(tensor)
+    return key
 
 
 class _StandIn(torch.autograd.Function):

@@ -1,0 +1,29 @@
+// Work that the device does only if some tensors have changed.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "contracts/gate.h"
+#include "plan/builder.h"
+
+namespace octavo {
+
+// Of the tensors' bytes, as int64 [1].
+Tensor checksum(Builder& builder, const std::vector<Tensor>& tensors);
+
+// Two checksums that shut a kernel's gate while they agree. The default leaves it open.
+struct GateSite {
+  Tensor present, earlier;
+
+  template <class Args>
+  void bind(Kernel<Args>& kernel) const {
+    kernel.read(kernel->gate.present, present);
+    kernel.read(kernel->gate.earlier, earlier);
+  }
+};
+
+// Copies the first of each pair of dense, aligned tensors to the second, unless the gate is shut.
+void gated_copy(Builder& builder, const GateSite& gate, const std::vector<std::pair<Tensor, Tensor>>& pairs);
+
+}  // namespace octavo
