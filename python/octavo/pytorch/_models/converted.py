@@ -17,7 +17,7 @@ from octavo.pytorch._call.request import LinearLayer, Request
 from octavo.pytorch._call.run import run
 from octavo.pytorch._layers.module import Module
 from octavo.pytorch._layers.norm import describe_norm
-from octavo.pytorch._models import stock, subclasses
+from octavo.pytorch._models import frozen_weights, stock, subclasses
 from octavo.pytorch._models.sharded import frozen, tensor_parallel
 from octavo.pytorch._quantization import autocast, block_weights
 from octavo.pytorch._quantization.tensor import QuantizedTensor
@@ -77,9 +77,14 @@ class Converted(Module):
     def _run(self, request: Request, blocks: Blocks, layout: str = "") -> Sequence[Tensor]:
         """The model's own recipe yields to an enclosing `autocast`."""
         if self._recipe is None or autocast.local.scope is not None:
-            return Module._run(self, request, blocks, layout)
+            return self._run_in_scope(request, blocks, layout)
         with autocast.autocast(recipe=self._recipe):
-            return Module._run(self, request, blocks, layout)
+            return self._run_in_scope(request, blocks, layout)
+
+    def _run_in_scope(self, request: Request, blocks: Blocks, layout: str) -> Sequence[Tensor]:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            frozen_weights.add_copies(self, request)
+        return Module._run(self, request, blocks, layout)
 
 
 class _OfOriginal:
