@@ -47,6 +47,7 @@ version_of: Callable[[Tensor], int] = vars(torch._C.TensorBase)["_version"].__ge
 base_of: Callable[[Tensor], Tensor | None] = vars(torch._C.TensorBase)["_base"].__get__
 make_subclass = Tensor._make_subclass  # a tensor of another class on the same memory
 make_wrapper_subclass = Tensor._make_wrapper_subclass  # a tensor of another class with no memory of its own
+is_batched = torch._C._functorch.is_legacy_batchedtensor  # as the gradients of `is_grads_batched` are
 disabled_torch_function = torch._C._disabled_torch_function_impl  # leaves every call to `__torch_dispatch__`
 storage_at = torch._C._construct_storage_from_data_pointer  # (address, device, bytes); it owns nothing
 # What a module without overrides does with its own entries of a state dict.

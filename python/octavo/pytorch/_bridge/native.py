@@ -75,6 +75,14 @@ def require_untraced(op: str, tensors: Sequence[object]) -> None:
         )
 
 
+def require_unbatched(op: str, tensors: Collection[Tensor]) -> None:
+    if any(map(_torch.is_batched, tensors)):
+        raise NotImplementedError(
+            f"{op}: Octavo takes no batch of gradients, as from is_grads_batched=True or vectorize=True; make a "
+            "backward pass for each, with retain_graph=True"
+        ) from None
+
+
 class Port(NamedTuple):
     name: str
     role: int
@@ -173,6 +181,9 @@ class Plan:
         except (BufferError, ValueError):
             # Nothing has run. An odd offset or a saved-tensor hook is too rare to look for on every call.
             tensors = [_conform(*pair) for pair in zip(tensors, self.ports[pass_], strict=True)]
+        except RuntimeError:
+            require_unbatched(self._op, tensors)
+            raise
         _core.run(self._handle, pass_, _EXPORTER, tensors, stream)
 
 
@@ -184,6 +195,7 @@ def _require_dense(op: str, inputs: dict[str, Tensor]) -> None:
     for name, tensor in inputs.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{op}: {name} must be a tensor, got {type(tensor).__name__}")
+        require_unbatched(op, [tensor])
         if tensor.is_meta or tensor.layout is not torch.strided or tensor.is_neg() or _torch.is_fake(tensor):
             raise ValueError(f"{op}: {name} must be a dense tensor that holds its values, got {tensor!r:.200}")
 

@@ -202,6 +202,7 @@ def _define(name: str, tags: tuple[torch.Tag, ...]) -> Any:
         count = len(call.names)
         last = count + len(output_gradients) - 1
         given = [output_gradients[number] for number in ctx.plan.output_gradients]
+        native.require_unbatched(call.op, given)
         handles = tensors[last + 1 :]
         found = iter(
             backward(ctx.description, ctx.sizes, tensors[:count], tensors[count:last], given, tensors[last], handles)

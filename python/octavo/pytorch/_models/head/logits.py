@@ -200,7 +200,7 @@ class _Product(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         weight = weight.dequantize() if isinstance(weight, QuantizedTensor) else weight
         _, by_x, by_weight, by_bias = ctx.needs_input_grad
-        rows = dy.flatten(0, -2)
+        rows = dy.reshape(x.shape[:-1].numel(), dy.shape[-1])  # `flatten` takes no batch of gradients
         return (
             None,
             dy @ weight.to(dy.dtype) if by_x else None,
