@@ -326,6 +326,39 @@ def test_an_fp8_head_gives_what_its_layer_would(device, recipe, stored, work):
         assert_same_step(fused, apart, {"input_ids": ids, "labels": ids})
 
 
+@each("family", ["llama", "gemma2", "gpt2"])
+def test_a_compiled_model_takes_the_native_loss(family, work):
+    torch.compiler.reset()
+    original = small_model(family, "cpu", n_positions=32) if family == "gpt2" else family_model(family, "cpu")
+    model = converted_copy(original)
+    model.compile(backend="aot_eager")
+    for stance in "default", "fail_on_recompile":
+        with torch.compiler.set_stance(stance):
+            assert_same_step(model, original, batch("right", "cpu") | {"use_cache": False})
+    assert work == [69, "logits"] * 2
+
+
+def test_one_whole_graph_holds_the_models_own_loss(work):
+    torch.compiler.reset()
+    model, original = pair("cpu")
+    model.compile(backend="eager", fullgraph=True)
+    assert_same_step(model, original, batch("whole", "cpu") | {"use_cache": False})
+    assert work == []
+
+
+@each("source", ["loss", "logits", "hidden", "compiled"])
+def test_a_batch_of_gradients_is_refused_by_name(device, source):
+    model, ids = pair(device)[0], tokens(device)
+    if source == "compiled":
+        result = torch.compile(model.model.norm, backend="eager")(model.model.embed_tokens(ids))
+    else:
+        result = model.model(ids)[0] if source == "hidden" else model(ids, labels=ids)[source]
+    weight, gradients = model.model.norm.weight, result.new_ones(2, *result.shape)
+    with pytest.raises(NotImplementedError, match="is_grads_batched"):
+        torch.autograd.grad(result, weight, gradients, retain_graph=True, is_grads_batched=True)
+    assert torch.autograd.grad(result, weight, gradients[0])[0].isfinite().all()
+
+
 def test_peft_reaches_the_native_loss(device, work):
     peft = pytest.importorskip("peft")
     original = peft.get_peft_model(

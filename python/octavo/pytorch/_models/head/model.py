@@ -18,6 +18,7 @@ from octavo.pytorch._bridge.native import is_capturing
 from octavo.pytorch._models import stock
 from octavo.pytorch._models.converted import ConvertedLinear, takes
 from octavo.pytorch._models.families.derived import StandIn, original_of, stand_in
+from octavo.pytorch._models.families.readers import stays_in_graph
 from octavo.pytorch._models.head.call import HeadCall
 from octavo.pytorch._models.head.logits import Logits
 from octavo.pytorch._models.head.loss import Targets, native_loss
@@ -68,6 +69,7 @@ class _Step:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._head, name)
 
+    @_torch.disable_dynamo
     def __call__(self, x: Tensor) -> Any:
         weight, bias = self._head.weight, self._head.bias
         if stock.is_plain(x) and x.dim() > 1 and takes(x, weight, bias) and weight.shape[1:] == x.shape[-1:]:
@@ -77,12 +79,14 @@ class _Step:
                 return Logits.of(call)
         return self._head(x)
 
+    @_torch.disable_dynamo
     def loss_function(self, logits: Any, labels: Any, vocab_size: int, *arguments: Any, **keywords: Any) -> Any:
         ignore_index = keywords.get("ignore_index", _IGNORED)
         targets = None if arguments else Targets.of(labels, keywords.get("shift_labels"), ignore_index, self._targets)
         loss = None if targets is None else native_loss(logits, targets, vocab_size, keywords.get("num_items_in_batch"))
         return self._stock_loss(logits, labels, vocab_size, *arguments, **keywords) if loss is None else loss
 
+    @_torch.disable_dynamo
     def finish(self, outputs: Any) -> None:
         for call in self._calls:
             if is_capturing(call.x.device):  # a replay runs no Python, and must renew the logits too
@@ -104,30 +108,31 @@ def _view(model: Any, step: _Step) -> Any:
     return view
 
 
-def _targets(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Targets | None:
-    """None unless this call has labels and may take the native loss."""
-    labels = keywords.get("labels")
-    if labels is None and len(arguments) < 2:
-        return None
-    definer = _definer(original_of(model, NativeLoss))
+@_torch.disable_dynamo
+def _begin(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, Any] | None:
+    """The original's `forward` and the view to run it on. None unless this call may take the native loss."""
+    original = original_of(model, NativeLoss)
+    definer, labels = _definer(original), keywords.get("labels")
     if labels is None:
         names = list(inspect.signature(definer.forward).parameters)[1:]
         labels = dict(zip(names, arguments, strict=False)).get("labels")
     if labels is None or not _is_stock(model, definer):
         return None
-    return Targets.of(labels, keywords.get("shift_labels"), keywords.get("ignore_index", _IGNORED))
+    targets = Targets.of(labels, keywords.get("shift_labels"), keywords.get("ignore_index", _IGNORED))
+    return None if targets is None else (original.forward, _view(model, _Step(model, targets)))
 
 
 class NativeLoss(StandIn):
-    """A compiled call runs the original, whose loss the compiler fuses itself."""
+    """A compiled call leaves its graph for the head and the loss. If it may not, the compiler fuses the original's."""
 
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        targets = None if torch.compiler.is_compiling() else _targets(self, arguments, keywords)
-        if targets is None:
+        may_have_labels = keywords.get("labels") is not None or len(arguments) > 1
+        begun = _begin(self, arguments, keywords) if may_have_labels and not stays_in_graph(keywords) else None
+        if begun is None:
             return super().forward(*arguments, **keywords)  # type: ignore[misc]
-        step = _Step(self, targets)
-        outputs = original_of(self, NativeLoss).forward(_view(self, step), *arguments, **keywords)
-        step.finish(outputs)
+        forward, view = begun
+        outputs = forward(view, *arguments, **keywords)
+        view.lm_head.finish(outputs)
         return outputs
 
 
