@@ -38,6 +38,7 @@ BENCHMARKS = {
     "single-kernels": "{python} benchmarks/single_kernels.py --out {out}",
     "step": "{python} benchmarks/step.py --out {out}",
     "finetune": "{python} benchmarks/finetune.py --out {out}",
+    "fp8-head": "{python} benchmarks/fp8_head.py",
     "attention": "{python} benchmarks/attention.py",
     "experts": "{python} benchmarks/experts.py --recipe block current delayed bf16 --profile",
     "optimizers": "{python} benchmarks/optimizers.py",

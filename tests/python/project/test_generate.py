@@ -27,6 +27,13 @@ def test_the_example_gives_the_same_text_from_its_fp8_file(device, family, tmp_p
         assert message in capsys.readouterr().err
 
 
+def test_the_benchmark_of_the_fp8_head_gives_three_curves(device, capsys):
+    sizes = "--steps 5 --batch 2 --length 16 --vocabulary 300 --hidden 32 --layers 1 --seeds 1 --bytes 1"
+    importlib.import_module("fp8_head").main([*sizes.split(), "--device", device])
+    curves = {tuple(line.split()[-6:-1]) for line in capsys.readouterr().out.splitlines()[2:]}
+    assert len(curves) == 3 and all(float(curve[-1]) < float(curve[0]) for curve in curves)
+
+
 def test_the_decoding_benchmark_checks_its_contenders(device, capsys):
     quick = ["--shape", "tiny", "--device", device, "--no-compile", "--context", "4", "--steps", "1", "--batch", "1"]
     decode.main(quick)
