@@ -198,8 +198,7 @@ void Head::plan_total() {
     const Operand input = produce(builder_, Source::of(tokens.of(x)), recipe.quantization(Slot::kInput, scaling));
     const Tensor logits = gemm(builder_, "fprop", over_columns(input), forward_weight,
                                {.dtype = dtype, .bias = bias, .fast_accumulation = recipe.fast_fprop});
-    loss_.op.forward(logits, tokens.first);
-    loss_.op.backward(logits, logits, tokens.first, 0, {}, gain);
+    loss_.op.forward(logits, tokens.first, gain);
     // Without that factor they would mislead a delayed scale, so they are measured.
     const RoundingSite rounding = recipe.rounds_stochastically() ? call_.rounding() : RoundingSite{};
     const Operand dlogits = produce(builder_, Source::of(logits), recipe.quantization(Slot::kGradient, {}, rounding));

@@ -47,6 +47,9 @@ struct CrossEntropyArgs {
   float* statistics;  // or null
   // Instead of those two, for a part of the vocabulary: the statistics, the target's logit or 0, and the logits' sum.
   float* partials;
+  // Null, or for a whole vocabulary the gradient that `gain` in each row gives. It may be the logits.
+  void* dx;
+  float gain;
 
   [[nodiscard]] OCTAVO_PORTABLE bool holds(int64_t id) const {
     return id >= first_column && id < first_column + columns;
@@ -100,13 +103,16 @@ struct CrossEntropyBackwardArgs {
 // What turns the logits of a row that is not ignored into their gradients.
 class RowGradient {
  public:
+  OCTAVO_PORTABLE RowGradient(const Labels& labels, float softcap, float largest, float sum, float dy)
+      : largest_(largest),
+        normalizer_(1 / sum),
+        floor_(labels.smoothing / static_cast<float>(labels.vocabulary)),
+        peak_(floor_ + (1 - labels.smoothing)),
+        dy_(dy),
+        softcap_(softcap) {}
   OCTAVO_PORTABLE RowGradient(const CrossEntropyBackwardArgs& args, int64_t row)
-      : largest_(args.statistics[2 * row]),
-        normalizer_(1 / args.statistics[2 * row + 1]),
-        floor_(args.labels.smoothing / static_cast<float>(args.labels.vocabulary)),
-        peak_(floor_ + (1 - args.labels.smoothing)),
-        dy_(args.dy != nullptr ? args.dy[row * args.dy_stride] : args.gain),
-        softcap_(args.softcap) {}
+      : RowGradient(args.labels, args.softcap, args.statistics[2 * row], args.statistics[2 * row + 1],
+                    args.dy != nullptr ? args.dy[row * args.dy_stride] : args.gain) {}
 
   template <bool kCapped>
   [[nodiscard]] OCTAVO_PORTABLE float of(float logit, bool is_target) const {

@@ -1,6 +1,7 @@
 // Cross entropy, one whole row at a time.
 #include "contracts/cross_entropy.h"
 
+#include <optional>
 #include <vector>
 
 #include "cpu/rows.h"
@@ -31,6 +32,25 @@ float largest_of(const float* values, int64_t count) {
   });
 }
 
+// Of one row, which is ignored if it has no `gradient`. `x` is room for its values.
+template <class Args>
+void write_gradient(const Args& args, int64_t row, const std::optional<RowGradient>& gradient, float* x) {
+  const int64_t id = args.labels[row], columns = args.columns;
+  if (!gradient) {
+    for_each(columns, [=](int64_t i) { x[i] = 0; });
+  } else {
+    const int64_t target = args.labels.in_vocabulary(id) ? id - args.first_column : -1;
+    const RowGradient slope = *gradient;
+    load(args.dtype, args.logits, row * columns, columns, x);
+    if (args.softcap != 0) {
+      for_each(columns, [=](int64_t i) { x[i] = slope.of<true>(x[i], i == target); });
+    } else {
+      for_each(columns, [=](int64_t i) { x[i] = slope.of<false>(x[i], i == target); });
+    }
+  }
+  store(args.dtype, args.dx, row * columns, columns, x);
+}
+
 }  // namespace
 }  // namespace cpu
 
@@ -43,7 +63,10 @@ void run(Cpu /*cpu*/, const CrossEntropyArgs& args) {
   }
   cpu::for_each_row(args.rows, columns, [&](int64_t row, float* x) {
     if (args.losses != nullptr) args.losses[row] = 0;
-    if (labels[row] == labels.ignored_id) return;
+    if (labels[row] == labels.ignored_id) {
+      if (args.dx != nullptr) cpu::write_gradient(args, row, {}, x);
+      return;
+    }
     cpu::load(args.dtype, args.logits, row * columns, columns, x);
     if (args.softcap != 0)
       cpu::for_each(columns, [x, cap = args.softcap](int64_t i) { x[i] = capped_logit(x[i], cap); });
@@ -51,6 +74,8 @@ void run(Cpu /*cpu*/, const CrossEntropyArgs& args) {
     const auto sum = static_cast<float>(cpu::sum_of(columns, [=](int64_t i) { return exponential(x[i] - largest); }));
     const double total = labels.smoothing > 0 ? cpu::sum_of(columns, [=](int64_t i) { return x[i]; }) : 0;
     args.store(row, largest, sum, args.holds(labels[row]) ? x[labels[row] - args.first_column] : 0, total);
+    if (args.dx != nullptr)
+      cpu::write_gradient(args, row, RowGradient(labels, args.softcap, largest, sum, args.gain), x);
   });
 }
 
@@ -65,22 +90,9 @@ void run(Cpu /*cpu*/, const TotalLossArgs& args) {
 }
 
 void run(Cpu /*cpu*/, const CrossEntropyBackwardArgs& args) {
-  const int64_t columns = args.columns;
-  cpu::for_each_row(args.rows, columns, [&](int64_t row, float* x) {
-    const int64_t id = args.labels[row];
-    if (id == args.labels.ignored_id) {
-      cpu::for_each(columns, [=](int64_t i) { x[i] = 0; });
-    } else {
-      const RowGradient gradient(args, row);
-      const int64_t target = args.labels.in_vocabulary(id) ? id - args.first_column : -1;
-      cpu::load(args.dtype, args.logits, row * columns, columns, x);
-      if (args.softcap != 0) {
-        cpu::for_each(columns, [=](int64_t i) { x[i] = gradient.of<true>(x[i], i == target); });
-      } else {
-        cpu::for_each(columns, [=](int64_t i) { x[i] = gradient.of<false>(x[i], i == target); });
-      }
-    }
-    cpu::store(args.dtype, args.dx, row * columns, columns, x);
+  cpu::for_each_row(args.rows, args.columns, [&](int64_t row, float* x) {
+    const bool ignored = args.labels[row] == args.labels.ignored_id;
+    cpu::write_gradient(args, row, ignored ? std::nullopt : std::optional(RowGradient(args, row)), x);
   });
 }
 

@@ -1,12 +1,15 @@
 // Cross entropy. A block takes one row and reads it once per pass. A row starts anywhere, so it is cut at the packs of
 // the whole matrix: up to 7 single elements, then aligned packs, then up to 7 single elements.
+//
+// A forward pass that also gives the gradient holds as much of the row as fits in shared memory, and finds the rest in
+// the L2 cache.
 #include "contracts/cross_entropy.h"
 #include "cuda/common/common.cuh"
 
 namespace octavo {
 namespace {
 
-constexpr int kThreads = 256, kWarps = kThreads / 32;
+constexpr int kThreads = 256, kMostThreads = 1024;
 constexpr int kTotalThreads = 1024;
 constexpr int kPacksInFlight = 4;
 
@@ -58,27 +61,84 @@ struct Partial {
   }
 };
 
+constexpr int kWarpsBytes = kMostThreads / 32 * sizeof(Partial);
+static_assert(kWarpsBytes % 32 == 0);
+
+// Calls body(place, load(place)) for the thread's packs. dx may be the logits, so no load can move above a store. A
+// thread therefore loads several packs first.
+template <class T, class Load, class Body>
+__device__ __forceinline__ void for_each_pack(const Row& row, const Load& load, const Body& body) {
+  const int step = static_cast<int>(blockDim.x) * kPack;
+  for (int64_t start = row.packs_begin + threadIdx.x * kPack; start < row.packs_end; start += kPacksInFlight * step) {
+    Pack<T> packs[kPacksInFlight] = {};
+#pragma unroll
+    for (int turn = 0; turn < kPacksInFlight; ++turn) {
+      if (start + turn * step < row.packs_end) packs[turn] = load(start + turn * step);
+    }
+#pragma unroll
+    for (int turn = 0; turn < kPacksInFlight; ++turn) {
+      if (start + turn * step < row.packs_end) body(start + turn * step, packs[turn]);
+    }
+  }
+}
+
+template <class T>
+__device__ __forceinline__ void write_zeros(const Row& row, T* dx) {
+  if (const int64_t single = row.single(); single >= 0) dx[single] = static_cast<T>(0.0F);
+  for (int64_t place = row.packs_begin + threadIdx.x * kPack; place < row.packs_end; place += blockDim.x * kPack) {
+    Pack<T>{}.store(dx + place);
+  }
+}
+
+template <class T, bool kCapped, class Args, class Load>
+__device__ __forceinline__ void write_gradient(const Args& args, const Row& row, int64_t id,
+                                               const RowGradient& gradient, const Load& load) {
+  T* dx = static_cast<T*>(args.dx);
+  // A target in other columns falls outside this row's places.
+  const int64_t target = args.labels.in_vocabulary(id) ? row.begin + id - args.first_column : -1;
+  if (const int64_t single = row.single(); single >= 0) {
+    const auto logit = static_cast<float>(static_cast<const T*>(args.logits)[single]);
+    dx[single] = static_cast<T>(gradient.of<kCapped>(logit, single == target));
+  }
+  for_each_pack<T>(row, load, [&](int64_t place, const Pack<T>& pack) {
+    float values[kPack];
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) values[i] = gradient.of<kCapped>(pack[i], false);
+    if (target >= place && target < place + kPack) {
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) values[i] = gradient.of<kCapped>(pack[i], place + i == target);
+    }
+    Pack<T>::round(values).store(dx + place);
+  });
+}
+
+// Shared memory has each warp's Partial, and then room for the first `held` elements of the row's packs.
 template <class T, bool kCapped>
-__global__ void __launch_bounds__(kThreads) cross_entropy_kernel(const CrossEntropyArgs args) {
-  __shared__ Partial warps[kWarps];
+__global__ void __launch_bounds__(kMostThreads) cross_entropy_kernel(const CrossEntropyArgs args, int held) {
+  extern __shared__ uint4 shared[];
+  auto* warps = reinterpret_cast<Partial*>(shared);
+  T* room = reinterpret_cast<T*>(shared + kWarpsBytes / sizeof(uint4));
   const Labels& labels = args.labels;
   const int64_t index = blockIdx.x, id = labels[index];
+  const Row row(index, args.columns);
   if (id == labels.ignored_id) {
     if (threadIdx.x == 0 && args.losses != nullptr) args.losses[index] = 0;
+    if (args.dx != nullptr) write_zeros(row, static_cast<T*>(args.dx));
     return;
   }
   const T* logits = static_cast<const T*>(args.logits);
-  const Row row(index, args.columns);
   auto cap = [&](float logit) { return kCapped ? capped_logit(logit, args.softcap) : logit; };
+  auto load = [&](int64_t place) { return Pack<T>::load(logits + place); };
+  const bool has_target = threadIdx.x == 0 && args.holds(id);
+  const float chosen = has_target ? cap(static_cast<float>(logits[row.begin + id - args.first_column])) : 0;
   Partial partial = Partial::empty();
   if (const int64_t place = row.single(); place >= 0) {
     const float logit = cap(static_cast<float>(logits[place]));
     partial.raise_to(logit);
     partial.add(logit);
   }
-#pragma unroll 4
-  for (int64_t place = row.packs_begin + threadIdx.x * kPack; place < row.packs_end; place += kThreads * kPack) {
-    const auto pack = Pack<T>::load(logits + place);
+  for_each_pack<T>(row, load, [&](int64_t place, const Pack<T>& pack) {
+    if (place - row.packs_begin < held) pack.store(room + (place - row.packs_begin));
     float values[kPack];
 #pragma unroll
     for (int i = 0; i < kPack; ++i) values[i] = cap(pack[i]);
@@ -88,19 +148,21 @@ __global__ void __launch_bounds__(kThreads) cross_entropy_kernel(const CrossEntr
     partial.raise_to(top);
 #pragma unroll
     for (int i = 0; i < kPack; ++i) partial.add(values[i]);
-  }
+  });
   partial.merge_warp();
   if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = partial;
   __syncthreads();
-  if (threadIdx.x >= 32) return;
-  partial = threadIdx.x < kWarps ? warps[threadIdx.x] : Partial::empty();
+  partial = threadIdx.x % 32 < blockDim.x / 32 ? warps[threadIdx.x % 32] : Partial::empty();
   partial.merge_warp();
-  if (threadIdx.x != 0) return;
 
-  const bool valid = labels.in_vocabulary(id);
-  const float sum = valid ? partial.sum : NAN;  // which reaches the loss and every gradient of the row
-  const float chosen = args.holds(id) ? cap(static_cast<float>(logits[row.begin + id - args.first_column])) : 0;
-  args.store(index, partial.largest, sum, chosen, partial.total);
+  const float sum =
+      labels.in_vocabulary(id) ? partial.sum : NAN;  // which reaches the loss and every gradient of the row
+  if (threadIdx.x == 0) args.store(index, partial.largest, sum, chosen, partial.total);
+  if (args.dx == nullptr) return;
+  write_gradient<T, kCapped>(
+      args, row, id, {labels, args.softcap, partial.largest, sum, args.gain}, [&](int64_t place) {
+        return place - row.packs_begin < held ? Pack<T>::load(room + (place - row.packs_begin)) : load(place);
+      });
 }
 
 // One block, which sums in FP64 and in a fixed order.
@@ -123,42 +185,20 @@ __global__ void __launch_bounds__(kTotalThreads) total_loss_kernel(const TotalLo
   if (threadIdx.x == 0) args.store(totals[0], counts[0]);
 }
 
-// dx may be the logits, so no load can move above a store. A thread therefore loads several packs first.
 template <class T, bool kCapped>
 __global__ void __launch_bounds__(kThreads) cross_entropy_backward_kernel(const CrossEntropyBackwardArgs args) {
-  const T* logits = static_cast<const T*>(args.logits);
-  T* dx = static_cast<T*>(args.dx);
   const int64_t index = blockIdx.x, id = args.labels[index];
   const Row row(index, args.columns);
-  const int64_t single = row.single(), first = row.packs_begin + threadIdx.x * kPack;
-  if (id == args.labels.ignored_id) {
-    if (single >= 0) dx[single] = static_cast<T>(0.0F);
-    for (int64_t place = first; place < row.packs_end; place += kThreads * kPack) Pack<T>{}.store(dx + place);
-    return;
-  }
-  const RowGradient gradient(args, index);
-  // A target in other columns falls outside this row's places.
-  const int64_t target = args.labels.in_vocabulary(id) ? row.begin + id - args.first_column : -1;
-  if (single >= 0)
-    dx[single] = static_cast<T>(gradient.of<kCapped>(static_cast<float>(logits[single]), single == target));
-  constexpr int kStep = kThreads * kPack;
-  for (int64_t start = first; start < row.packs_end; start += kPacksInFlight * kStep) {
-    Pack<T> packs[kPacksInFlight] = {};
-#pragma unroll
-    for (int turn = 0; turn < kPacksInFlight; ++turn) {
-      if (start + turn * kStep < row.packs_end) packs[turn] = Pack<T>::load(logits + start + turn * kStep);
-    }
-#pragma unroll
-    for (int turn = 0; turn < kPacksInFlight; ++turn) {
-      const int64_t place = start + turn * kStep;
-      if (place >= row.packs_end) continue;
-      const int hit = target >= place && target < place + kPack ? static_cast<int>(target - place) : -1;
-      float values[kPack];
-#pragma unroll
-      for (int i = 0; i < kPack; ++i) values[i] = gradient.of<kCapped>(packs[turn][i], i == hit);
-      Pack<T>::round(values).store(dx + place);
-    }
-  }
+  if (id == args.labels.ignored_id) return write_zeros(row, static_cast<T*>(args.dx));
+  write_gradient<T, kCapped>(args, row, id, {args, index},
+                             [&](int64_t place) { return Pack<T>::load(static_cast<const T*>(args.logits) + place); });
+}
+
+int64_t most_shared_bytes() {
+  int device = 0, bytes = 0;
+  check_cuda(cudaGetDevice(&device), "cross_entropy");
+  check_cuda(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), "cross_entropy");
+  return bytes;
 }
 
 }  // namespace
@@ -166,7 +206,12 @@ __global__ void __launch_bounds__(kThreads) cross_entropy_backward_kernel(const 
 void run(Cuda cuda, const CrossEntropyArgs& args) {
   with_float_type(args.dtype, [&]<class T>() {
     const auto kernel = args.softcap != 0 ? cross_entropy_kernel<T, true> : cross_entropy_kernel<T, false>;
-    launch(cuda, "cross_entropy", kernel, {blocks_for(args.rows), kThreads}, args);
+    // Fewer long rows fit a multiprocessor, and each needs more threads to keep it busy.
+    const int64_t bytes = args.columns * size_of(args.dtype);
+    const unsigned threads = bytes <= 48 * 1024 ? kThreads : (bytes <= 112 * 1024 ? kMostThreads / 2 : kMostThreads);
+    const int64_t room = args.dx != nullptr ? lesser(bytes, most_shared_bytes() - kWarpsBytes) : 0;
+    const auto held = static_cast<int>(room / sizeof(Pack<T>) * kPack);
+    launch(cuda, "cross_entropy", kernel, {blocks_for(args.rows), threads, kWarpsBytes + held * sizeof(T)}, args, held);
   });
 }
 

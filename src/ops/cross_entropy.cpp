@@ -20,7 +20,7 @@ void CrossEntropy::bind_labels(Kernel<Args>& kernel, int64_t first_row, int64_t 
   kernel.read(kernel->labels.ids, ids_.slice(0, first_row, rows));
 }
 
-void CrossEntropy::forward(const Tensor& logits, int64_t first_row) {
+void CrossEntropy::forward(const Tensor& logits, int64_t first_row, std::optional<float> gain) {
   const int64_t rows = logits.shape[0];
   Kernel<CrossEntropyArgs> kernel;
   kernel->dtype = logits.dtype;
@@ -33,6 +33,8 @@ void CrossEntropy::forward(const Tensor& logits, int64_t first_row) {
   if (!spec_.group) {
     kernel.write(kernel->losses, losses);
     kernel.offer(kernel->statistics, statistics);
+    kernel->gain = gain.value_or(0);
+    if (gain) kernel.offer(kernel->dx, logits);
     return kernel.record(builder_, "cross_entropy");
   }
   const Tensor partials = builder_.temporary(DType::kFloat32, {rows, 4});
@@ -45,6 +47,7 @@ void CrossEntropy::forward(const Tensor& logits, int64_t first_row) {
   join.write(join->losses, losses);
   join.offer(join->statistics, statistics);
   join.record(builder_, "join_vocabulary");
+  if (gain) backward(logits, logits, first_row, 0, {}, *gain);
 }
 
 Tensor CrossEntropy::loss() {

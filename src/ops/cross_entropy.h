@@ -1,6 +1,8 @@
 // Cross entropy of logits that may come a part at a time. Each part is a dense matrix that starts at 16 bytes.
 #pragma once
 
+#include <optional>
+
 #include "contracts/cross_entropy.h"
 #include "ops/comm/collectives.h"
 
@@ -21,8 +23,8 @@ class CrossEntropy {
   // `ids` is a dense vector with one target per row.
   CrossEntropy(Builder& builder, const CrossEntropySpec& spec, Tensor ids);
 
-  // Takes whole rows.
-  void forward(const Tensor& logits, int64_t first_row);
+  // Takes whole rows. With a `gain` it then replaces the logits by the gradient of their losses' sum times that.
+  void forward(const Tensor& logits, int64_t first_row, std::optional<float> gain = {});
   // In FP32, once every row has been taken.
   Tensor loss();
   // The gradient of each row's loss, from that of loss(). For a mean or a sum it is one value for all.

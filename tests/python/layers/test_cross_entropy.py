@@ -166,6 +166,14 @@ def test_linear_cross_entropy(device, dtype, tokens, vocabulary, width, options)
     check_head(head, leaf((*shape, width), dtype, device), targets(shape, vocabulary, device), dtype)
 
 
+@pytest.mark.kernels
+@each("dtype,vocabulary", [(BF16, 24576), (FP16, 32771), (BF16, 128259), (FP32, 70001)])
+def test_rows_of_logits_that_fill_a_gpus_shared_memory_or_exceed_it(device, dtype, vocabulary):
+    head = build(te.LinearCrossEntropy, 8, vocabulary, dtype=dtype, device=device, label_smoothing=0.1)
+    target = torch.tensor([0, -100, vocabulary - 1, vocabulary // 2, vocabulary - 20], device=device)
+    check_head(head, leaf((5, 8), dtype, device), target, dtype)
+
+
 @each("frozen", ["x", "weight", "nothing"])
 def test_linear_cross_entropy_with_master_weights(device, frozen):
     head = build(te.LinearCrossEntropy, 32, 80, bias=True, chunk_logits=1000, dtype=BF16, device=device).float()
@@ -218,7 +226,7 @@ def test_a_mean_takes_one_product_for_the_logits_and_one_for_each_gradient(devic
     plan = head_plan(device, 256, 1024, "mean=1", wanted)
     names = [name for pass_ in (native.FORWARD, native.BACKWARD) for name, *_ in plan.steps(pass_)]
     assert [name for name in names if name.endswith(("prop", "grad"))] == products.split()
-    assert ("cross_entropy_backward" in names) == wanted[0]
+    assert [name for name in names if name.startswith("cross_entropy")] == ["cross_entropy"]
 
 
 def test_a_retained_graph_gives_its_gradients_again(device):
