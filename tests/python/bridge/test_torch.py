@@ -104,6 +104,14 @@ def test_rearm_gradient_hooks():
     assert seen == [[2, 2, 2]]
 
 
+def test_is_batched():
+    x, seen = ones(), []
+    (y := 2 * x).register_hook(lambda gradient: seen.append(_torch.is_batched(gradient)))
+    torch.autograd.grad(y, x, torch.eye(3), retain_graph=True, is_grads_batched=True)
+    torch.autograd.grad(y, x, torch.ones(3))
+    assert seen == [True, False]
+
+
 def test_is_replica():
     module = torch.nn.Linear(2, 3)
     assert _torch.is_replica(module._replicate_for_data_parallel()) and not _torch.is_replica(module)
