@@ -11,6 +11,7 @@ namespace octavo {
 namespace {
 
 constexpr int kWarps = 4, kThreads = 32 * kWarps, kMostSize = 256;
+constexpr unsigned kTurnsAhead = 2;  // of the loop over heads, for prefetches
 using Values = float[2 * kPack];
 
 // A lane's place in a head.
@@ -106,6 +107,7 @@ __global__ void __launch_bounds__(kThreads) normed_rope_kernel(const __grid_cons
   const Channels channels(args);
   const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32, per_group = part.heads,
                  heads = args.groups * per_group;
+  const unsigned heads_of_turn = 32 / channels.lanes;
   const float amax_seen = peek(args.amax);
   for (unsigned channel = threadIdx.x; channel < args.size; channel += kThreads) {
     gains[channel] = static_cast<float>(static_cast<const T*>(norm.gamma)[channel]) + norm.gamma_offset;
@@ -116,6 +118,15 @@ __global__ void __launch_bounds__(kThreads) normed_rope_kernel(const __grid_cons
   Amax<T> amax;
   for (int64_t token = blockIdx.x * kWarps + warp; token < args.batch * args.sequence; token += gridDim.x * kWarps) {
     const int64_t b = token / args.sequence, s = token - b * args.sequence;
+    // A warp's own loads are too few to keep the memory busy.
+    auto prefetch_turn = [&](unsigned first) {
+      const unsigned head = first + lane / channels.lanes, g = head / per_group, h = head - g * per_group;
+      if (head >= heads) return;
+      const unsigned start = lane % channels.lanes * 2 * kPack;
+      prefetch(static_cast<const T*>(part.from) + part.from_strides.at(b, s, g, h) + start);
+      if (kBackward && is_normed) prefetch(static_cast<const T*>(norm.x) + norm.x_strides.at(b, s, g, h) + start);
+    };
+    for (unsigned turn = 0; turn < kTurnsAhead; ++turn) prefetch_turn(turn * heads_of_turn);
     __syncwarp();
     for (unsigned channel = lane; is_normed && channel < args.width; channel += 32) {
       args.factors(part.angles + b * part.angles_batch_stride + s * args.width, channel, cosines[warp][channel],
@@ -123,7 +134,8 @@ __global__ void __launch_bounds__(kThreads) normed_rope_kernel(const __grid_cons
     }
     __syncwarp();
     // Lanes past the last head repeat it, since all must take part in the sums.
-    for (unsigned first = 0; first < heads; first += 32 / channels.lanes) {
+    for (unsigned first = 0; first < heads; first += heads_of_turn) {
+      prefetch_turn(first + kTurnsAhead * heads_of_turn);
       const unsigned wanted = first + lane / channels.lanes, head = min(wanted, heads - 1);
       const unsigned g = head / per_group, h = head - g * per_group;
       Values values, x, gain;
