@@ -15,6 +15,7 @@ from octavo.pytorch._models.converted import ConvertedLinear
 from octavo.pytorch._quantization import autocast
 from octavo.pytorch._quantization.recompute import Caller
 from octavo.pytorch._quantization.scaling import ScalingState
+from octavo.pytorch._quantization.tensor import QuantizedTensor
 
 
 class HeadCall:
@@ -60,5 +61,10 @@ class HeadCall:
     @torch.no_grad()
     def copy_operands(self) -> None:
         """The logits may be read after an optimizer has changed the weight, or FSDP has freed it."""
-        self.x, self.weight = self.x.detach().clone(), self.weight.detach().clone()
+        weight = self.weight.detach()
+        is_rounded = self._recipe is None and not isinstance(weight, QuantizedTensor)  # before its GEMM, by autocast
+        self.x, self.weight = (
+            self.x.detach().clone(),
+            weight.to(self.dtype, copy=True) if is_rounded else weight.clone(),
+        )
         self.bias = None if self.bias is None else self.bias.detach().clone()
