@@ -35,7 +35,8 @@ RECIPES = {
 
 
 @pytest.fixture(autouse=True)
-def plenty_of_memory(monkeypatch):
+def any_size(monkeypatch):
+    monkeypatch.setattr(frozen_weights, "_FEWEST_VALUES_ON_A_GPU", 0)
     monkeypatch.setattr(frozen_weights, "_MEMORY_SHARE", 100)
 
 
@@ -172,6 +173,7 @@ def test_only_what_fits_is_kept(device, monkeypatch):
 
 
 def sharded_steps(device):
+    frozen_weights._FEWEST_VALUES_ON_A_GPU, frozen_weights._MEMORY_SHARE = 0, 100
     model, x = frozen_linear(device)
     fully_shard(model, mesh=dist.init_device_mesh(torch.device(device).type, (2,)))
     for _ in range(3):

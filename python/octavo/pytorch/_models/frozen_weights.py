@@ -24,6 +24,7 @@ from octavo.pytorch._quantization.weights import key_of
 
 _MEMORY_SHARE = 0.5  # of the device's, for the peak so far and all copies. The rest is for longer batches.
 _BYTES_PER_VALUE = 2
+_FEWEST_VALUES_ON_A_GPU = 2**23  # below that, the launches of a check take longer than the casts
 
 
 @dataclass
@@ -95,15 +96,20 @@ def _may_keep(module: Module, request: Request) -> bool:
     return any(tensor.requires_grad for tensor in request.inputs.values())
 
 
+def _is_candidate(linear: LinearLayer, request: Request) -> bool:
+    if linear.grouped or linear.name in request.stored_weights or any(part.requires_grad for part in linear.weights):
+        return False
+    return request.device.type != "cuda" or sum(map(Tensor.numel, linear.weights)) >= _FEWEST_VALUES_ON_A_GPU
+
+
 def add_copies(module: Module, request: Request) -> None:
     """For an eager call with gradients on."""
     frozen = []
     for linear in request.linears:
-        if linear.name in request.stored_weights or linear.grouped or any(x.requires_grad for x in linear.weights):
-            if linear.state.cached_weight is not None:
-                _forget(linear.state)
-        else:
+        if _is_candidate(linear, request):
             frozen.append(linear)
+        elif linear.state.cached_weight is not None:
+            _forget(linear.state)
     recipe = _stateless_recipe(request) if frozen else None
     if recipe is None:
         return
