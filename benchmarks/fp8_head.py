@@ -87,7 +87,7 @@ def curve(windows: Tensor, head: bool | None, seed: int, options: argparse.Names
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    sizes = {"steps": 400, "batch": 16, "length": 512, "vocabulary": 32768, "hidden": 512, "layers": 4, "seeds": 2}
+    sizes = {"steps": 400, "batch": 16, "length": 512, "vocabulary": 32768, "hidden": 512, "layers": 4, "seeds": 1}
     for name, default in (sizes | {"bytes": 16_000_000}).items():
         parser.add_argument(f"--{name}", type=count, default=default, help=f"default: {default}")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
