@@ -5,6 +5,7 @@
 #pragma once
 
 #include "contracts/attention_gradient.h"
+#include "contracts/gate.h"
 #include "formats/activation.h"
 #include "formats/quantizer.h"
 #include "formats/random.h"
@@ -78,6 +79,7 @@ struct SourceArgs {
   Dropout dropout;
   RowPart later[kLaterParts];  // for kCopy, or null
   AttentionGradientSource attention;
+  Gate gate;                   // for kCopy
 
   [[nodiscard]] OCTAVO_PORTABLE RowPart part_of(int64_t row) const {
     RowPart found{x, 0};
