@@ -2,11 +2,18 @@
 
 #include "blocks/activation.h"
 #include "ops/copy.h"
+#include "ops/quantize/dequantize.h"
 
 namespace octavo {
 namespace {
 
 constexpr int64_t kMostExperts = int64_t{1} << 20;
+
+// Reads each row as a matrix of `height` rows, and transposes that.
+Tensor regroup_columns(Builder& builder, const Tensor& matrix, int64_t height) {
+  const Tensor rows = matrix.reshape({matrix.rows(), height, matrix.columns() / height});
+  return duplicate(builder, rows.swap_axes(1, 2), matrix.dtype).reshape(matrix.shape);
+}
 
 }  // namespace
 
@@ -23,14 +30,64 @@ ExpertWeights::ExpertWeights(Call& call, const std::string& name) : call_(call) 
     require(part.shape == shape && part.dtype == parts_[0].dtype, name, '.', expert, " must have shape ", shape,
             " and dtype ", parts_[0].dtype, ", got ", part.shape, " and ", part.dtype);
   }
+  if (separate || !call.options().flag(within(name, "quantized_only"))) return;
+  stored_ = read_quantized_factor(call, within(name, "rowwise"));
+  stored_transposed_ = call.options().flag(within(name, "transposed"));
+  const Tensor lying = stored_transposed_ ? stack_.swap_axes(1, 2) : stack_;
+  const Quantizer& quantizer = stored_->quantizer;
+  const Shape padded{round_up(lying.rows(), quantizer.padding()),
+                     round_up(lying.columns(), quantizer.padding()) / quantizer.values_per_byte()};
+  require(stored_->data.shape == padded, name, ".rowwise must have shape ", padded, ", got ", stored_->data.shape);
 }
 
-GroupedOperand ExpertWeights::load(const Quantization& quantization) {
+// Squares that no two experts share lie as those of a grouped copy do.
+std::optional<GroupedFactor> ExpertWeights::stored_codes() const {
+  if (!stored_ || stored_transposed_ || stack_.shape[1] % kGroupTile != 0 || stack_.shape[2] % kGroupTile != 0)
+    return {};
+  const Quantizer& quantizer = stored_->quantizer;
+  if (quantizer.scheme != Scheme::kBlock || !quantizer.square) return {};
+  const Tensor& scales = stored_->block_scales;
+  return GroupedFactor{stored_->data.reshape(stack_.shape), scales.reshape({scales.elements()}),
+                       ScaleStrides{scales.elements() / stack_.shape[0], 1, scales.columns(), true}};
+}
+
+Tensor ExpertWeights::stored_values(const Quantization& quantization, const Groups* used) {
+  Builder& builder = call_.builder();
+  const std::optional<GroupedFactor> codes = stored_codes();
+  if (codes && !quantization.quantizer && used != nullptr && 2 * used->rows <= used->count) {
+    return decode(builder, {.rowwise = *codes}, nullptr, call_.dtype(), used);
+  }
+  const bool fits_bfloat16 = stored_->quantizer.scheme == Scheme::kBlock && stored_->quantizer.rule.power_of_two;
+  const DType exact = fits_bfloat16 ? DType::kBFloat16 : DType::kFloat32;
+  const Tensor lying = stored_transposed_ ? stack_.swap_axes(1, 2) : stack_;
+  const Tensor values = dequantize(builder, *stored_, quantization.quantizer ? exact : call_.dtype())
+                            .slice(0, 0, lying.rows())
+                            .slice(1, 0, lying.columns())
+                            .split_axis(0, lying.shape[0], lying.shape[1]);
+  return stored_transposed_ ? values.swap_axes(1, 2) : values;
+}
+
+GroupedOperand ExpertWeights::load(const Quantization& quantization, const Shortcuts& shortcuts) {
   Builder& builder = call_.builder();
   const Builder::Scope scope(builder, "weight");
-  std::vector<Tensor> parts = parts_;
-  for (Tensor& part : parts) part = dense(builder, part, part.dtype);
-  return produce_weights(builder, parts, stack_.shape[0], quantization, call_.dtype());
+  const std::optional<Quantizer>& quantizer = quantization.quantizer;
+  std::vector<Tensor> parts = stored_ ? std::vector{stored_values(quantization, shortcuts.used)} : parts_;
+  // Each quantized copy of a matrix is the other one of its transpose, so a transposed stack is read where it lies.
+  const bool transposed = parts[0].rank() == 3 && parts[0].strides[1] == 1 && parts[0].strides[2] != 1 &&
+                          (!quantizer || keeps_codes(*quantizer));
+  for (Tensor& part : parts) part = dense(builder, transposed ? part.swap_axes(1, 2) : part, part.dtype);
+  GroupedOperand operand = produce_weights(builder, parts, stack_.shape[0], quantization, call_.dtype(), shortcuts);
+  if (transposed) {
+    operand.columns = stack_.columns();
+    operand.plain = operand.plain.swap_axes(1, 2);
+    std::swap(operand.rowwise, operand.columnwise);
+  }
+  const std::optional<GroupedFactor> codes = stored_codes();
+  if (codes && quantizer && quantizer->scheme == Scheme::kBlock && quantizer->square &&
+      quantizer->format == codes->data.dtype) {
+    operand.rowwise = *codes;
+  }
+  return operand;
 }
 
 GroupedLinear::GroupedLinear(Call& call, std::string name, int64_t in_features)
@@ -38,7 +95,8 @@ GroupedLinear::GroupedLinear(Call& call, std::string name, int64_t in_features)
       builder_(call.builder()),
       name_(std::move(name)),
       recipe_(call.options(), name_),
-      weights_(call, within(name_, "weight")) {
+      weights_(call, within(name_, "weight")),
+      recasts_(call.options().flag(within(name_, "recast")) || weights_.is_stored()) {
   require(weights_.stack().columns() == in_features, within(name_, "weight"), " must have ", in_features,
           " columns to fit the input, got shape ", weights_.stack().shape);
   if (recipe_.quantizes()) scaling_ = call.state(within(name_, "scaling"), DType::kFloat32, {2, experts() * kSlots});
@@ -48,7 +106,7 @@ GroupedLinear::GroupedLinear(Call& call, std::string name, int64_t in_features)
 Quantization GroupedLinear::quantization(Slot slot) const { return recipe_.quantization(slot, scaling_, rounding_); }
 
 void GroupedLinear::take_copy(const std::string& name, GroupedFactor& copy) {
-  if (!call_.has(name) || !is_fp8(copy.data.dtype)) return;
+  if (!call_.has(name) || !is_fp8(copy.data.dtype) || weights_.is_stored()) return;
   copy.data = call_.exact(name, copy.data.dtype, copy.data.shape);
   copy.scale_inv = call_.exact(name + ".scale_inv", DType::kFloat32, copy.scale_inv.shape);
 }
@@ -56,7 +114,8 @@ void GroupedLinear::take_copy(const std::string& name, GroupedFactor& copy) {
 Tensor GroupedLinear::forward(const Groups& groups, const Source& x, const Gather& gather) {
   const Builder::Scope scope(builder_, name_);
   groups_ = groups;
-  weight_ = weights_.load(quantization(Slot::kWeight));
+  // A few tokens, as in generation, meet few of the experts.
+  weight_ = weights_.load(quantization(Slot::kWeight), {.used = call_.differentiable() ? nullptr : &groups});
   take_copy(within(name_, "weight.rowwise"), weight_.rowwise);
   take_copy(within(name_, "weight.columnwise"), weight_.columnwise);
   const Tensor bias = call_.optional(within(name_, "bias"), {experts(), out_features()});
@@ -80,6 +139,10 @@ Tensor GroupedLinear::backward(const Source& dy, const Gather& gather) {
     weight_ = weights_.load({});
   } else if (!is_fp8(weight_.rowwise.data.dtype)) {
     weight_ = weights_.load(quantization(Slot::kWeight));
+  } else if (recasts_ && (weights_.is_stored() || !call_.has(within(name_, "weight.columnwise")))) {
+    Quantization again = quantization(Slot::kWeight);
+    again.amax = {};
+    weight_ = weights_.load(again, {.amaxes = weight_.amaxes});
   }
   return multiply_rows(builder_, "dgrad", groups_, gradient.rowwise, backward_factor(weight_, nullptr),
                        {call_.dtype(), input_.columns, {}, recipe_.fast_dgrad});
@@ -100,9 +163,11 @@ void GroupedLinear::parameter_gradients(const GroupedOperand& dy) {
 }
 
 GroupedMlp::GroupedMlp(Call& call, const std::string& name, const std::string& activation, int64_t hidden_size)
-    : activation_(read_activation(call.options(), activation)),
+    : builder_(call.builder()),
+      activation_(read_activation(call.options(), activation)),
       fc1_(call, within(name, "fc1"), hidden_size),
-      fc2_(call, within(name, "fc2"), activated_columns(activation_, fc1_.out_features())) {
+      fc2_(call, within(name, "fc2"), activated_columns(activation_, fc1_.out_features())),
+      interleaved_(activation_.gated && call.options().flag(within(name, "interleaved"))) {
   require(fc2_.experts() == fc1_.experts() && fc2_.out_features() == hidden_size, within(name, "fc2.weight"),
           " must have ", fc1_.experts(), " experts of ", hidden_size, " rows, got ", fc2_.experts(), " of ",
           fc2_.out_features());
@@ -110,11 +175,16 @@ GroupedMlp::GroupedMlp(Call& call, const std::string& name, const std::string& a
 
 Tensor GroupedMlp::forward(const Groups& groups, const Source& x, const Gather& gather) {
   hidden_ = fc1_.forward(groups, x, gather);
+  if (interleaved_) hidden_ = regroup_columns(builder_, hidden_, hidden_.columns() / 2);
   return fc2_.forward(groups, Source::activated(hidden_, activation_));
 }
 
 Tensor GroupedMlp::backward(const Source& dy, const Gather& gather) {
   const Tensor d_activated = fc2_.backward(dy, gather);
+  if (interleaved_) {
+    const Tensor d_hidden = activation_backward(builder_, d_activated, hidden_, activation_).first.plain;
+    return fc1_.backward(Source::of(regroup_columns(builder_, d_hidden, 2)));
+  }
   return fc1_.backward(
       {.producer = Producer::kActivationGradient, .x = hidden_, .other = d_activated, .activation = activation_});
 }

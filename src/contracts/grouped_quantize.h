@@ -43,6 +43,7 @@ struct GroupedQuantizeArgs : SourceArgs {
   bool fills;                // the unused tiles of `plain` get zeros too
   const RowTile* tiles;      // null for weights, each of which has `rows` rows
   const void* const* parts;  // the weights, if they are not stacked in x
+  const int32_t* used;       // null, or the groups' first tiles: the weight of a group with none is left out
   // With these, row r is x[entries[r] / slots], times factors[entries[r]] if those are given.
   const int32_t* entries;
   const float* factors;
@@ -74,6 +75,7 @@ struct GroupedQuantizeArgs : SourceArgs {
 
   [[nodiscard]] OCTAVO_PORTABLE bool skips(const PlacedTile& tile) const {
     if (tile.rows == 0) return !fills || plain == nullptr;
+    if (used != nullptr && used[tile.group] == used[tile.group + 1]) return true;
     return measure && known_scale(tile.group) != 0;
   }
 
@@ -111,6 +113,7 @@ void run(Cuda, const GroupedQuantizeArgs& args);
 struct GroupedDecodeArgs {
   int64_t tasks, height, width;  // a task is a row
   const RowTile* tiles;          // null for weights
+  const int32_t* used;           // as above
   const uint8_t* codes;
   const float* scale_inv;
   ScaleStrides strides;
@@ -120,6 +123,7 @@ struct GroupedDecodeArgs {
   OCTAVO_PORTABLE void perform(int64_t task, Team team) const {
     if (tiles != nullptr && tiles[task / kGroupTile].rows == 0) return;
     const int64_t group = tiles != nullptr ? tiles[task / kGroupTile].group : task / height;
+    if (used != nullptr && used[group] == used[group + 1]) return;
     for (int64_t column = team.lane; column < width; column += Team::kSize) {
       const uint8_t code = codes[task * width + column];
       const float value = format == DType::kE4M3 ? E4M3::decode(code) : E5M2::decode(code);

@@ -33,6 +33,13 @@ struct GroupedOperand {
   Tensor plain;         // [matrices, rows, columns]
   Tensor tile_sums;
   GroupedFactor rowwise, columnwise;  // views of `plain` if there is no quantizer
+  Tensor amaxes;                      // of each group under one scale for each, for a later pass to cast again
+};
+
+// What spares a cast of weights some of its work.
+struct Shortcuts {
+  const Groups* used = nullptr;  // a weight whose group has no rows there may be left unwritten
+  Tensor amaxes;                 // those of an earlier cast of the same values
 };
 
 // Has row r be row entries[r] / slots of the source, times factors[entries[r]] if those are given.
@@ -46,12 +53,13 @@ GroupedOperand produce_tokens(Builder& builder, const Groups& groups, const Sour
                               const Quantization& quantization, const Gather& gather = {});
 // From one stack of `count` matrices, or from as many parts. They are dense, and the plain form has `dtype`.
 GroupedOperand produce_weights(Builder& builder, const std::vector<Tensor>& parts, int64_t count,
-                               const Quantization& quantization, DType dtype);
+                               const Quantization& quantization, DType dtype, const Shortcuts& shortcuts = {});
 
 // Whether the products take this quantizer's codes. They take the others' values, decoded to BF16.
 bool keeps_codes(const Quantizer& quantizer);
-// The plain values that the row-wise copy stands for. Weights have no `groups`.
-Tensor decode(Builder& builder, const GroupedOperand& operand, const Groups* groups, DType dtype);
+// The plain values that the row-wise copy stands for. Weights have no `groups`; `used` is as in Shortcuts.
+Tensor decode(Builder& builder, const GroupedOperand& operand, const Groups* groups, DType dtype,
+              const Groups* used = nullptr);
 // The column sums of each group of tokens.
 Tensor sum_groups(Builder& builder, const Groups& groups, const GroupedOperand& tokens, DType dtype);
 

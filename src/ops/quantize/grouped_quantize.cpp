@@ -44,7 +44,7 @@ void emulate(Builder& builder, const Quantization& quantization, GroupedOperand&
 // `bind` ties a kernel to its source, and sets the shape of the result.
 template <class Bind>
 GroupedOperand quantize(Builder& builder, int64_t groups, bool tokens, int64_t columns,
-                        const Quantization& quantization, const Bind& bind) {
+                        const Quantization& quantization, const Bind& bind, const Tensor& amaxes = {}) {
   constexpr float kLargestBFloat16 = 0x1.FEp127F;
   const std::optional<Quantizer>& quantizer = quantization.quantizer;
   const bool casts = quantizer && keeps_codes(*quantizer);
@@ -75,7 +75,7 @@ GroupedOperand quantize(Builder& builder, int64_t groups, bool tokens, int64_t c
     measure.write(measure->recorded, quantization.amax);
   }
 
-  Tensor measured;
+  Tensor measured = amaxes;
   for (int direction = 0; direction < 2 && casts; ++direction) {
     const int64_t rows = direction == 0 ? height : width, depth = direction == 0 ? width : height;
     const auto [strides, scales] = place_scales(*quantizer, groups, tokens, direction == 1, rows, depth);
@@ -84,7 +84,7 @@ GroupedOperand quantize(Builder& builder, int64_t groups, bool tokens, int64_t c
               builder.temporary(DType::kFloat32, {scales}), strides};
     GroupedCopy& copy = cast->copies[direction];
     copy.strides = measure->copies[direction].strides = strides;
-    if (quantizer->scheme == Scheme::kRow || (quantizer->scheme == Scheme::kTensor && direction == 0)) {
+    if (quantizer->scheme == Scheme::kRow || (quantizer->scheme == Scheme::kTensor && direction == 0 && !amaxes)) {
       measured = builder.zeros(DType::kFloat32, {scales});
       measure.write(measure->copies[direction].amax, measured);
     }
@@ -93,6 +93,7 @@ GroupedOperand quantize(Builder& builder, int64_t groups, bool tokens, int64_t c
     cast.offer(copy.scale_inv, factor.scale_inv);
   }
   measure.record(builder, "measure");
+  if (casts && quantizer->scheme == Scheme::kTensor) operand.amaxes = duplicate(builder, measured, DType::kFloat32);
   cast.record(builder, name_of(cast->producer));
   if (cast->fills) emulate(builder, quantization, operand);
   return operand;
@@ -145,17 +146,24 @@ GroupedOperand produce_tokens(Builder& builder, const Groups& groups, const Sour
 }
 
 GroupedOperand produce_weights(Builder& builder, const std::vector<Tensor>& parts, int64_t count,
-                               const Quantization& quantization, DType dtype) {
+                               const Quantization& quantization, DType dtype, const Shortcuts& shortcuts) {
   const Tensor& first = parts[0];
   const int64_t columns = first.columns(), rows = first.rows() / (parts.size() == 1 ? count : 1);
   const Tensor list = parts.size() == 1 ? Tensor{} : list_addresses(builder, parts);
-  GroupedOperand operand = quantize(builder, count, false, columns, quantization, [&](Quantize& kernel) {
-    Source::of(first.reshape({first.rows(), columns})).bind(kernel);
-    kernel->rows = rows;
-    kernel->matrices = count;
-    kernel->height = round_up(rows, kGroupTile);
-    kernel.read(kernel->parts, list);
-  });
+  GroupedOperand operand = quantize(
+      builder, count, false, columns, quantization,
+      [&](Quantize& kernel) {
+        Source::of(first.reshape({first.rows(), columns})).bind(kernel);
+        kernel->rows = rows;
+        kernel->matrices = count;
+        kernel->height = round_up(rows, kGroupTile);
+        kernel.read(kernel->parts, list);
+        if (shortcuts.used != nullptr && quantization.quantizer && keeps_codes(*quantization.quantizer) &&
+            !quantization.amax) {
+          kernel.read(kernel->used, shortcuts.used->starts);
+        }
+      },
+      shortcuts.amaxes);
   // A stack whose rows are aligned can be multiplied where it is.
   if (!list && columns % 8 == 0) operand.plain = first.reshape({count, rows, columns});
   operand.plain = dense(builder, operand.plain, dtype);
@@ -166,7 +174,7 @@ GroupedOperand produce_weights(Builder& builder, const std::vector<Tensor>& part
   return operand;
 }
 
-Tensor decode(Builder& builder, const GroupedOperand& operand, const Groups* groups, DType dtype) {
+Tensor decode(Builder& builder, const GroupedOperand& operand, const Groups* groups, DType dtype, const Groups* used) {
   const GroupedFactor& copy = operand.rowwise;
   const Tensor rows = copy.data.reshape({copy.data.rows(), copy.data.columns()});
   if (!copy.emulation.empty()) {
@@ -182,6 +190,7 @@ Tensor decode(Builder& builder, const GroupedOperand& operand, const Groups* gro
              .format = rows.dtype,
              .dtype = dtype};
   if (groups != nullptr) kernel.read(kernel->tiles, groups->tiles);
+  if (used != nullptr) kernel.read(kernel->used, used->starts);
   kernel.read(kernel->codes, rows);
   kernel.read(kernel->scale_inv, copy.scale_inv);
   kernel.write(kernel->to, values);
