@@ -1,46 +1,81 @@
 #include "blocks/moe.h"
 
+#include "ops/copy.h"
+
 namespace octavo {
 
+void RoutedExperts::forward(const Tensor& tokens, const Sorted& sorted, const Tensor& probs) {
+  sorted_ = sorted;
+  probs_ = probs;
+  const Groups groups = Groups::of(builder_, sorted.counts, sorted.entries.elements());
+  rows_ = mlp_.forward(groups, Source::of(tokens), {sorted.entries, {}, slots()});
+}
+
+Tensor RoutedExperts::sum(const Tensor& residual) {
+  return merge(builder_, rows_, sorted_.positions, probs_, residual);
+}
+
+Tensor RoutedExperts::probs_gradient(const Tensor& dy) {
+  return octavo::probs_gradient(builder_, dy, rows_, sorted_.positions);
+}
+
+Tensor RoutedExperts::backward(const Tensor& dy, const Tensor& residual) {
+  const Tensor d_rows = mlp_.backward(Source::of(dy), {sorted_.entries, probs_, slots()});
+  return merge(builder_, d_rows, sorted_.positions, {}, residual);
+}
+
 MoeBlock::MoeBlock(Call& call, const Description& description, const Shape& shape)
-    : Block(call, description.name, shape), experts_(call, scoped("experts"), name_, shape.back()) {
+    : Block(call, description.name, shape), experts_(call, name_, shape.back()) {
   if (description.branches.empty()) return;
   expect_branch_shape(shared_expert_.emplace(call, description.branches.front(), shape), shape);
 }
 
-// The experts' quantizer gathers the tokens, and weighs their gradients, so neither is ever stored in sorted order.
 LazyMatrix MoeBlock::forward(const LazyMatrix& x) {
   const Tensor tokens = x.plain();
   const Router& router = router_.emplace(call_, name_, tokens);
-  require(experts_.experts() == router.experts(), scoped("router.weight"), " must have a row for each of the ",
-          experts_.experts(), " experts, got ", router.experts());
-  const auto& [positions, entries, counts] = router.sorted();
-  const auto slots = static_cast<int>(positions.columns());
-  rows_ = experts_.forward(Groups::of(builder_, counts, entries.elements()), Source::of(tokens), {entries, {}, slots});
+  require(experts_.count() == router.experts(), scoped("router.weight"), " must have a row for each of the ",
+          experts_.count(), " experts, got ", router.experts());
+  experts_.forward(tokens, router.sorted(), router.probs());
   return LazyMatrix::adding(builder_, [this, tokens](Tensor residual) {
     if (shared_expert_) {
       residual = shared_expert_->forward(LazyMatrix::of(builder_, tokens)).compute({.residual = residual}).plain;
     }
-    return merge(builder_, rows_, router_->sorted().positions, router_->probs(), residual);
+    return experts_.sum(residual);
   });
 }
 
 void MoeBlock::add_outputs() {
-  router_->add_outputs();
+  router_->add_outputs(shape_);
   if (shared_expert_) shared_expert_->add_outputs();
 }
 
 LazyMatrix MoeBlock::backward(const LazyMatrix& dy) {
   return LazyMatrix::adding(builder_, [this, gradient = dy.plain()](const Tensor& residual) {
-    const auto& [positions, entries, counts] = router_->sorted();
-    Tensor dx = router_->backward(probs_gradient(builder_, gradient, rows_, positions), residual);
+    Tensor dx = router_->backward(experts_.probs_gradient(gradient), residual);
     if (shared_expert_) {
       dx = shared_expert_->backward(LazyMatrix::of(builder_, gradient)).compute({.residual = dx}).plain;
     }
-    const auto slots = static_cast<int>(positions.columns());
-    const Tensor d_rows = experts_.backward(Source::of(gradient), {entries, router_->probs(), slots});
-    return merge(builder_, d_rows, positions, {}, dx);
+    return experts_.backward(gradient, dx);
   });
+}
+
+LazyMatrix ExpertsBlock::forward(const LazyMatrix& x) {
+  const Tensor tokens = x.plain(), probs = call_.floats(scoped("probs"));
+  require(probs.rank() == 2 && probs.rows() == tokens.rows() && probs.columns() > 0, scoped("probs"),
+          " must have shape [", tokens.rows(), ", slots], got ", probs.shape);
+  require(probs.elements() < int64_t{1} << 31 && probs.columns() < int64_t{1} << 31, scoped("probs"),
+          " must have fewer than 2^31 values, got shape ", probs.shape);
+  const Tensor choices = call_.exact(scoped("choices"), DType::kInt32, probs.shape);
+  experts_.forward(tokens, sort_by_expert(builder_, choices, experts_.count()),
+                   dense(builder_, probs, DType::kFloat32));
+  return LazyMatrix::adding(builder_, [this](const Tensor& residual) { return experts_.sum(residual); });
+}
+
+LazyMatrix ExpertsBlock::backward(const LazyMatrix& dy) {
+  const Tensor gradient = dy.plain();
+  call_.gradient(call_.input(scoped("probs")), experts_.probs_gradient(gradient));
+  return LazyMatrix::adding(builder_,
+                            [this, gradient](const Tensor& residual) { return experts_.backward(gradient, residual); });
 }
 
 }  // namespace octavo

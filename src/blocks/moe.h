@@ -1,5 +1,4 @@
-// A mixture of experts: the router <name>.router sends each token to some of the MLPs <name>.experts, and their results
-// are summed by its probabilities. A branch, if there is one, is the shared expert, which sees every token.
+// Blocks that send each token to some of the MLPs <name>.experts, and sum their results by weight.
 #pragma once
 
 #include <optional>
@@ -10,6 +9,33 @@
 
 namespace octavo {
 
+// The way of the tokens' copies through the experts. The experts' quantizer gathers the tokens, and weighs their
+// gradients, so neither is ever stored in sorted order.
+class RoutedExperts {
+ public:
+  RoutedExperts(Call& call, const std::string& block, int64_t hidden_size)
+      : builder_(call.builder()), mlp_(call, within(block, "experts"), block, hidden_size) {}
+
+  [[nodiscard]] int64_t count() const { return mlp_.experts(); }
+  // `probs` is FP32 [tokens, slots].
+  void forward(const Tensor& tokens, const Sorted& sorted, const Tensor& probs);
+  // The weighted sum of the results, plus the residual if there is one.
+  Tensor sum(const Tensor& residual);
+  Tensor probs_gradient(const Tensor& dy);
+  // dx + residual.
+  Tensor backward(const Tensor& dy, const Tensor& residual);
+
+ private:
+  [[nodiscard]] int slots() const { return static_cast<int>(sorted_.positions.columns()); }
+
+  Builder& builder_;
+  GroupedMlp mlp_;
+  Sorted sorted_;
+  Tensor probs_;
+  Tensor rows_;  // the experts' results, in sorted order
+};
+
+// The router <name>.router chooses. A branch, if there is one, is the shared expert, which sees every token.
 class MoeBlock : public Block {
  public:
   MoeBlock(Call& call, const Description& description, const Shape& shape);
@@ -19,10 +45,22 @@ class MoeBlock : public Block {
   LazyMatrix backward(const LazyMatrix& dy) override;
 
  private:
-  GroupedMlp experts_;
+  RoutedExperts experts_;
   std::optional<SequentialBlock> shared_expert_;
   std::optional<Router> router_;
-  Tensor rows_;  // the experts' results, in sorted order
+};
+
+// The caller has chosen: the inputs <name>.choices and <name>.probs are [tokens, slots].
+class ExpertsBlock : public Block {
+ public:
+  ExpertsBlock(Call& call, const std::string& name, const Shape& shape)
+      : Block(call, name, shape), experts_(call, name, shape.back()) {}
+
+  LazyMatrix forward(const LazyMatrix& x) override;
+  LazyMatrix backward(const LazyMatrix& dy) override;
+
+ private:
+  RoutedExperts experts_;
 };
 
 }  // namespace octavo

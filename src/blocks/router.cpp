@@ -4,6 +4,12 @@
 #include "ops/gemm/gemm.h"
 
 namespace octavo {
+namespace {
+
+// Of the factors and of the logits: the compute dtype and FP32, the compute dtype for both, or FP32 for both.
+enum class Precision : uint8_t { kSummed, kRounded, kFloat32 };
+
+}  // namespace
 
 Routing read_routing(Options& options, const std::string& block, int64_t experts) {
   require(experts > 0 && experts <= int64_t{1} << 20, "there must be from 1 to 2^20 experts, got ", experts);
@@ -15,6 +21,10 @@ Routing read_routing(Options& options, const std::string& block, int64_t experts
   routing.pre_softmax = options.flag(within(block, "pre_softmax"));
   routing.topk = static_cast<int>(options.integer(within(block, "topk"), 1, experts));
   routing.factor = static_cast<float>(options.real(within(block, "scaling_factor"), -kLargestFloat, kLargestFloat, 1));
+  routing.normalizes = routing.topk > 1;
+  if (routing.scoring != Scoring::kSoftmax) {
+    routing.normalizes = options.flag(within(block, "normalize"), routing.normalizes);
+  }
   if (!options.has(within(block, "groups")) && !options.has(within(block, "group_topk"))) return routing;
   routing.groups = static_cast<int>(options.integer(within(block, "groups"), 1, experts));
   routing.group_topk =
@@ -22,6 +32,8 @@ Routing read_routing(Options& options, const std::string& block, int64_t experts
   require(experts % routing.groups == 0, "option groups must divide the ", experts, " experts, got ", routing.groups);
   require(routing.topk <= experts / routing.groups * routing.group_topk, "option topk must be at most the ",
           experts / routing.groups * routing.group_topk, " experts of the chosen groups, got ", routing.topk);
+  routing.group_best = static_cast<int>(
+      options.integer(within(block, "group_best"), 1, experts / routing.groups, routing.topk / routing.group_topk));
   return routing;
 }
 
@@ -34,26 +46,42 @@ Tensor read_expert_bias(Call& call, const std::string& block, const Routing& rou
 }
 
 Router::Router(Call& call, std::string block, const Tensor& x)
-    : call_(call), builder_(call.builder()), block_(std::move(block)), x_(x) {
+    : call_(call), builder_(call.builder()), block_(std::move(block)) {
   const Builder::Scope scope(builder_, within(block_, "router"));
-  const Tensor weight = call.operand(within(block_, "router.weight"));
+  const auto precision = call.options().choice<Precision>(
+      within(block_, "router.precision"),
+      {{"summed", Precision::kSummed}, {"rounded", Precision::kRounded}, {"float32", Precision::kFloat32}},
+      Precision::kSummed);
+  auto read = [&](const char* name) {
+    return precision == Precision::kFloat32 ? call.floats(within(block_, name)) : call.operand(within(block_, name));
+  };
+  x_ = precision == Precision::kFloat32 ? dense(builder_, x, DType::kFloat32) : x;
+  const Tensor weight = read("router.weight");
   require(weight.rank() == 2 && weight.columns() == x.columns(), within(block_, "router.weight"),
           " must have shape [experts, ", x.columns(), "], got ", weight.shape);
-  weight_ = call.matrix(weight);
+  weight_ = dense(builder_, weight, x_.dtype);
+  const Tensor bias = call.has(within(block_, "router.bias")) ? read("router.bias") : Tensor{};
+  require(!bias || bias.shape == Shape{experts()}, within(block_, "router.bias"), " must have shape ", Shape{experts()},
+          ", got ", bias.shape);
   routing_ = read_routing(call.options(), block_, experts());
   require(x.rows() < (int64_t{1} << 31) / routing_.topk, "tokens times topk must be less than 2^31, got ", x.rows(),
           " times ", routing_.topk);
-  logits_ = gemm(builder_, "fprop", {x, {}, x.rows()}, {weight_, {}, experts()}, {DType::kFloat32});
+  const DType dtype = precision == Precision::kRounded ? call.dtype() : DType::kFloat32;
+  logits_ = gemm(builder_, "fprop", over_columns(x_), over_columns(weight_), {dtype, dense(builder_, bias, dtype)});
   routes_ = route(builder_, logits_, read_expert_bias(call, block_, routing_, experts()), routing_);
   sorted_ = sort_by_expert(builder_, routes_.experts, experts());
 }
 
-void Router::add_outputs() {
+void Router::add_outputs(Shape shape) {
   if (call_.options().has(within(block_, "aux_loss_coeff"))) {
     const auto tokens = static_cast<double>(greater<int64_t>(x_.rows(), 1));
     loss_factor_ = call_.options().real(within(block_, "aux_loss_coeff"), 0, kLargestFloat) *
                    static_cast<double>(experts()) / (routing_.topk * tokens * tokens);
     call_.output(within(block_, "aux_loss"), balance_loss(builder_, routes_.scores, sorted_.counts, *loss_factor_), {});
+  }
+  if (call_.options().flag(within(block_, "router.gives_logits"))) {
+    shape.back() = experts();
+    call_.output(within(block_, "logits"), logits_, logits_shape_.emplace(std::move(shape)));
   }
   call_.output(within(block_, "counts"), sorted_.counts, {experts()});
 }
@@ -65,11 +93,18 @@ Tensor Router::backward(const Tensor& d_probs, const Tensor& residual) {
     const Tensor d_loss = builder_.output_gradient(within(block_, "aux_loss"), DType::kFloat32, {});
     gradients.scores = balance_loss_backward(builder_, d_loss, sorted_.counts, *loss_factor_);
   }
-  const Operand d_logits{x_.rows(), experts(), route_backward(builder_, logits_, routing_, gradients, call_.dtype())};
+  if (logits_shape_)
+    gradients.logits = builder_.output_gradient(within(block_, "logits"), logits_.dtype, *logits_shape_);
+  const Operand d_logits{x_.rows(), experts(), route_backward(builder_, logits_, routing_, gradients, x_.dtype)};
+  if (call_.has(within(block_, "router.bias"))) {
+    const Tensor bias = call_.input(within(block_, "router.bias"));
+    call_.gradient(bias, sum_rows(builder_, produce(builder_, Source::of(d_logits.plain)).tile_sums, bias.dtype));
+  }
   const Tensor weight = call_.input(within(block_, "router.weight"));
   call_.gradient(weight, gemm(builder_, "wgrad", over_rows(d_logits), over_rows(x_), {weight.dtype}));
-  return gemm(builder_, "dgrad", over_columns(d_logits), over_rows(weight_),
-              {.dtype = call_.dtype(), .residual = residual});
+  const Tensor dx = gemm(builder_, "dgrad", over_columns(d_logits), over_rows(weight_),
+                         {.dtype = x_.dtype, .residual = dense(builder_, residual, x_.dtype)});
+  return dense(builder_, dx, call_.dtype());
 }
 
 }  // namespace octavo

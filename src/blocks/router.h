@@ -1,7 +1,7 @@
-// Chooses each token's experts from x * router.weight^T, which is never quantized and is summed into FP32.
+// Chooses each token's experts from the logits x * router.weight^T + router.bias, which are never quantized.
 //
-// With the option aux_loss_coeff it also gives the output `aux_loss`. It always gives the output `counts`.
-// All these names are within the block's.
+// The option router.precision says how exact they are. Its outputs are `aux_loss` with the option aux_loss_coeff,
+// `logits` with router.gives_logits, and always `counts`. All these names are within the block's.
 #pragma once
 
 #include <optional>
@@ -11,7 +11,7 @@
 
 namespace octavo {
 
-// From the options topk, score_function, pre_softmax, groups, group_topk and scaling_factor.
+// From the options topk, score_function, pre_softmax, normalize, groups, group_topk, group_best and scaling_factor.
 Routing read_routing(Options& options, const std::string& block, int64_t experts);
 // The input `expert_bias` in FP32, or absent.
 Tensor read_expert_bias(Call& call, const std::string& block, const Routing& routing, int64_t experts);
@@ -23,7 +23,8 @@ class Router {
   [[nodiscard]] int64_t experts() const { return weight_.shape[0]; }
   [[nodiscard]] const Tensor& probs() const { return routes_.probs; }
   [[nodiscard]] const Sorted& sorted() const { return sorted_; }
-  void add_outputs();
+  // `shape` is that of x before it became a matrix.
+  void add_outputs(Shape shape);
   // dx + residual.
   Tensor backward(const Tensor& d_probs, const Tensor& residual = {});
 
@@ -33,6 +34,7 @@ class Router {
   std::string block_;
   Tensor x_, weight_, logits_;
   Routing routing_{};
+  std::optional<Shape> logits_shape_;  // if they are an output
   Routes routes_;
   Sorted sorted_;
   std::optional<double> loss_factor_;

@@ -224,25 +224,38 @@ Fields expert_weights() {
   auto kept = [](const std::string& name) {
     return under(name, all({input("", "Codes from grouped_quantize"), input("scale_inv", "Their scales")}));
   };
+  const Fields stored =
+      all({flag("weight.quantized_only", "weight.rowwise is all experts' rows, as quantize gives them"),
+           flag("weight.transposed", "Those are the rows of [experts, in, out]"),
+           under("weight.rowwise", all({scheme(), input("block_scales", "The scales of their blocks")}))});
   return all({input("weight", "[experts, out, in]"),
               optional(all({input("weight.<n>", "Each expert's values; weight then only shapes their gradient"),
-                            input("bias", "[experts, out]"), input("scaling", "float32 [2, 3 * experts]"),
-                            kept("weight.rowwise"), kept("weight.columnwise"), main_grad(), operand_quantizers()}))});
+                            input("bias", "[experts, out]"), flag("recast", "The backward pass casts the weight again"),
+                            input("scaling", "float32 [2, 3 * experts]"), kept("weight.rowwise"),
+                            kept("weight.columnwise"), stored, main_grad(), operand_quantizers()}))});
 }
 
 Fields routing() {
-  return all({option("topk", "integer", "", "The experts of each token"),
-              option("score_function", "softmax|sigmoid|sqrtsoftplus", "softmax", "Turns logits into scores"),
-              flag("pre_softmax", "The softmax comes before the choice"),
-              option("scaling_factor", "number", "1", "Multiplies the probabilities"),
-              optional(all({option("groups", "integer", "", "Groups of experts"),
-                            option("group_topk", "integer", "", "The groups that a token may use"),
-                            input("expert_bias", "[experts], added to the scores for the choice alone")}))});
+  return all(
+      {option("topk", "integer", "", "The experts of each token"),
+       option("score_function", "softmax|sigmoid|sqrtsoftplus", "softmax", "Turns logits into scores"),
+       flag("pre_softmax", "The softmax comes before the choice"),
+       option("scaling_factor", "number", "1", "Multiplies the probabilities"),
+       optional(
+           all({option("normalize", "flag", "", "Scores other than a softmax's add up to 1; by default if topk > 1"),
+                option("groups", "integer", "", "Groups of experts"),
+                option("group_best", "integer", "", "The best experts that rank a group; by default topk / group_topk"),
+                option("group_topk", "integer", "", "The groups that a token may use"),
+                input("expert_bias", "[experts], added to the scores for the choice alone")}))});
 }
 
 Fields router() {
   return all({input("router.weight", "[experts, in]"), routing(),
-              optional(all({option("aux_loss_coeff", "number", "", "Asks for the balancing loss"),
+              option("router.precision", "summed|rounded|float32", "summed",
+                     "The logits are float32 sums, are rounded to the compute dtype, or have float32 factors too"),
+              flag("router.gives_logits", "Asks for the logits"),
+              optional(all({input("router.bias", "[experts]"), output("logits", "[tokens..., experts]"),
+                            option("aux_loss_coeff", "number", "", "Asks for the balancing loss"),
                             output("aux_loss", "A float32 scalar")})),
               output("counts", "int32 [experts]: the tokens of each")});
 }

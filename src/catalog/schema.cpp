@@ -126,7 +126,10 @@ Schemas loss_ops() {
                             quantized_weight()}))})};
 }
 
-Fields expert_mlp() { return all({under("fc1", expert_weights()), under("fc2", expert_weights())}); }
+Fields expert_mlp() {
+  return all({under("fc1", expert_weights()), under("fc2", expert_weights()),
+              flag("interleaved", "The features of fc1 are a gate and its linear term in turn")});
+}
 
 Schemas expert_ops() {
   const Fields rows = all({x(), input("counts", "int32 or int64 [experts]: the rows of each"), recipe(), seed(), y()});
@@ -192,25 +195,29 @@ Schemas layer_ops() {
 Schemas blocks() {
   const Fields padding = all({lengths("_q"), lengths("_kv"), optional(input("attention_mask", "If it hides keys")),
                               flag("own_tokens", "These describe only this rank's share of the tokens")});
-  return {block("norm", "LayerNorm or RMSNorm", {norm()}),
-          block("linear", "x weightᵀ + bias", {linear()}),
-          block("activation", "An activation", {activation(), saves_hidden()}),
-          block("attention", "Attention on q, k and v, which lie side by side in x", {heads(), optional(cache())}),
-          block("cross_attention", "Attention of x to the keys and values that its branch makes of `encoder_output`",
-                {heads(), optional(input("encoder_output", "[tokens..., features]"))}),
-          block("moe", "A router and its experts; a branch is the shared expert",
-                {router(), under("experts", expert_mlp()), activation()}),
-          block("dropout", "Dropout; its name, by default `dropout`, is the option that holds the rate", {rate("")}),
-          block("drop_path", "Drops whole sequences", {rate("drop_path"), lengths("_q")}),
-          block("bias", "x + bias", {input("bias", "[features]")}),
-          block("add", "x + residual", {input("residual", "Like x")}),
-          block("output", "x, which it also gives as the output of its name", {output("", "x")}),
-          block("clear_padding", "Its branch, with 0 for Inf and NaN in the padding of the attention of its name",
-                {padding}),
-          block("clear_query_padding", "Likewise, for the queries of a cross attention", {padding}),
-          block("clear_key_padding", "Likewise, for its keys", {padding}),
-          block("residual", "x + branch(x)", {}),
-          block("sum", "The sum of what each branch makes of x", {})};
+  return {
+      block("norm", "LayerNorm or RMSNorm", {norm()}),
+      block("linear", "x weightᵀ + bias", {linear()}),
+      block("activation", "An activation", {activation(), saves_hidden()}),
+      block("attention", "Attention on q, k and v, which lie side by side in x", {heads(), optional(cache())}),
+      block("cross_attention", "Attention of x to the keys and values that its branch makes of `encoder_output`",
+            {heads(), optional(input("encoder_output", "[tokens..., features]"))}),
+      block("moe", "A router and its experts; a branch is the shared expert",
+            {router(), under("experts", expert_mlp()), activation()}),
+      block("experts", "The sum of each token's chosen experts",
+            {input("choices", "int32 [tokens, slots]; one past the last expert is skipped, and a negative one is NaN"),
+             input("probs", "Like choices: the weights of the sum"), under("experts", expert_mlp()), activation()}),
+      block("dropout", "Dropout; its name, by default `dropout`, is the option that holds the rate", {rate("")}),
+      block("drop_path", "Drops whole sequences", {rate("drop_path"), lengths("_q")}),
+      block("bias", "x + bias", {input("bias", "[features]")}),
+      block("add", "x + residual", {input("residual", "Like x")}),
+      block("output", "x, which it also gives as the output of its name", {output("", "x")}),
+      block("clear_padding", "Its branch, with 0 for Inf and NaN in the padding of the attention of its name",
+            {padding}),
+      block("clear_query_padding", "Likewise, for the queries of a cross attention", {padding}),
+      block("clear_key_padding", "Likewise, for its keys", {padding}),
+      block("residual", "x + branch(x)", {}),
+      block("sum", "The sum of what each branch makes of x", {})};
 }
 
 }  // namespace

@@ -15,6 +15,8 @@ struct Routing {
   int groups,
       group_topk;  // for group-limited routing, of which a group is a run of experts; both 0 to choose among all
   float factor;
+  int group_best;   // how many of a group's best experts add up to its rank
+  bool normalizes;  // the chosen scores are divided by their sum, as a softmax's always are
 };
 
 // One token. An expert's score is exp(logit - shift) or a function of its logit, and its probability is that over the
@@ -33,7 +35,7 @@ struct TokenScores {
 
   [[nodiscard]] OCTAVO_PORTABLE bool is_softmax() const { return routing.scoring == Scoring::kSoftmax; }
   [[nodiscard]] OCTAVO_PORTABLE bool divides_by_all() const { return is_softmax() && routing.pre_softmax; }
-  [[nodiscard]] OCTAVO_PORTABLE bool divides() const { return is_softmax() || routing.topk > 1; }
+  [[nodiscard]] OCTAVO_PORTABLE bool divides() const { return is_softmax() || routing.normalizes; }
   [[nodiscard]] OCTAVO_PORTABLE float logit(int expert) const { return load_element(dtype, logits, expert); }
 
   [[nodiscard]] OCTAVO_PORTABLE float share(int expert, Shares shares) const {
@@ -119,7 +121,7 @@ struct RouteArgs {
     for (int group = 0; group < routing.groups; ++group) {
       float sum = 0;
       uint64_t rank = ~uint64_t{0};
-      for (int i = 0; i < routing.topk / routing.group_topk; ++i) {
+      for (int i = 0; i < routing.group_best; ++i) {
         rank = Rank::next(own + int64_t{group} * size, size, rank, team);
         sum += Rank::value(rank);
       }
@@ -168,7 +170,7 @@ struct RouteArgs {
   }
 };
 
-// Each of the three given gradients may be null.
+// Each of the four given gradients may be null.
 struct RouteBackwardArgs {
   int64_t tasks;
   Routing routing;
@@ -180,6 +182,7 @@ struct RouteBackwardArgs {
   const void* d_dense_probs;
   const float* d_scores;
   int64_t d_scores_stride;  // 0 if all tokens have the same
+  const void* d_own;        // of the logits as a result of their own, in their dtype
   void* d_logits;
 
   OCTAVO_PORTABLE void perform(int64_t task, Team team) const {
@@ -211,6 +214,7 @@ struct RouteBackwardArgs {
       if (d_scores != nullptr) {
         gradient += (d_scores[task * d_scores_stride + expert] - through_scores) * token.slope(expert, all);
       }
+      if (d_own != nullptr) gradient += load_element(dtype, d_own, first + expert);
       store_element(result_dtype, d_logits, first + expert, gradient);
     }
   }
@@ -261,9 +265,9 @@ struct ScanArgs {
   }
 };
 
-// A task is an entry.
+// A task is an entry. One past the last expert has no row, and a negative one is lost: see contracts/permute.h.
 struct PlaceEntriesArgs {
-  int64_t tasks;
+  int64_t tasks, width;
   const int32_t* experts;
   const int32_t* numbers;
   const int32_t* chunk_starts;
@@ -274,6 +278,10 @@ struct PlaceEntriesArgs {
   OCTAVO_PORTABLE void perform(int64_t task) const {
     const int64_t expert = experts[task],
                   chunk = expert * ceil_div(tasks, TallyArgs::kChunk) + task / TallyArgs::kChunk;
+    if (expert < 0 || expert >= width) {
+      positions[task] = expert < 0 ? static_cast<int32_t>(tasks) : -1;
+      return;
+    }
     positions[task] = expert_starts[expert] + chunk_starts[chunk] + numbers[task];
     entries[positions[task]] = static_cast<int32_t>(task);
   }

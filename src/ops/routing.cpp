@@ -75,6 +75,7 @@ Tensor route_backward(Builder& builder, const Tensor& logits, const Routing& rou
   kernel.read(kernel->d_probs, gradients.probs);
   kernel.read(kernel->d_dense_probs, gradients.dense_probs);
   kernel.read(kernel->d_scores, gradients.scores);
+  kernel.read(kernel->d_own, gradients.logits);
   kernel.write(kernel->d_logits, result);
   kernel.record(builder, "route_backward");
   return result;
@@ -94,7 +95,7 @@ Sorted sort_by_expert(Builder& builder, const Tensor& experts, int64_t width) {
   const auto [chunk_starts, counts] = scan(builder, tallies);
   Sorted sorted{builder.temporary(DType::kInt32, experts.shape), builder.temporary(DType::kInt32, {entries}), counts};
   Kernel<PlaceEntriesArgs> place;
-  place->tasks = entries;
+  *place = {entries, width};
   place.read(place->experts, experts);
   place.read(place->numbers, numbers);
   place.read(place->chunk_starts, chunk_starts);

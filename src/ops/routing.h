@@ -9,6 +9,7 @@ namespace octavo {
 // The results of RouteArgs, or their gradients. Those that nothing reads are never computed.
 struct Routes {
   Tensor experts, probs, dense_probs, map, scores;
+  Tensor logits;  // only as a gradient, where they are a result themselves
 };
 
 // The logits are a dense matrix. The bias is FP32, or absent.
@@ -24,7 +25,7 @@ struct Sorted {
   Tensor counts;     // the rows of each expert
 };
 
-// Every entry must name one of `width` experts.
+// An entry of `width` or more gets no row, and a negative one is lost. Both leave a spare row at the end.
 Sorted sort_by_expert(Builder& builder, const Tensor& experts, int64_t width);
 
 // The FP32 scalar factor * (the column sums of scores) . counts, and the gradient of each row of scores.

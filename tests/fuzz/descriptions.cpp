@@ -35,7 +35,7 @@ std::string Generator::branch(const Sizes& lines, int64_t width, int64_t& count,
 
 std::string Generator::block(const Sizes& lines, int64_t& width, int64_t& count, int depth) {
   const std::string name = "b" + std::to_string(count++), prefix = name + ".";
-  switch (below(depth < 3 ? 11 : 9)) {
+  switch (below(depth < 3 ? 12 : 10)) {
     case 0:
       norm(prefix, width);
       return "norm:" + name;
@@ -70,7 +70,19 @@ std::string Generator::block(const Sizes& lines, int64_t& width, int64_t& count,
       return "add:" + name;
     case 8:
       return "output:" + name;
-    case 9:
+    case 9: {
+      const int64_t experts = few(), hidden = size();
+      int64_t rows = 1;
+      for (const int64_t extent : lines) rows = times(rows, extent);
+      const Sizes slots{rows, few()};
+      add(prefix + "choices", kInt32, slots);
+      operand(prefix + "probs", slots);
+      flags(prefix + "experts.", {"interleaved", "fc1.recast"});
+      expert_weights(prefix + "experts.fc1.", experts, times(hidden, activation(prefix)), width);
+      expert_weights(prefix + "experts.fc2.", experts, width, hidden);
+      return "experts:" + name;
+    }
+    case 10:
       return pick<std::string>({"residual(", "clear_padding("}) + branch(lines, width, count, depth) + ")";
     default: {
       const std::string first = branch(lines, width, count, depth);

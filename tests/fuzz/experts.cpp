@@ -16,8 +16,9 @@ void Generator::expert_weights(const std::string& prefix, int64_t experts, int64
 void Generator::routing(int64_t experts) {
   option("topk", pick({1, 2, 3}));
   option("score_function", {"softmax", "sigmoid", "sqrtsoftplus"});
-  flags("", {"pre_softmax", "scores"});
+  flags("", {"pre_softmax", "scores", "normalize"});
   if (rarely()) option("groups", few()), option("group_topk", few());
+  if (rarely()) option("group_best", few());
   if (rarely()) add("expert_bias", kFloat32, {experts});
   if (maybe()) option("aux_loss_coeff", {"0.01", "3e38"});
 }
@@ -32,6 +33,11 @@ void Generator::grouped() {
   if (op == "grouped_quantize" || op == "grouped_linear") return expert_weights("", experts, hidden, width);
   const std::string prefix = op == "moe" ? "experts." : "";
   if (op != "grouped_mlp") operand("router.weight", {experts, width}), routing(experts);
+  if (op != "grouped_mlp" && rarely()) {
+    operand("router.bias", {experts});
+    option("router.precision", {"summed", "rounded", "float32"});
+    flags("router.", {"gives_logits"});
+  }
   if (op == "router") return;
   if (op == "moe" && rarely()) mlp_weights(width);
   expert_weights(prefix + "fc1.", experts, times(hidden, activation()), width);

@@ -109,17 +109,48 @@ class Routing(NamedTuple):
     scaling_factor: float = 1.0
     groups: int | None = None
     group_topk: int | None = None
+    group_best: int | None = None  # how many of a group's experts rank it, if not topk / group_topk
+    normalize: bool | None = None  # whether scores other than a softmax's add up to 1, if not for any topk above 1
+
+
+class RouterLogits(NamedTuple):
+    precision: str = "summed"  # or rounded, or float32
+    gives_logits: bool = False
+
+
+class ExpertLinear(NamedTuple):
+    recast: bool = False  # the backward pass casts the weight again, instead of keeping a copy
+
+
+class ExpertMlps(NamedTuple):
+    fc1: ExpertLinear = ExpertLinear()
+    fc2: ExpertLinear = ExpertLinear()
+    interleaved: bool = False  # the features of fc1 are a gate and its linear term in turn
 
 
 class Moe(NamedTuple):
-    """Inputs: `router.weight`, and the stacks of `experts.fc1` and `experts.fc2`. Outputs: [`aux_loss`], `counts`."""
+    """Inputs: `router.weight`, [`router.bias`], and the stacks of `experts.fc1` and `experts.fc2`.
+
+    Outputs: [`aux_loss`], [`logits`] and `counts`.
+    """
 
     routing: Routing
     activation: Activation  # the experts', of this block's name
     name: str = ""
     aux_loss_coeff: float | None = None
     shared: "Blocks | None" = None  # the expert that sees every token
+    router: RouterLogits = RouterLogits()
+    experts: ExpertMlps = ExpertMlps()
     kind: str = "moe"
+
+
+class Experts(NamedTuple):
+    """As `Moe`, with the inputs `choices` and `probs` in place of a router."""
+
+    activation: Activation
+    name: str = ""
+    experts: ExpertMlps = ExpertMlps()
+    kind: str = "experts"
 
 
 class Dropout(NamedTuple):
@@ -186,6 +217,7 @@ Block: TypeAlias = (
     | Activation
     | Attention
     | Moe
+    | Experts
     | Dropout
     | DropPath
     | Bias

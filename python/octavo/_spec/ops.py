@@ -87,6 +87,7 @@ class CrossEntropy(NamedTuple):
 class Grouped(NamedTuple):
     activation: Activation | None = None
     op: str = "grouped_linear"  # or grouped_mlp
+    recast: bool = False  # as in `ExpertLinear`, for grouped_linear
 
 
 class Route(NamedTuple):
@@ -121,6 +122,7 @@ class StoredWeight(NamedTuple):
     rowwise: Decoding | None = None
     columnwise: Decoding | None = None
     quantized_only: bool = False
+    transposed: bool = False  # the copy of a stack is that of [experts, in, out]
 
 
 class LinearOptions(NamedTuple):

@@ -62,6 +62,10 @@ class _Count:
             self._product(weight, tokens, flows)
         return flows or self._wants_gradient(name, "weight", "bias")
 
+    def _experts(self, name: str, rows: int, flows: bool) -> bool:
+        flows = self._linear(within(name, "experts.fc1"), rows, flows, grouped=True)
+        return self._linear(within(name, "experts.fc2"), rows, flows, grouped=True)
+
     def _adapter(self, name: str, tokens: int, flows: bool) -> bool:
         a, b = (self._inputs[within(name, factor)] for factor in "ab")
         return self._product(b, tokens, self._product(a, tokens, flows))
@@ -99,10 +103,11 @@ class _Count:
                 flows = self._attention_block(block, flows)
             elif isinstance(block, kinds.Moe):
                 given, flows = flows, self._linear(within(block.name, "router"), tokens, flows)
-                rows = tokens * block.routing.topk
-                hidden = self._linear(within(block.name, "experts.fc1"), rows, given, grouped=True)
-                flows |= self._linear(within(block.name, "experts.fc2"), rows, hidden, grouped=True)
+                flows |= self._experts(block.name, tokens * block.routing.topk, given)
                 flows |= self._blocks(block.shared or (), tokens, given)
+            elif isinstance(block, kinds.Experts):
+                probs = self._inputs[within(block.name, "probs")]
+                flows = self._experts(block.name, probs.numel(), flows) or probs.requires_grad
             elif branches := kinds.branches_of(block):
                 flows = True in [self._blocks(branch, tokens, flows) for branch in branches]
             else:
