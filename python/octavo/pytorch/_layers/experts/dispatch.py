@@ -9,7 +9,7 @@ from torch import Tensor
 from octavo._spec.ops import Dequantize, Quantize
 from octavo._spec.quantizers import QuantizerSpec
 from octavo.pytorch._bridge import native
-from octavo.pytorch._layers.experts.permutation import _merge, _reorder_chunks, _spread
+from octavo.pytorch._layers.experts.permutation import _reorder_chunks, merge_copies, spread_copies
 
 _WIRE = QuantizerSpec("e4m3", "block", power_of_two=True)
 _BLOCK, _PADDING = 128, 16
@@ -70,10 +70,12 @@ class Dispatch:
         self._by_expert = _reorder_chunks(incoming.flatten().long(), order, sum(self._received))
 
     def send(self, tokens: Tensor, positions: Tensor, fp8: bool) -> Tensor:
-        rows = _spread(tokens, positions, positions.numel())
+        rows = spread_copies(tokens, positions, positions.numel())
         arrived = _Exchange.apply(rows, self._sent, self._received, self._group, fp8)
-        return _spread(arrived, self._by_expert, len(arrived))
+        return spread_copies(arrived, self._by_expert, len(arrived))
 
     def send_back(self, rows: Tensor) -> Tensor:
-        back: Tensor = _Exchange.apply(_merge(rows, self._by_expert), self._received, self._sent, self._group, False)
+        back: Tensor = _Exchange.apply(
+            merge_copies(rows, self._by_expert), self._received, self._sent, self._group, False
+        )
         return back

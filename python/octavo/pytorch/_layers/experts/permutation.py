@@ -50,17 +50,17 @@ def run_exactly(request: Request, spec: OpSpec) -> Sequence[Tensor]:
         return run(request, spec)
 
 
-def _spread(x: Tensor, positions: Tensor, rows: int) -> Tensor:
+def spread_copies(x: Tensor, positions: Tensor, rows: int) -> Tensor:
     request = Request("permute", "x", x)
     request.inputs["positions"] = positions
     return run_exactly(request, Permute(int(guard_scalar(rows))))[0]
 
 
 def _spread_probs(probs: Tensor, positions: Tensor, rows: int) -> Tensor:
-    return _spread(probs.reshape(-1, 1), positions.reshape(-1, 1), rows).view(rows)
+    return spread_copies(probs.reshape(-1, 1), positions.reshape(-1, 1), rows).view(rows)
 
 
-def _merge(x: Tensor, positions: Tensor, probs: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
+def merge_copies(x: Tensor, positions: Tensor, probs: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
     request = Request("unpermute", "x", x)
     given = {"positions": positions, "probs": probs, "residual": residual}
     request.inputs.update({name: tensor for name, tensor in given.items() if tensor is not None})
@@ -152,7 +152,7 @@ def moe_permute(
         ```
     """
     positions, rows = _sort("moe_permute", inp, routing_map, num_out_tokens, map_type, drop_overflow)
-    return _spread(inp, positions, rows), positions
+    return spread_copies(inp, positions, rows), positions
 
 
 @with_arguments(_ARGUMENTS)
@@ -176,7 +176,7 @@ def moe_permute_with_probs(
     """
     _check_probs("moe_permute_with_probs", probs, routing_map.shape)
     positions, rows = _sort("moe_permute_with_probs", inp, routing_map, num_out_tokens, "mask", drop_overflow)
-    return _spread(inp, positions, rows), _spread_probs(probs, positions, rows), positions
+    return spread_copies(inp, positions, rows), _spread_probs(probs, positions, rows), positions
 
 
 @with_arguments(_ARGUMENTS)
@@ -215,7 +215,7 @@ def moe_permute_and_pad_with_probs(
     pad_offsets = to_device([0, *itertools.accumulate(padding[:-1])], inp.device)
     padded, rows = _padded(positions, pad_offsets), sum(counts) + sum(padding)
     padded_counts = tokens_per_expert + -tokens_per_expert % align_size
-    return _spread(inp, padded, rows), _spread_probs(probs, padded, rows), positions, pad_offsets, padded_counts
+    return spread_copies(inp, padded, rows), _spread_probs(probs, padded, rows), positions, pad_offsets, padded_counts
 
 
 def moe_unpermute(
@@ -253,7 +253,7 @@ def moe_unpermute(
     if probs is not None and merging_probs is not None:
         _checks.require(False, "moe_unpermute", "probs", "None beside its new name, merging_probs", "both")
     positions = row_id_map if pad_offsets is None else _padded(row_id_map, pad_offsets)
-    merged = _merge(inp, positions, merging_probs if probs is None else probs)
+    merged = merge_copies(inp, positions, merging_probs if probs is None else probs)
     return merged if restore_shape is None else merged.view(*restore_shape)
 
 
@@ -291,7 +291,7 @@ def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Counts, sorted_index: Cou
         assert te.moe_sort_chunks_by_index(rows, [1, 2], [1, 0]).flatten().tolist() == [2, 3, 1]
         ```
     """
-    return _spread(inp, _sorted_chunks("moe_sort_chunks_by_index", inp, split_sizes, sorted_index), len(inp))
+    return spread_copies(inp, _sorted_chunks("moe_sort_chunks_by_index", inp, split_sizes, sorted_index), len(inp))
 
 
 @with_arguments(_ARGUMENTS)
@@ -317,7 +317,7 @@ def moe_sort_chunks_by_index_with_probs(
     """
     _check_probs("moe_sort_chunks_by_index_with_probs", probs, inp.shape[:1])
     positions = _sorted_chunks("moe_sort_chunks_by_index_with_probs", inp, split_sizes, sorted_index)
-    return _spread(inp, positions, len(inp)), _spread_probs(probs, positions, len(inp))
+    return spread_copies(inp, positions, len(inp)), _spread_probs(probs, positions, len(inp))
 
 
 class _Padding(nn.Module):
@@ -370,7 +370,7 @@ class Fp8Padding(_Padding):
         """
         positions, padded = self._positions(inp, m_splits, inp.shape[:-1].numel())
         self._check_rows(inp, len(positions))
-        return _spread(inp, positions, sum(padded)), padded
+        return spread_copies(inp, positions, sum(padded)), padded
 
 
 @with_arguments(_ARGUMENTS)
@@ -401,4 +401,4 @@ class Fp8Unpadding(_Padding):
         """
         positions, padded = self._positions(inp, m_splits, inp.shape[:-1].numel())
         self._check_rows(inp, sum(padded))
-        return _merge(inp, positions)
+        return merge_copies(inp, positions)
