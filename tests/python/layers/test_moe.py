@@ -213,8 +213,22 @@ def test_a_layer_with_experts_compiles_and_drops_out(device):
     assert_same(*results)
     layer.hidden_dropout = 1.0
     assert_same(layer(x)[0], x)
-    with pytest.raises(NotImplementedError, match="drop_path_rate"):
-        te.TransformerLayer(32, 48, 4, moe={"num_experts": 4}, drop_path_rate=0.1, device=device)
+
+
+@each("hooked", [False, True])
+def test_drop_path_takes_whole_sequences_from_the_experts(device, hooked):
+    layer = te.TransformerLayer(32, 48, 4, hidden_dropout=0, moe={"num_experts": 4}, drop_path_rate=0.5, device=device)
+    layer.self_attention.proj.weight.data.zero_()
+    if hooked:  # so that it calls its parts
+        layer.layernorm_moe.register_forward_hook(lambda *_: None)
+    x, weights = torch.randn(5, 16, 32).to(device).requires_grad_(), list(layer.layernorm_moe.parameters())
+    actual = layer(x)
+    kept = (actual != x).any(2).any(0)
+    expected = x + 2 * kept[:, None] * layer.layernorm_moe(x)
+    assert 0 < kept.sum() < 16
+    torch.testing.assert_close(
+        *[(y, *torch.autograd.grad(y.square().sum(), [x, *weights])) for y in (actual, expected)]
+    )
 
 
 def across_ranks(device, recipe, tokens, on_the_wire, recomputed):

@@ -22,7 +22,7 @@ from octavo.pytorch._layers import arguments
 from octavo.pytorch._layers.composite import Composite
 from octavo.pytorch._layers.experts.dispatch import Dispatch
 from octavo.pytorch._layers.experts.grouped import GroupedMLP
-from octavo.pytorch._layers.experts.permutation import _merge, _spread
+from octavo.pytorch._layers.experts.permutation import merge_copies, spread_copies
 from octavo.pytorch._layers.experts.router import checked_routing
 from octavo.pytorch._layers.module import Device, InitMethod, resolve_device
 from octavo.pytorch._layers.norm import LayerNorm, NormModule, RMSNorm
@@ -247,12 +247,12 @@ class MoE(Composite):
         blocks = self._describe_shared(request, "")
         shared = None if blocks is None else self._run(request, blocks)[0]
         if self.expert_group is None:
-            rows = self.experts(_spread(tokens, positions, positions.numel()), rest[-1], is_first_microbatch)
+            rows = self.experts(spread_copies(tokens, positions, positions.numel()), rest[-1], is_first_microbatch)
         else:
             dispatch = Dispatch(self.expert_group, rest[-1])
             sent = dispatch.send(tokens, positions, self._sends_fp8())
             rows = dispatch.send_back(self.experts(sent, dispatch.counts, is_first_microbatch))
-        return _merge(rows, positions, probs, shared).view(inp.shape), *rest
+        return merge_copies(rows, positions, probs, shared).view(inp.shape), *rest
 
     @with_arguments(arguments.CALL)
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
@@ -291,7 +291,6 @@ class LayerNormMoE(Composite):
         _checks.not_yet(
             "TransformerLayer with moe",
             parallel_attention_mlp=bool(layer.parallel_attention_mlp),
-            drop_path_rate=layer.drop_path_rate != 0,
             tp_size=layer.tp_size != 1,
             save_hidden_in_fp8=options.get("save_hidden_in_fp8"),
         )
