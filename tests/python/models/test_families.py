@@ -154,7 +154,7 @@ def test_in_bf16_with_a_recipe(device, family):
     assert 0.5 < relative_error(fused, exact) / relative_error(single, exact) < 1.5
 
 
-@each("family", ["gpt2", "gpt_neox", "mixtral", "cohere2"])
+@each("family", ["gpt2", "gpt_neox", "ministral", "cohere2"])
 @each("kind", ["whole", "left", "packed"])
 def test_other_families_get_octavos_attention(family, kind, calls):
     settings = {"n_positions": 32, "attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0} if family == "gpt2" else {}

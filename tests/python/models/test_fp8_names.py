@@ -70,7 +70,10 @@ def test_published_files_load_to_their_decoded_values(name, tmp_path):
     attention = {key for key in reference.state_dict() if key.endswith(("q_proj.weight", "v_proj.weight"))}
     assert attention and attention <= quantized_keys(model)
     for experts in [key for key, _ in model.named_modules() if key.endswith(".experts")]:
-        assert "were decoded" in model.conversion_report.skipped[experts]
+        if name == "mixtral":  # whose experts alone are whole blocks
+            assert {f"{experts}.gate_up_proj", f"{experts}.down_proj"} <= quantized_keys(model)
+        else:
+            assert "were decoded" in model.conversion_report.skipped[experts]
     for layer in [key for key, _ in model.named_modules() if key.endswith(".head.attention.out_proj")]:
         assert "were decoded" in model.conversion_report.skipped[layer]
     assert name != "mixtral" or "were decoded" in model.conversion_report.skipped["model.layers.0.mlp.gate"]

@@ -16,7 +16,7 @@ _UNMERGED = "_octavo_unmerged"  # of a merged layer: its earlier weight, and the
 
 
 def _quantized_weight(layer: Any) -> QuantizedTensor | None:
-    weight = _torch.own_parameters(layer.get_base_layer()).get("weight")
+    weight = _torch.own_parameters(layer.get_base_layer()).get(getattr(layer, "parameter_name", "weight"))
     return cast("QuantizedTensor", weight.data) if isinstance(weight, QuantizedTensor) and not weight.is_meta else None
 
 

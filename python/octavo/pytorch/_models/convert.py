@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from octavo import _checks
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge.native import FLOATS
 from octavo.pytorch._layers.module import Module
-from octavo.pytorch._models import attention, special_layers, stock, subclasses, torchtitan
+from octavo.pytorch._models import attention, experts, special_layers, stock, subclasses, torchtitan
 from octavo.pytorch._models.adapter_scales import adapt_peft
 from octavo.pytorch._models.converted import (
     Converted,
@@ -24,7 +24,9 @@ from octavo.pytorch._models.converted import (
     clash,
     is_derivable,
 )
+from octavo.pytorch._models.experts import ConvertedExperts
 from octavo.pytorch._models.families.llama import FusedLayer
+from octavo.pytorch._models.families.moe import FusedMoe
 from octavo.pytorch._models.families.stack import fuse_stacks
 from octavo.pytorch._models.head.model import fuse_losses
 from octavo.pytorch._models.report import Report, complete
@@ -37,7 +39,14 @@ from octavo.recipe import Float8BlockScaling, Recipe
 _Model = TypeVar("_Model", bound=nn.Module)
 Filter = Callable[[str, nn.Module], bool]
 
-_KINDS: dict[str, type[Converted]] = {"linear": ConvertedLinear, "conv1d": ConvertedConv1D, "norm": ConvertedNorm}
+_KINDS: dict[str, type[Converted]] = {
+    "linear": ConvertedLinear,
+    "conv1d": ConvertedConv1D,
+    "norm": ConvertedNorm,
+    "experts": ConvertedExperts,
+}
+_FUSED: dict[str, type[Converted]] = {"layer": FusedLayer, "moe": FusedMoe}
+_PRODUCTS = (ConvertedProduct, ConvertedExperts)
 
 
 def _kind_of(module: nn.Module, declared: subclasses.Declared) -> tuple[type[Converted] | None, Any]:
@@ -50,7 +59,7 @@ def _kind_of(module: nn.Module, declared: subclasses.Declared) -> tuple[type[Con
 
 
 def _refusal(module: nn.Module, kind: type[Converted] | None, code: stock.Code | None) -> str | None:
-    """Why a module that looks like a linear layer or a norm stays. None if it may go, or is neither."""
+    """Why a module that looks like a linear layer, a norm or experts stays. None if it may go, or is none of them."""
     name = subclasses.unwrapped(type(module)).__name__
     if kind is None or code is None:
         if isinstance(module, nn.Embedding):
@@ -59,6 +68,13 @@ def _refusal(module: nn.Module, kind: type[Converted] | None, code: stock.Code |
             ("Norm", "Linear", "Experts")
         )
         return f"Octavo does not know what {name} computes" if related and _torch.own_parameters(module) else None
+    reason = experts.refusal(module, code) if kind is ConvertedExperts else _refusal_of_layer(module, kind, code)
+    if reason is None and (member := clash(module, kind)):
+        return f"Octavo's layer needs the name of its {member}"
+    return reason
+
+
+def _refusal_of_layer(module: nn.Module, kind: type[Converted], code: stock.Code) -> str | None:
     weight = _torch.own_parameters(module).get("weight")
     if weight is None:
         return "it has no weight parameter"
@@ -72,22 +88,20 @@ def _refusal(module: nn.Module, kind: type[Converted] | None, code: stock.Code |
     own = _torch.local(weight)
     if type(own) not in _torch.PLAIN or weight.dtype not in FLOATS:
         return f"its weight is a {type(own).__name__} of {weight.dtype}"
-    if member := clash(module, kind):
-        return f"Octavo's layer needs the name of its {member}"
     return None
 
 
 def _fuse(model: nn.Module, recipe: Recipe | None, report: Report, keep_padding: bool) -> None:
     for name, layer in model.named_modules():
         code = subclasses.code_of(layer)
-        if code is None or code.role != "layer" or isinstance(layer, FusedLayer):
+        if code is None or code.role not in _FUSED or isinstance(layer, Converted):
             continue
         if sys.modules["transformers"].__version__.startswith("4."):
             report.skipped[name] = "fused blocks need Transformers 5"
         elif "forward" in vars(layer):
             report.skipped[name] = "its forward has been replaced"
         else:
-            become(layer, FusedLayer, name, recipe)
+            become(layer, _FUSED[code.role], name, recipe)
     fuse_stacks(model, keep_padding)
     fuse_losses(model)
     attention.adopt(model)
@@ -141,6 +155,27 @@ def _store_weights(
     return tied
 
 
+def _store_stacks(model: nn.Module, left_out: set[nn.Module], recipe: Recipe | None, report: Report) -> None:
+    """Likewise for experts. A stack is stored as one matrix of all its rows."""
+    power_of_two = stored_scales(recipe, "convert")
+    uses = Counter(id(each) for module in model.modules() for each in _torch.own_parameters(module).values())
+    for name, module in model.named_modules():
+        if not isinstance(module, ConvertedExperts) or module in left_out:
+            continue
+        for own in experts.stack_names(module):
+            stack, reason = getattr(module, own), None
+            if _torch.is_dtensor(stack) or _torch.is_fsdp_managed(module):
+                reason = "it is sharded already"
+            elif uses[id(stack)] != 1:
+                reason = "it is tied or computed"
+            elif recipe is not None and not power_of_two and stack.shape[1] % block_weights.BLOCK:
+                reason = "its experts would share blocks, which the recipe would round again"
+            elif not isinstance(stack, QuantizedTensor):
+                setattr(module, own, nn.Parameter(block_weights.quantize(stack, power_of_two), requires_grad=False))
+            if reason:
+                report.skipped[f"{name}.{own}".lstrip(".")] = f"{reason}, so it is not stored in FP8"
+
+
 def convert(
     model: _Model,
     recipe: Recipe | None = None,
@@ -153,7 +188,7 @@ def convert(
     fp8_weights: bool = False,
     treat_as: subclasses.Declared | None = None,
 ) -> _Model:
-    """Makes the linear layers and norms of a PyTorch or Hugging Face Transformers model Octavo's, in place.
+    """Makes the linear layers, experts and norms of a PyTorch or Hugging Face Transformers model Octavo's, in place.
 
     Each converted module stays the same object and an instance of its class. So parameters, ties, hooks and the keys of
     the state dict survive, and `save_pretrained`, `generate`, `Trainer` and PEFT's LoRA work as before. Embeddings,
@@ -166,8 +201,8 @@ def convert(
         filter: A function `(name, module)` that returns False for each layer that must stay as it is.
         head: Also converts the model's output layer.
         routers: Also converts the routers of mixtures of experts.
-        fuse: Runs each decoder layer of a known family, such as Llama, Qwen or Gemma, as one fused block, and the head
-            together with its loss. Fused blocks need Transformers 5.
+        fuse: Runs each decoder layer of a known family, such as Llama, Qwen or Mixtral, as one fused block, and the
+            head together with its loss. Fused blocks need Transformers 5.
         keep_padding: Makes fused layers compute all padding, for a loss of your own that reads it. Otherwise their
             results are zeros at padding that no label counts.
         fp8_weights: Keeps the weights in FP8 alone, with a scale for each 128 x 128, and freezes them. The recipe must
@@ -206,7 +241,7 @@ def convert(
     uncalled = special_layers.uncalled(model)
     left_out: set[nn.Module] = set()  # of those that an earlier call converted
     for name, module in model.named_modules():
-        if isinstance(module, (ConvertedProduct, ConvertedNorm)) and filter is not None and not filter(name, module):
+        if isinstance(module, (*_PRODUCTS, ConvertedNorm)) and filter is not None and not filter(name, module):
             report.skipped[name] = "the filter left it out"
             left_out.add(module)
         if isinstance(module, Module):
@@ -232,25 +267,31 @@ def convert(
     kinds = {module: type(module) for module in model.modules() if module not in left_out}
     kinds |= {module: kind for module, kind, _ in chosen}
     linears = {module: kind for module, kind in kinds.items() if issubclass(kind, ConvertedLinear)}
-    if recipe is not None and not any(issubclass(kind, ConvertedProduct) for kind in kinds.values()):
+    if recipe is not None and not any(issubclass(kind, _PRODUCTS) for kind in kinds.values()):
         raise ValueError(_unreached(model, report))
     if fp8_weights and any(issubclass(kind, torchtitan.ConvertedTitanLinear) for kind in kinds.values()):
         raise ValueError("convert: fp8_weights must be False for torchtitan's layers, whose weights may be stacks")
     sharded = _sharded_weights(linears) if fp8_weights else {}
     for module, kind, name in chosen:  # only now, so that an error leaves the model as it was
         become(module, kind, name, recipe, _kind_of(module, declared)[1])
+        if isinstance(module, ConvertedExperts):
+            module._scale_each_expert()
     if fuse:
         _fuse(model, recipe, report, keep_padding)
     for name, module in model.named_modules():
         if isinstance(module, Converted) and module not in left_out:
             module._recipe = recipe
-            (report.fused if isinstance(module, FusedLayer) else report.converted).append(name)
+            if not isinstance(module, (FusedLayer, FusedMoe)):
+                report.converted.append(name)
+            elif not (report.fused and name.startswith(f"{report.fused[-1]}.".lstrip("."))):  # or it is a layer's part
+                report.fused.append(name)
         elif isinstance(module, nn.TransformerEncoderLayer):
             vars(module).setdefault(ENCODER_ACTIVATION, module.activation_relu_or_gelu)
             module.activation_relu_or_gelu = 0  # or its own fast path would go around its children in evaluation
     if fp8_weights:
         for name in _store_weights(model, left_out, sharded, power_of_two):
             report.skipped[f"{name}.weight"] = "another kind of module shares it, so it is not stored in FP8"
+        _store_stacks(model, left_out, recipe, report)
     complete(report, model, recipe, fuse)
     adapt_peft()
     vars(model)["conversion_report"] = report

@@ -11,6 +11,20 @@ class Half(NamedTuple):
     dropout: str | None = None
 
 
+class Mixture(NamedTuple):
+    """The block with experts that some or all layers have as their `mlp`."""
+
+    block: str  # the suffix of its class's name, like the next
+    router_class: str = "TopKRouter"
+    router: str = "gate"  # the attribute, like `shared`
+    # "softmax" is over all experts, unless the router's `norm_topk_prob` says otherwise.
+    routing: Literal["softmax", "softmax of the chosen", "grouped sigmoid"] = "softmax of the chosen"
+    router_bias: bool = False
+    shared: str | None = None
+    jitter: bool = False  # in training it multiplies its input by noise of the size `jitter_noise`
+    gives_probs: bool = False  # it returns them after its result
+
+
 class Family(NamedTuple):
     folder: str  # in `transformers.models`
     prefix: str  # of its classes' names
@@ -22,15 +36,21 @@ class Family(NamedTuple):
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
     activation: str = "act_fn"
     qk_norm: Literal["each head", "across heads"] | None = None  # `q_norm` and `k_norm`, before the rotation
+    qk_norm_switch: str | None = None  # the attention's attribute that says whether it has those
+    mixture: Mixture | None = None
     zero_centered_gamma: bool = False  # its norms multiply by 1 + weight
     scaled_embedding: str | None = None  # the class that scales embeddings, which earlier releases did in the stack
 
     windows: Literal["every layer", "by layer type"] | None = None  # where `config.sliding_window` holds
     softcap: str | None = None  # the attention's attribute that holds the cap of its scores
+    sinks: bool = False  # the attention's parameter of that name joins each softmax
+    finds_packing: bool = True  # the masks of every release part sequences where the position ids restart
     caps_logits: bool = False  # by `config.final_logit_softcapping`
 
     partial_rope: bool = False  # the cosines may be narrower than a head
     rope_interleaved: bool = False
+    rope_function: str = "rotate_half"  # what `apply_rotary_pos_emb` calls
+    halved_angles: bool = False  # the cosines are not repeated for the second half of a head
     rope_switch: str | None = None  # the attention's attribute that says whether it turns its heads
     rope_by_layer_type: bool = False
     position_planes: int = 0  # to how many planes it repeats plain position ids, if it takes multimodal ones
@@ -54,6 +74,8 @@ _GEMMA2 = Family(
     softcap="attn_logit_softcapping",
     caps_logits=True,
 )
+
+_GROUPED = Mixture("MoE", "TopkRouter", routing="grouped sigmoid", shared="shared_experts")
 
 FAMILIES = (
     Family("llama", "Llama"),
@@ -110,7 +132,28 @@ FAMILIES = (
         for folder, prefix in [("qwen2_vl", "Qwen2VL"), ("qwen2_5_vl", "Qwen2_5_VL")]
     ),
     Family("qwen3_vl", "Qwen3VLText", qk_norm="each head", position_planes=4),
+    Family("mixtral", "Mixtral", windows="every layer", mixture=Mixture("SparseMoeBlock", jitter=True)),
+    Family(
+        "qwen3_moe",
+        "Qwen3Moe",
+        qk_norm="each head",
+        windows="every layer",
+        mixture=Mixture("SparseMoeBlock", routing="softmax"),
+    ),
+    Family(
+        "glm4_moe", "Glm4Moe", qk_norm="each head", qk_norm_switch="use_qk_norm", partial_rope=True, mixture=_GROUPED
+    ),
+    Family(
+        "gpt_oss",
+        "GptOss",
+        windows="by layer type",
+        sinks=True,
+        finds_packing=False,
+        rope_function="_apply_rotary_emb",
+        halved_angles=True,
+        mixture=Mixture("MLP", router="router", router_bias=True, gives_probs=True),
+    ),
 )
 
-# Of these only the norms are known.
-NORMS_ALONE = (Family("mixtral", "Mixtral"), Family("qwen2_moe", "Qwen2Moe"), Family("qwen3_moe", "Qwen3Moe"))
+# Of these only the norms are known, and the mixture with its shared expert if there is one.
+IN_PART = (Family("qwen2_moe", "Qwen2Moe"), Family("deepseek_v3", "DeepseekV3", mixture=_GROUPED))

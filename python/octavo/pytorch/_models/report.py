@@ -11,6 +11,7 @@ from torch import nn
 from octavo.pytorch import _torch
 from octavo.pytorch._models import lora, special_layers, stock, subclasses
 from octavo.pytorch._models.converted import Converted
+from octavo.pytorch._models.families.moe import FusedMoe
 from octavo.pytorch._quantization import gathered
 from octavo.pytorch._quantization.block_weights import BLOCK
 from octavo.pytorch._quantization.tensor import QuantizedTensor
@@ -128,8 +129,9 @@ def complete(report: Report, model: nn.Module, recipe: Recipe | None, fuse: bool
     for name in report.fused:
         if reason := _why_in_pieces(name, model.get_submodule(name), report):
             report.unfused[name] = reason
+    layers = [name for name in report.fused if not isinstance(model.get_submodule(name), FusedMoe)]
     for name, block in _blocks(model):
-        if not any(f"{fused}.".startswith(f"{name}.") for fused in report.fused):
+        if not any(f"{fused}.".startswith(f"{name}.") for fused in layers):
             inner = getattr(block, _torch.CHECKPOINTED_CHILD, getattr(block, _torch.COMPILED_CHILD, block))
             unknown = f"Octavo has no fused layer for {subclasses.unwrapped(type(inner)).__name__}"
             report.unfused[name] = report.skipped.get(name, unknown if fuse else "fuse is False")

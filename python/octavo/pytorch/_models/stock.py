@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge import native
 from octavo.pytorch._bridge.native import FLOATS
-from octavo.pytorch._models.known_families import FAMILIES, NORMS_ALONE, Family
+from octavo.pytorch._models.known_families import FAMILIES, IN_PART, Family
 from octavo.pytorch._quantization.tensor import QuantizedTensor
 from octavo.pytorch._quantization.views import View
 
@@ -38,13 +38,24 @@ _DECORATORS = ("transformers.", "kernels.", "peft.")
 _MEMBERS = {
     "RMSNorm": ("norm", []),
     "MLP": ("mlp", []),
-    "Attention": ("attention", ["apply_rotary_pos_emb", "rotate_half"]),
+    "Attention": ("attention", ["apply_rotary_pos_emb"]),
     "DecoderLayer": ("layer", []),
     "RotaryEmbedding": ("rotary", []),
     "Model": ("stack", []),
     "ForCausalLM": ("language_model", []),
 }
-_FAMILY_OF_HOME = {family.home: family for family in FAMILIES + NORMS_ALONE}
+_FAMILY_OF_HOME = {family.home: family for family in FAMILIES + IN_PART}
+_EXPERTS = "transformers.integrations.moe"
+_EXPERTS_FORWARD = "use_experts_implementation.<locals>.wrapper.<locals>.forward"
+# The functions of that file for each `experts_implementation`, and those that they call.
+_EXPERTS_FUNCTIONS = {name: f"{name}_experts_forward" for name in ("auto", "batched_mm", "grouped_mm", "sonicmoe")}
+_EXPERTS_FUNCTIONS["deepgemm"] = "deepgemm_bf16_experts_forward"
+_EXPERTS_PARTS = ("_batched_linear", "_grouped_linear", "batched_mm_experts_forward", "grouped_mm_experts_forward")
+_GATES = {
+    "default": (_EXPERTS, "_default_apply_gate"),
+    "clamped": ("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts._apply_gate"),
+}
+_ROUTERS_KNOWN_SINCE = (5, 17)  # earlier releases share the work otherwise between a router and its block
 
 # Each known class, by its module and name: its role, and the functions that its `forward` looks up when it runs.
 _KNOWN: dict[tuple[str, str], tuple[str, list[tuple[str, str]]]] = {
@@ -59,6 +70,7 @@ _KNOWN: dict[tuple[str, str], tuple[str, list[tuple[str, str]]]] = {
     ("transformers.activations", "SiLUActivation"): ("silu", [(_FUNCTIONAL, "silu")]),
     ("transformers.activations", "GELUTanh"): ("gelu_tanh", []),
     ("transformers.activations", "NewGELUActivation"): ("gelu_tanh", []),
+    ("transformers.activations", "ReLUSquaredActivation"): ("squared_relu", [(_FUNCTIONAL, "relu")]),
     ("transformers.activations", "GELUActivation"): ("tokenwise", []),
     ("transformers.pytorch_utils", "Conv1D"): ("conv1d", []),
     ("peft.peft_model", "PeftModel"): ("adapted", []),
@@ -66,16 +78,27 @@ _KNOWN: dict[tuple[str, str], tuple[str, list[tuple[str, str]]]] = {
     ("peft.tuners.lora.model", "LoraModel"): ("adapted", []),
     ("peft.tuners.lora.layer", "Linear"): ("tokenwise", []),
     ("peft.tuners.lora.layer", "Embedding"): ("tokenwise", []),
+    ("peft.tuners.lora.layer", "ParamWrapper"): ("tokenwise", []),
     ("peft.tuners.lora.dora", "DoraLinearLayer"): ("tokenwise", []),
     ("peft.utils.other", "ModulesToSaveWrapper"): ("tokenwise", []),
     ("peft.tuners.ia3.model", "IA3Model"): ("adapted", []),
     ("peft.tuners.ia3.layer", "Linear"): ("tokenwise", []),
-    **{(family.home, family.class_name("RMSNorm")): ("norm", []) for family in NORMS_ALONE},
+    **{(family.home, family.class_name("RMSNorm")): ("norm", []) for family in IN_PART},
+    **{(family.home, family.class_name("MLP")): ("mlp", []) for family in IN_PART if family.mixture},
     **{(family.home, family.scaled_embedding): ("tokenwise", []) for family in FAMILIES if family.scaled_embedding},
     **{
-        (family.home, family.class_name(suffix)): (role, [(family.home, name) for name in functions])
+        (family.home, family.class_name(suffix)): (
+            role,
+            [(family.home, name) for name in functions + [family.rope_function] * (role == "attention")],
+        )
         for family in FAMILIES
         for suffix, (role, functions) in _MEMBERS.items()
+    },
+    **{
+        (family.home, family.class_name(suffix)): (role, [(_FUNCTIONAL, "linear")] * (role == "router"))
+        for family in FAMILIES + IN_PART
+        if family.mixture
+        for suffix, role in ((family.mixture.block, "moe"), (family.mixture.router_class, "router"))
     },
 }
 
@@ -121,10 +144,23 @@ class _Slot:
         return True
 
 
+def _uses_experts_interface(kind: Any) -> bool:
+    """Transformers' quantized experts have interfaces of their own, and its first releases told less."""
+    if not is_defined_as(kind.forward, _EXPERTS, _EXPERTS_FORWARD, ()):
+        return False
+    library = sys.modules[_EXPERTS]
+    interface = inspect.getclosurevars(kind.forward).nonlocals.get("experts_interface")
+    tells_its_gate = "has_gate" in inspect.signature(library.use_experts_implementation).parameters
+    return tells_its_gate and interface is library.ALL_EXPERTS_FUNCTIONS
+
+
 class Code:
     """What the `forward` of a known class runs."""
 
     def __init__(self, kind: type) -> None:
+        if (kind.__module__, kind.__name__) not in _KNOWN:
+            self._know_experts(kind)
+            return
         self.role, functions = _KNOWN[kind.__module__, kind.__name__]
         self._slots = [_Slot(sys.modules[home], name, home, name, _DECORATORS) for home, name in functions]
         self.family = _FAMILY_OF_HOME.get(kind.__module__)
@@ -134,6 +170,15 @@ class Code:
         self.add_forward(
             kind, kind, (*_DECORATORS, "torch.utils._contextlib") if self.role == "rotary" else _DECORATORS
         )
+
+    def _know_experts(self, kind: Any) -> None:
+        """Any class that uses Transformers' experts interface."""
+        self.role, self.family, self.library = "experts", None, sys.modules[_EXPERTS]
+        parts = [name for name in _EXPERTS_PARTS if hasattr(self.library, name)]
+        self._slots = [_Slot(self.library, name, _EXPERTS, name, _DECORATORS) for name in parts]
+        self._slots.append(_Slot(kind, "forward", _EXPERTS, _EXPERTS_FORWARD, ()))
+        self.gates = {name: _Slot(kind, "_apply_gate", *place, _DECORATORS) for name, place in _GATES.items()}
+        self.has_library_loop = _origin(inspect.unwrap(kind.forward)).startswith("transformers.models.")
 
     def add_forward(self, kind: type, source: type, decorators: tuple[str, ...]) -> None:
         definer = _definer(source)
@@ -152,9 +197,49 @@ _CODE: dict[type, Code] = {}
 def code_of(kind: type) -> Code | None:
     """None for an unknown class. A compiled call knows only those that were asked about before."""
     code = _CODE.get(kind)
-    if code is None and not torch.compiler.is_compiling() and (kind.__module__, kind.__name__) in _KNOWN:
+    if code is None and not torch.compiler.is_compiling() and _is_known(kind):
         code = _CODE[kind] = Code(kind)
     return code
+
+
+def _is_known(kind: type) -> bool:
+    entry = _KNOWN.get((kind.__module__, kind.__name__))
+    if entry is None or entry[0] not in ("moe", "router"):
+        return entry is not None
+    return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2])) >= _ROUTERS_KNOWN_SINCE
+
+
+def learn_experts(kind: type) -> None:
+    """Makes a class known if it uses Transformers' experts interface."""
+    if kind not in _CODE and _uses_experts_interface(kind):
+        _CODE[kind] = Code(kind)
+
+
+def has_library_experts(experts: Any, code: Code) -> bool:
+    """Whether the interface would call one of Transformers' own functions. "eager" is the class's own loop."""
+    name = experts.config._experts_implementation
+    if name is None or name == "eager":
+        return code.has_library_loop
+    own = getattr(code.library, _EXPERTS_FUNCTIONS.get(name, ""), None)
+    return own is not None and code.library.ALL_EXPERTS_FUNCTIONS.get(name) is own
+
+
+def gate_of(experts: Any, code: Code) -> str | None:
+    """Its key in `_GATES`, if each row of the experts passes only through stock code and `act_fn`."""
+    if getattr(experts, "has_post_expert_norm", False) or "_apply_gate" in experts.__dict__:
+        return None
+    if not experts.has_gate:
+        return "default"
+    for name, slot in code.gates.items():
+        if slot.is_stock():
+            return name
+    return None
+
+
+def _runs_as_known(module: Any, code: Code) -> bool:
+    if code.role == "experts" and not (has_library_experts(module, code) and gate_of(module, code)):
+        return False
+    return code.is_stock()
 
 
 def _checkpoints(call: object) -> bool:
@@ -170,7 +255,9 @@ def _is_idle(hook: Any, role: str) -> bool:
         return False
     # `Decoder` gives no hidden states, and a fused stack gathers them itself. SDPA gives no attention weights.
     cell = dict(zip(hook.__code__.co_freevars, hook.__closure__, strict=True)).get("key")
-    return role == "layer" or (role == "attention" and cell is not None and cell.cell_contents == "attentions")
+    key = None if cell is None else cell.cell_contents
+    # What goes around a router calls its hook.
+    return role == "layer" or (role, key) in (("attention", "attentions"), ("router", "router_logits"))
 
 
 def _hooks_are_idle(module: nn.Module, role: str) -> bool:
@@ -190,7 +277,7 @@ def role_of(module: Any) -> str | None:
         return None
     if kind.__call__ is not nn.Module.__call__ and not (code.role == "layer" and _checkpoints(kind.__call__)):
         return None
-    return code.role if code.is_stock() else None
+    return code.role if _runs_as_known(module, code) else None
 
 
 def family_of(module: Any) -> Family:
@@ -222,7 +309,7 @@ def inside_wrappers(module: nn.Module) -> nn.Module:
 def _role_when_sharded(module: nn.Module) -> str | None:
     kind, hooks = _unsharded(module)
     code = None if kind is type(module) else code_of(kind)
-    if code is None or "forward" in module.__dict__ or not code.is_stock():
+    if code is None or "forward" in module.__dict__ or not _runs_as_known(module, code):
         return None
     return code.role if all(_is_idle(hook, code.role) for hook in hooks) else None
 

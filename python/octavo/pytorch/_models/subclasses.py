@@ -66,6 +66,7 @@ def _methods_run(kind: type, first: str = "forward") -> list[str]:
 def known_class(module: nn.Module, declared: Declared) -> Any:
     """The class of `stock` whose maths the module has, or None. A declaration holds for no subclass."""
     kind = unwrapped(type(module))
+    stock.learn_experts(kind)
     if stock.code_of(kind) is not None:
         return kind
     if kind in declared:

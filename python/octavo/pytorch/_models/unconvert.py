@@ -69,10 +69,11 @@ def unconvert(model: _Model) -> _Model:
     for module in converted.values():
         revert(module)
         _restore_forward(module)
-        if isinstance(weight := _torch.own_parameters(module).get("weight"), QuantizedTensor):
-            if id(weight) not in decoded:
-                decoded[id(weight)] = nn.Parameter(weight.detach().dequantize(), weight.requires_grad)
-            module.weight = decoded[id(weight)]
+        for name, weight in list(_torch.own_parameters(module).items()):
+            if isinstance(weight, QuantizedTensor):
+                if id(weight) not in decoded:
+                    decoded[id(weight)] = nn.Parameter(weight.detach().dequantize(), weight.requires_grad)
+                setattr(module, name, decoded[id(weight)])
     restore_stacks(model)
     attention.release(model)
     for attributes in map(vars, model.modules()):

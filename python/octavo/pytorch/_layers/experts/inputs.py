@@ -10,11 +10,13 @@ from torch import Tensor
 
 from octavo import _checks
 from octavo._spec.blocks import within
+from octavo._spec.ops import StoredWeight
 from octavo.pytorch import _torch
 from octavo.pytorch._call import main_grad
 from octavo.pytorch._call.request import LinearLayer, Request
 from octavo.pytorch._quantization.scaling import ScalingState
 from octavo.pytorch._quantization.tensor import QuantizedTensor
+from octavo.pytorch._quantization.weights import Copies, stored_copies
 from octavo.pytorch._torch import disable_dynamo
 
 Counts = Sequence[int] | Tensor
@@ -105,12 +107,21 @@ def add_experts(
     state: ScalingState,
     accumulates: bool,
     role: str | None = None,
+    transposed: bool = False,
 ) -> None:
-    """Adds a grouped linear layer. `weights` is one stack, or a matrix for each expert."""
+    """Adds a grouped linear layer. `weights` is one stack, or a matrix for each expert.
+
+    A `transposed` stack is [experts, in, out], and is read where it lies.
+    """
     stacked, weight = weights[0].dim() == 3, within(name, "weight")
     request.linears.append(LinearLayer(name, weights, state, accumulates and stacked, grouped=True, role=role))
     if stacked:
-        request.inputs[weight] = weights[0]
+        stack = weights[0]
+        if isinstance(stack, QuantizedTensor):
+            stack, (inputs, spec) = stored_copies(stack)
+            assert spec is not None
+            request.add_copies(name, Copies(inputs, StoredWeight(spec.rowwise, None, True, transposed)))
+        request.inputs[weight] = stack.transpose(1, 2) if transposed else stack
     elif not torch.compiler.is_compiling():
         _add_separate(request, weight, weights, accumulates)
     elif accumulates or request.delayed_wgrads is not None or isinstance(weights[0], QuantizedTensor):

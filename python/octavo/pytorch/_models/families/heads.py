@@ -85,6 +85,8 @@ def describe_heads(
     if turns:
         request.inputs["query_angles"] = rotation.angles
     request.inputs.update(core.inputs)
+    if family.sinks:
+        request.inputs["softmax_offset"] = attention.sinks
     dropout = float(attention.attention_dropout) if attention.training and core.cache is None else 0.0
     if core.cache is not None:
         core.cache._add_to(request, layer, attention.layer_idx + 1, core.layout)

@@ -39,7 +39,7 @@ def _place(stack: Any, number: int, module: Any, kind: str) -> Place | None:
     if family.windows == "by layer type":
         own = attention.sliding_window
     known, softcap = softcap_of(attention, kind)
-    if not known or (kind == "flash" and own != window):
+    if not known or (kind == "flash" and own != window) or (family.sinks and kind != "eager"):
         return None
     return Place(module, layer, layer_type, layer_type if family.rope_by_layer_type else None, window, softcap)
 
@@ -50,6 +50,8 @@ def places_of(stack: Any) -> tuple[str, list[Place]] | None:
     if getattr(config, "is_causal", None) is False or getattr(config, "use_bidirectional_attention", False):
         return None
     if family.scaled_embedding and not hasattr(sys.modules[family.home], family.scaled_embedding):
+        return None
+    if family.mixture and len(stack.layers) != config.num_hidden_layers:  # which of them run differs by family
         return None
     modules = list(stack.layers)[: None if family.position_planes else config.num_hidden_layers]
     first = getattr(stock.inside_wrappers(modules[0]), "self_attn", None) if modules else None

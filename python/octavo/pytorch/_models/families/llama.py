@@ -1,26 +1,25 @@
 """The decoder layer of Llama and the families like it in Hugging Face Transformers, in few native calls."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from octavo._spec.blocks import Activation
 from octavo._spec.layers import Branch, residual
 from octavo._spec.ops import Sequential
 from octavo.pytorch._call.request import Request
 from octavo.pytorch._call.run import run
 from octavo.pytorch._models import stock
 from octavo.pytorch._models.converted import Converted
+from octavo.pytorch._models.families import moe
 from octavo.pytorch._models.families.heads import Core, count_heads, describe_heads, is_plainly_causal, softcap_of
-from octavo.pytorch._models.families.parts import Parts, find_parts
+from octavo.pytorch._models.families.parts import Choice, MlpParts, Parts, find_mlp, find_parts
 from octavo.pytorch._models.families.rotation import rotation_of
 from octavo.pytorch._models.known_families import Family, Half
-from octavo.pytorch._quantization import recompute
-from octavo.pytorch._quantization.scaling import ScalingState
 
-_GATED = {"silu": "swiglu", "gelu_tanh": "geglu", "relu": "reglu"}
+_Found = TypeVar("_Found")
+_Mlp = MlpParts | moe.MoeParts
 # What a model passes to its layers that changes nothing in stock attention under SDPA.
 IDLE_KEYWORDS = frozenset({
     "cache_position",
@@ -34,6 +33,7 @@ IDLE_KEYWORDS = frozenset({
     "num_items_in_batch",
     "output_attentions",
     "output_hidden_states",
+    "output_router_logits",
     "position_embeddings",
     "position_ids",
     "return_dict",
@@ -63,6 +63,11 @@ def _may_fuse(x: Any) -> bool:
     return _stream_dtype_is_native(x) or torch.get_autocast_dtype(x.device.type) != torch.float16
 
 
+def _normalizes_heads(attention: Any) -> bool:
+    family = stock.family_of(attention)
+    return bool(family.qk_norm and (family.qk_norm_switch is None or getattr(attention, family.qk_norm_switch)))
+
+
 def _count_heads(attention: Any, parts: Parts) -> tuple[int, int] | None:
     return count_heads(attention, [weight.shape[0] for weight in parts.projections["qkv"].weights])
 
@@ -81,58 +86,43 @@ class FusedLayer(Converted):
         return self._original.family
 
     @cached_property
-    def _halves(self) -> dict[str, recompute.Caller]:
-        return {"attention": recompute.Caller(), "mlp": recompute.Caller()}
+    def _halves(self) -> dict[str, Choice]:
+        return {"attention": Choice(), "mlp": Choice()}
 
-    def _as_at_first(self, half: str, parts: Parts | None) -> Parts | None:
-        """A recomputed half must save the tensors that it saved at first, though a hook may have gone meanwhile."""
-        if torch.compiler.is_compiling():
-            return parts
-        first = self._halves[half].repeat(None, differentiable=False)
-        fuses = parts is not None and (first is None or first.training)
-        self._halves[half].record(recompute.enclosing_checkpoints(), None, fuses, ())  # `training` holds the choice
-        return parts if fuses else None
+    def _as_at_first(self, half: str, parts: _Found | None) -> _Found | None:
+        return parts if torch.compiler.is_compiling() else self._halves[half].as_at_first(parts)
 
-    def _parts(
-        self, x: Tensor, half: Half, norms: dict[str, Any], linears: dict[str, list[Any]], joined: ScalingState
-    ) -> Parts | None:
-        first, last = linears
-        if half.norm_before:
-            norms[first] = getattr(self, half.norm_before)
-        if half.norm_after:
-            norms[last] = getattr(self, half.norm_after)
-        dropout = getattr(self, half.dropout) if half.dropout else None
-        return find_parts(x, norms, linears, dropout, self._recipe, joined)
+    def _around(self, half: Half, first: str, last: str) -> tuple[dict[str, Any], Any]:
+        """The norms of a half, by the names of the projections beside them, and its dropout."""
+        places = {first: half.norm_before, last: half.norm_after}
+        norms = {name: getattr(self, norm) for name, norm in places.items() if norm}
+        return norms, getattr(self, half.dropout) if half.dropout else None
 
     def _attention_parts(self, x: Tensor) -> Parts | None:
         attention = self.self_attn
         if stock.role_of(attention) != "attention":
             return None
-        family = stock.family_of(attention)
-        norms = {"q_norm": attention.q_norm, "k_norm": attention.k_norm} if family.qk_norm else {}
-        linears = {"qkv": [getattr(attention, name) for name in family.qkv], "proj": [attention.o_proj]}
-        found = self._parts(x, self._family.attention, norms, linears, self._scaling[0])
+        norms, dropout = self._around(self._family.attention, "qkv", "proj")
+        if _normalizes_heads(attention):
+            norms = {"q_norm": attention.q_norm, "k_norm": attention.k_norm} | norms
+        linears = {"qkv": [getattr(attention, name) for name in stock.family_of(attention).qkv]}
+        found = find_parts(x, norms, linears | {"proj": [attention.o_proj]}, dropout, self._recipe, self._scaling[0])
         return None if found is None or _count_heads(attention, found) is None else found
 
-    def _mlp_parts(self, x: Tensor) -> Parts | None:
-        mlp = self.mlp
-        if stock.role_of(mlp) != "mlp":
+    def _mlp_parts(self, x: Tensor) -> _Mlp | None:
+        mlp, family = self.mlp, self._family
+        if not isinstance(mlp, moe.FusedMoe):
+            return find_mlp(x, mlp, *self._around(family.mlp, "fc1", "fc2"), self._recipe, self._scaling[1])
+        if stock.role_of(mlp) != "moe" or mlp._mixture != family.mixture or mlp._recipe is not self._recipe:
             return None
-        family = stock.family_of(mlp)
-        if stock.role_of(getattr(mlp, family.activation)) not in _GATED:
-            return None
-        linears = {"fc1": [getattr(mlp, name) for name in family.gate_up], "fc2": [mlp.down_proj]}
-        return self._parts(x, self._family.mlp, {}, linears, self._scaling[1])
+        norm = find_parts(x, self._around(family.mlp, moe.NAME, "")[0], {}, None, self._recipe, self._scaling[1])
+        parts = None if norm is None else mlp._parts(x)
+        return None if parts is None else moe.MoeParts(parts.router, parts.mlps, parts.shared, norm)
 
     def _describe_attention(self, request: Request, parts: Parts, core: Core) -> Branch:
         norms, counts = parts.add_norms(request), _count_heads(self.self_attn, parts)
         assert counts is not None
         return parts.branch(request, norms, (describe_heads(request, self, core, counts, norms),))
-
-    def _describe_mlp(self, request: Request, parts: Parts) -> Branch:
-        mlp = self.mlp
-        activation = Activation(_GATED[stock.role_of(getattr(mlp, stock.family_of(mlp).activation)) or ""])
-        return parts.branch(request, parts.add_norms(request), (activation,))
 
     def _from_attention(self, x: Tensor, attention: Parts, core: Core) -> Tensor:
         """No padding needs clearing: what a fused stack adds to a batch is zeros."""
@@ -142,8 +132,8 @@ class FusedLayer(Converted):
             blocks = self._describe_attention(request, attention, core).blocks()
             return self._from_mlp(x + self._run(request, blocks, core.layout)[0], mlp)
         request = Request("transformer_layer", "x", x)
-        first, second = self._describe_attention(request, attention, core), self._describe_mlp(request, mlp)
-        return self._run(request, residual(first) + residual(second), core.layout)[0]
+        first, second = self._describe_attention(request, attention, core), mlp.describe(request)
+        return mlp.result(self._run(request, residual(first) + residual(second), core.layout))
 
     def _through(self, x: Tensor, *names: str | None) -> Tensor:
         """Calls these modules in turn, as the original does."""
@@ -151,12 +141,13 @@ class FusedLayer(Converted):
             x = x if name is None else getattr(self, name)(x)
         return x
 
-    def _from_mlp(self, x: Tensor, mlp: Parts | None) -> Tensor:
+    def _from_mlp(self, x: Tensor, mlp: _Mlp | None) -> Tensor:
         if mlp is None:
-            half = self._family.mlp
-            return x + self._through(x, half.norm_before, "mlp", half.norm_after, half.dropout)
+            half, mixture = self._family.mlp, self._family.mixture
+            y = self._through(x, half.norm_before, "mlp")
+            return x + self._through(y[0] if mixture and mixture.gives_probs else y, half.norm_after, half.dropout)
         request = Request("mlp", "x", x)
-        return x + self._run(request, self._describe_mlp(request, mlp).blocks())[0]
+        return x + mlp.result(self._run(request, mlp.describe(request).blocks()))
 
     def _after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + self._through(attended, self._family.attention.norm_after, self._family.attention.dropout)
@@ -167,7 +158,7 @@ class FusedLayer(Converted):
         attention = self.self_attn
         family = stock.family_of(attention)
         projected = [getattr(attention, name)(x) for name in family.qkv]
-        if family.qk_norm:
+        if _normalizes_heads(attention):
             width = attention.head_dim if family.qk_norm == "each head" else -1
             for place, norm in enumerate((attention.q_norm, attention.k_norm)):
                 projected[place] = norm(projected[place].unflatten(-1, (-1 if width > 0 else 1, width))).flatten(-2)
@@ -198,6 +189,8 @@ class FusedLayer(Converted):
         if stock.attention_kind(attention) != "sdpa" or not softcap_of(attention, "sdpa")[0]:
             return None
         family, embeddings = stock.family_of(attention), keywords.get("position_embeddings")
+        if family.sinks:  # which SDPA does not have
+            return None
         rotation = rotation_of(embeddings, x.shape[1], attention.head_dim, family.partial_rope, self._rotation_scale)
         vars(self)["_rotation_scale"] = None if rotation is None else rotation.scale
         return None if rotation is None else Core("bshd", rotation.paired(family.rope_interleaved))

@@ -1,18 +1,35 @@
 """The stock parts of half a decoder layer, gathered for a native call."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from octavo._spec.blocks import Blocks, Dropout, Linear, Norm
+from octavo._spec.blocks import Activation, Blocks, Dropout, Linear, Norm
 from octavo._spec.layers import Branch
 from octavo.pytorch._call.request import LinearLayer, Request
 from octavo.pytorch._models import lora, stock
 from octavo.pytorch._models.converted import ConvertedLinear, ConvertedNorm, takes
-from octavo.pytorch._quantization import block_weights
+from octavo.pytorch._models.experts import GATED
+from octavo.pytorch._quantization import block_weights, recompute
 from octavo.pytorch._quantization.scaling import ScalingState
 from octavo.pytorch._quantization.tensor import QuantizedTensor
 from octavo.recipe import Recipe
+
+_Found = TypeVar("_Found")
+
+
+class Choice:
+    """Whether something is fused. A recomputation must save what was saved at first, though a hook may have gone."""
+
+    def __init__(self) -> None:
+        self._calls = recompute.Caller()
+
+    def as_at_first(self, parts: _Found | None) -> _Found | None:
+        first = self._calls.repeat(None, differentiable=False)
+        fuses = parts is not None and (first is None or first.training)
+        self._calls.record(recompute.enclosing_checkpoints(), None, fuses, ())  # `training` holds the choice
+        return parts if fuses else None
 
 
 class Projection(NamedTuple):
@@ -98,3 +115,27 @@ def find_parts(
             return None
         found.projections[name] = projection
     return found
+
+
+class MlpParts(NamedTuple):
+    parts: Parts
+    activation: Activation
+
+    def describe(self, request: Request) -> Branch:
+        return self.parts.branch(request, self.parts.add_norms(request), (self.activation,))
+
+    def result(self, outputs: Sequence[Tensor]) -> Tensor:
+        return outputs[0]
+
+
+def find_mlp(
+    x: Tensor, mlp: Any, norms: dict[str, Any], dropout: Any, recipe: Recipe | None, joined: ScalingState
+) -> MlpParts | None:
+    """Likewise, for a family's gated MLP. Its projections are named fc1 and fc2."""
+    if stock.role_of(mlp) != "mlp":
+        return None
+    family = stock.family_of(mlp)
+    activation = GATED.get(stock.role_of(getattr(mlp, family.activation)) or "")
+    linears = {"fc1": [getattr(mlp, name) for name in family.gate_up], "fc2": [mlp.down_proj]}
+    parts = None if activation is None else find_parts(x, norms, linears, dropout, recipe, joined)
+    return None if parts is None or activation is None else MlpParts(parts, Activation(activation))

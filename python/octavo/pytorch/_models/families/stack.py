@@ -49,7 +49,7 @@ def _with_defaults() -> Callable[..., dict[str, Any]]:
 
 @functools.cache
 def _uncaptured() -> Callable[..., Any]:
-    """Calls a function so that no model around the stack collects what the layers give."""
+    """Calls a function so that no model around the stack collects what the layers give, and only routers record."""
     capture = _library("utils.output_capturing", "capture_outputs")(lambda stack, function, **_: function())
     return functools.partial(capture, output_hidden_states=False, output_attentions=False, return_dict=True)
 
@@ -98,6 +98,8 @@ class _Pass:
         wide = self.x.new_empty(0, dtype=torch.float32)  # for the cosines not to be rounded
         for rotary_type in dict.fromkeys(place.rotary_type for place in self.places):
             cos, sin = self.stack.rotary_emb(wide, ids, *([rotary_type] if rotary_type else []))
+            if self.family.halved_angles:
+                cos, sin = cos.tile(2), sin.tile(2)
             if cos.requires_grad or cos.shape[:-1] != ids.shape[-2:]:
                 return None
             sizes = {place.layer.self_attn.head_dim for place in self.places}
@@ -146,7 +148,8 @@ class _Pass:
             given = given._replace(positions=positions)
         if is_capturing(self.x.device):
             return None if any(isinstance(each, Tensor) for each in given) else whole(self.rows, self.length)
-        return arrange(given, self.x.device, _runs_as_fast(self.x, self.head_size, "packed"))
+        may_pack = self.family.finds_packing or given.positions is None
+        return arrange(given, self.x.device, may_pack and _runs_as_fast(self.x, self.head_size, "packed"))
 
     def cores(self, caches: bool) -> tuple[Batch, list[Core]] | None:
         positions, mask = self.positions(), self.keywords.get("attention_mask")
@@ -191,6 +194,13 @@ class _Pass:
             guard_padding(type(self.stack).__name__, (*states[1:], last), batch.places)
         return last, (*states, last) if gives_states else None
 
+    def router_logits(self, batch: Batch, collected: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """With a row for every place of the batch, as the auxiliary loss takes them."""
+        logits = tuple(batch.unpack(each[None]).flatten(0, 1) for each in collected)
+        if batch.places is not None and len(batch.places) < self.rows * self.length:
+            guard_padding(type(self.stack).__name__, logits, batch.places)
+        return logits
+
 
 def _is_ordinary(stack: Any, keywords: dict[str, Any]) -> bool:
     """Whether the call asks for nothing that only the original's code gives."""
@@ -223,7 +233,9 @@ def _repeat(
     if call is None or arranged is None:
         return None
     with first.recomputing():  # the reader may be a later call, which is collecting its own hidden states
-        last: Tensor = _uncaptured()(stack, lambda: {"last": call.run(*arranged, False)[0]})["last"]
+        last: Tensor = _uncaptured()(
+            stack, lambda: {"last": call.run(*arranged, False)[0]}, output_router_logits=False
+        )["last"]
     return last
 
 
@@ -262,9 +274,13 @@ def _run_fused(stack: Any, keywords: dict[str, Any]) -> Any:
             forward = functools.partial(original_of(stack, FusedStack).forward, stack)
             cache = DeferredCache.of(stack, forward, keywords, last, lambda: _repeat(stack, keywords, reading, first))
         fields: dict[str, Any] = {"last_hidden_state": last, "hidden_states": states, CACHE_KEYWORD: cache}
-        return BaseModelOutputWithPast(**fields)
+        return getattr(sys.modules[call.family.home], "MoeModelOutputWithPast", BaseModelOutputWithPast)(**fields)
 
-    output = _uncaptured()(stack, run)
+    output = _uncaptured()(stack, run, **{name: keywords[name] for name in keywords.keys() & {"output_router_logits"}})
+    if "router_logits" in output:
+        output["router_logits"] = call.router_logits(arranged[0], output["router_logits"])
+        for name in filter(output.__contains__, stack.can_record_outputs):  # the order of the original's tuple
+            output.move_to_end(name)
     return output.to_tuple() if keywords.get("return_dict", stack.config.return_dict) is False else output
 
 

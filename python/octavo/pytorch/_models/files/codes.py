@@ -163,4 +163,4 @@ Entry = Stored | StoredCodes
 
 def values_of(entry: Entry, dtype: torch.dtype) -> Tensor:
     """Codes are decoded to `dtype`, and other tensors keep their own."""
-    return entry.read().decode(dtype) if isinstance(entry, StoredCodes) else entry.read()
+    return entry.read().decode(dtype).view(entry.shape) if isinstance(entry, StoredCodes) else entry.read()

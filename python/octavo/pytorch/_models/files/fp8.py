@@ -21,7 +21,7 @@ def save_fp8(
     quant_method: str | None = None,
     max_shard_bytes: int = 5 * 10**9,
 ) -> None:
-    """Writes a converted model to a folder, with the weights of its converted linear layers in FP8.
+    """Writes a converted model to a folder, with the weights of its converted linear layers and experts in FP8.
 
     The weights go into safetensors files, one shard at a time. A model of Transformers gets the names that
     `save_pretrained` gives, and its `config.json`, and Transformers can then load the folder too. The model itself
@@ -72,7 +72,7 @@ def load_fp8(
     """Loads a model whose linear layers are stored in FP8 or NVFP4, one shard at a time.
 
     It reads what `save_fp8` writes, Transformers' fine-grained FP8, compressed-tensors' FP8, and ModelOpt's FP8 and
-    NVFP4. The weights keep their codes and scales, but experts that the model stacks in one tensor are decoded.
+    NVFP4. The weights keep their codes and scales; experts do so if they are whole blocks of 128 x 128 in FP8.
     docs/fp8-files.md is the guide.
 
     Args:

@@ -11,7 +11,7 @@ from octavo.pytorch._layers.module import Device, resolve_device
 from octavo.pytorch._models import report
 from octavo.pytorch._models.convert import convert
 from octavo.pytorch._models.converted import Converted, ConvertedLinear
-from octavo.pytorch._models.files import transformers_config
+from octavo.pytorch._models.files import stacks, transformers_config
 from octavo.pytorch._models.files.codes import Block, Codes, Entry, Stored, StoredCodes, layer_of, weight_key
 from octavo.pytorch._models.files.state import EXTRA_STATE, is_norm, modules_of, plain_name, state_of
 from octavo.pytorch._models.files.weights import Weights, without_a_layer
@@ -91,7 +91,11 @@ def _dtypes(model: nn.Module, state: dict[str, Tensor], weights: Weights, given:
     }
 
 
-def _stored_weight(linear: nn.Module, stored: Codes, dtype: torch.dtype, power_of_two: bool) -> nn.Parameter:
+def _stored_weight(
+    linear: nn.Module, stored: Codes, like: Tensor, dtype: torch.dtype, power_of_two: bool
+) -> nn.Parameter:
+    if like.dim() == 3:
+        return nn.Parameter(stacks.held(stored, like.shape, dtype, power_of_two), requires_grad=False)
     matrix = (stored.transposed() if linear._transposed else stored).held(dtype, power_of_two)
     return nn.Parameter(block_weights.transposed(matrix) if linear._transposed else matrix, requires_grad=False)
 
@@ -128,9 +132,17 @@ def put_weights(
     keys = {key: sources.get(plain_name(key)) for key in model.state_dict(keep_vars=True)}
     norms = () if weights.notes is None else weights.notes.unconverted_norms
 
+    noted = {} if weights.notes is None else weights.notes.dtypes
+    experts = {
+        layer_of(key)
+        for key in state
+        if state[key].dim() == 3 and (key in noted or sources.get(key) in weights.quantized)
+    }
+    experts -= weights.remarks.keys()  # a recipe would round their decoded values again
+
     def was_converted(name: str, module: nn.Module) -> bool:
         name = plain_name(name)
-        in_fp8 = sources.get(weight_key(name)) in weights.quantized
+        in_fp8 = sources.get(weight_key(name)) in weights.quantized or name in experts
         return in_fp8 or isinstance(module, Converted) or (is_norm(module) and name not in norms)
 
     convert(model, recipe, head=True, routers=True, filter=was_converted)
@@ -146,7 +158,7 @@ def put_weights(
             place, stored = default_device if old.is_meta else old.device, weights.entries[source]
             if isinstance(stored, StoredCodes):
                 read = stored.read()
-                loaded[source] = _stored_weight(module, read.to(place), dtypes[source], power_of_two)
+                loaded[source] = _stored_weight(module, read.to(place), old, dtypes[source], power_of_two)
                 file_scales[source] = (
                     read.block,
                     (read.scales if read.tensor_scale is None else read.tensor_scale).clone(),

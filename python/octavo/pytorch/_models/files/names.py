@@ -15,7 +15,18 @@ import torch
 from torch import Tensor, nn
 
 from octavo.pytorch._models import subclasses
-from octavo.pytorch._models.files.codes import E4M3, NVFP4, ROW, Codes, Entry, Stored, StoredCodes, layer_of, values_of
+from octavo.pytorch._models.files.codes import (
+    E4M3,
+    NVFP4,
+    ROW,
+    SQUARE,
+    Codes,
+    Entry,
+    Stored,
+    StoredCodes,
+    layer_of,
+    values_of,
+)
 from octavo.pytorch._models.files.state import WRAPPERS
 
 
@@ -68,6 +79,20 @@ class _Rearrangement:
         first: Any = self.sources[0][2]
         return moved.regrouped(first.block) or moved.regrouped(ROW)
 
+    def _stacks_blocks(self) -> bool:
+        """Whether the rule only puts matrices of whole blocks together, as it then does their scales."""
+        joins = all(type(each).__name__ in ("MergeModulelist", "Concatenate") for each in self._rule.operations)
+        return joins and all(
+            isinstance(entry, StoredCodes)
+            and entry.block == SQUARE
+            and not any(size % SQUARE[0] for size in entry.shape[-2:])
+            for *_, entry in self.sources
+        )
+
+    def _stacked_codes(self, key: str) -> Codes:
+        codes = self._run(lambda entry: entry.read().codes.view(torch.uint8))[key]
+        return Codes(codes.view(E4M3), self._run(lambda entry: entry.read().scales)[key], SQUARE)
+
     def results(self) -> dict[str, Entry]:
         def empty(entry: Entry) -> Tensor:
             dtype = self._dtype if isinstance(entry, StoredCodes) else entry.dtype
@@ -83,6 +108,8 @@ class _Rearrangement:
         for key, value in empties.items():
             if in_fp8 and value.dim() == 2 and (codes := self._codes(key)):
                 entries[key] = StoredCodes(value.shape, codes.block, functools.partial(self._codes, key))
+            elif value.dim() == 3 and self._stacks_blocks():
+                entries[key] = StoredCodes(value.shape, SQUARE, functools.partial(self._stacked_codes, key))
             else:
                 entries[key] = Stored(value.shape, value.dtype, functools.partial(self._values, key))
         return entries

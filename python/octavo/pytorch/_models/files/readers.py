@@ -44,12 +44,12 @@ class Readers:
         bare = name.removeprefix(f"{getattr(self._model, 'base_model_prefix', '')}.")
         return list(dict.fromkeys([name, bare, self._names.layers.get(name, name)]))
 
-    def _skipped(self, in_fp8: Collection[str]) -> list[str]:
+    def _skipped(self, in_fp8: Collection[str], experts_in_fp8: Collection[str] = ()) -> list[str]:
         patterns = []
         for name, module in self._modules.items():
             if isinstance(module, nn.Linear) and weight_key(name) not in in_fp8:
                 patterns += self._spellings(name)
-            elif name.endswith(".experts"):
+            elif name.endswith(".experts") and name not in experts_in_fp8:
                 has_layers = any(key.startswith(name + ".") for key in in_fp8)  # which a bare name would match too
                 patterns += [spelling + "$" * has_layers for spelling in self._spellings(name)]
         return patterns
@@ -100,14 +100,14 @@ class Readers:
             keys = [key for key in keys if key not in matched]
         return keys
 
-    def quantization_config(self, in_fp8: dict[str, Block], side: int) -> dict[str, Any]:
+    def quantization_config(self, in_fp8: dict[str, Block], stacks: Collection[str], side: int) -> dict[str, Any]:
         if self._is_fine_grained:
             # Transformers has no FP8 form of GPT-2's Conv1D, but it decodes any weight while loading if it is told to.
             return {
                 "quant_method": layouts.FP8,
                 "activation_scheme": "dynamic",
                 "weight_block_size": [side, side],
-                "modules_to_not_convert": self._skipped(in_fp8),
+                "modules_to_not_convert": self._skipped(in_fp8, set(map(layer_of, stacks))),
             } | ({} if all(map(self._is_linear, in_fp8)) else {"dequantize": True})
         blocks, groups = sorted(set(in_fp8.values())), dict[str, Any]()
         for block in blocks:

@@ -8,7 +8,16 @@ from torch import Tensor, nn
 
 from octavo import _checks
 from octavo.pytorch._models.converted import Converted, ConvertedLinear
-from octavo.pytorch._models.files import codes, layouts, names, ranks, readers, transformers_config, weights_file
+from octavo.pytorch._models.files import (
+    codes,
+    layouts,
+    names,
+    ranks,
+    readers,
+    stacks,
+    transformers_config,
+    weights_file,
+)
 from octavo.pytorch._models.files.codes import NVFP4, ROW, SQUARE, Block, Codes, weight_key
 from octavo.pytorch._models.files.folder import writing
 from octavo.pytorch._models.files.state import is_norm, modules_of, state_of
@@ -16,6 +25,8 @@ from octavo.pytorch._models.sharded import frozen
 from octavo.pytorch._quantization import block_weights
 from octavo.pytorch._quantization.tensor import QuantizedTensor
 from octavo.recipe import Float8BlockScaling, Float8RowScaling
+
+_MOST_NOTED_SCALES = 1 << 21  # of experts, since a header of safetensors may have 100 MB
 
 
 def _linears(model: nn.Module, modules: dict[str, nn.Module], state: dict[str, Tensor]) -> dict[str, ConvertedLinear]:
@@ -31,7 +42,8 @@ def _linears(model: nn.Module, modules: dict[str, nn.Module], state: dict[str, T
         raise ValueError(f"save_fp8: {computed[0]} is pruned or parametrized; make that permanent first")
     plain = {id(value) for key, value in state.items() if key not in linears}
     linears = {key: linear for key, linear in linears.items() if key in state and id(state[key]) not in plain}
-    _checks.require(bool(linears), "save_fp8", "model", "one that convert() has converted", type(model).__name__)
+    is_converted = bool(linears or stacks.stacks_of(modules))
+    _checks.require(is_converted, "save_fp8", "model", "one that convert() has converted", type(model).__name__)
     return linears
 
 
@@ -87,7 +99,14 @@ class Save:
             self._in_fp8 = {key: self._blocks[key] for key in self._readers.take_as_codes(self._blocks, state)}
         side = codes.common_side(state[key].shape for key, block in self._in_fp8.items() if block == SQUARE)
         norms = [name for name, module in modules.items() if is_norm(module) and not isinstance(module, Converted)]
-        dtypes = {key: state[key].dtype for key in self._linears}
+        self._stacks = {key: module for key, module in stacks.stacks_of(modules).items() if key in state}
+        self._coded_stacks = []
+        if quant_method == layouts.FP8 and side == SQUARE[0]:
+            self._coded_stacks = stacks.as_codes(self._stacks, state, self._names, self._readers is not None)
+        decoded = sum(state[key].numel() for key in self._stacks if key not in self._coded_stacks)
+        # The others are stored decoded, unless a recipe with scales for rows would refuse their blocks.
+        self._notes_stacks = decoded <= _MOST_NOTED_SCALES * SQUARE[0] * SQUARE[1] and ROW not in self._blocks.values()
+        dtypes = {key: state[key].dtype for key in (*self._linears, *self._stacks)}
         self._notes = weights_file.Notes(quant_method, side, self._names.is_renamed, norms, dtypes)
 
     def _codes(self, key: str, weight: Tensor) -> Codes:
@@ -110,7 +129,26 @@ class Save:
         _checks.require(bool(found.scales.isfinite().all()), "save_fp8", key, "finite", "NaN or infinity")
         return found.transposed() if linear._transposed else found
 
+    def _stack_codes(self, key: str, stack: Tensor) -> Codes:
+        if not (isinstance(stack, QuantizedTensor) and block_weights.is_stored(stack)):
+            recipe = self._stacks[key]._recipe
+            power_of_two = isinstance(recipe, Float8BlockScaling) and recipe.fp8_quant_fwd_weight.power_2_scale
+            _checks.require(bool(stack.isfinite().all()), "save_fp8", key, "finite", "NaN or infinity")
+            stack = block_weights.quantize(stack, power_of_two)
+        found = stacks.codes_of(stack).to("cpu")
+        _checks.require(bool(found.scales.isfinite().all()), "save_fp8", key, "finite", "NaN or infinity")
+        return found
+
+    def _stack_parts(self, key: str, stack: Tensor) -> Iterator[dict[str, Tensor]]:
+        found = stacks.by_expert(self._stack_codes(key, stack), len(stack))
+        for name, part in stacks.in_files(key, found, self._names).items():
+            yield {name: _copy(part.codes), name + layouts.SUFFIXES[layouts.FP8]: _copy(part.scales)}
+
     def _values(self, key: str, value: Tensor) -> Tensor:
+        if key in self._stacks and self._notes_stacks:
+            found = self._stack_codes(key, value)
+            self._notes.decoded_scales[key] = found.scales.tolist()
+            return codes.recoverable_values(found, value.dtype).view(value.shape)
         if key not in self._linears:
             return value.dequantize() if isinstance(value, QuantizedTensor) else value.detach()
         found = self._codes(key, value)
@@ -125,6 +163,8 @@ class Save:
                 name, found = self._names.renamed[key], self._codes(key, fetch(key))
                 scales = found.scales_by((side, side)) if found.block == SQUARE else found.scales
                 yield {name: _copy(found.codes), name + layouts.SUFFIXES[self._notes.quant_method]: _copy(scales)}
+            elif key in self._coded_stacks:
+                yield from self._stack_parts(key, fetch(key))
             elif key in self._names.renamed:
                 yield {self._names.renamed[key]: _copy(self._values(key, fetch(key)))}
             elif key in groups:
@@ -137,7 +177,7 @@ class Save:
             notes = self._notes
             with writing(folder) as staged:
                 if self._readers is not None:
-                    quantization = self._readers.quantization_config(self._in_fp8, notes.side)
+                    quantization = self._readers.quantization_config(self._in_fp8, self._coded_stacks, notes.side)
                     transformers_config.write(staged, self._model, quantization, next(iter(notes.dtypes.values())))
                     notes.config = weights_file.read_json(staged / weights_file.CONFIG)
                 weights_file.write(staged, self._parts(fetch), notes, max_shard_bytes)

@@ -11,7 +11,8 @@ from octavo import _checks
 from octavo.pytorch._models import special_layers
 from octavo.pytorch._models.convert import convert, stored_scales
 from octavo.pytorch._models.converted import Converted, ConvertedLinear
-from octavo.pytorch._models.files import codes, layouts, names, transformers_config
+from octavo.pytorch._models.experts import ConvertedExperts, stack_names
+from octavo.pytorch._models.files import codes, layouts, names, stacks, transformers_config
 from octavo.pytorch._models.files.codes import NVFP4, ROW, SQUARE, Block, Codes, Entry, Stored, StoredCodes, layer_of
 from octavo.pytorch._models.files.state import is_norm, modules_of, state_of
 from octavo.pytorch._models.files.weights_file import Notes
@@ -22,7 +23,7 @@ _RECIPES = {
     ROW: "None or Float8RowScaling, since {} has a scale for each row",
     NVFP4: "None, since {} is in NVFP4",
 }
-_STACKED = "Octavo cannot yet multiply a stack of experts in FP8 or NVFP4"
+_STACKED = "a stack of experts keeps only FP8 whose scales are for whole blocks of 128 x 128"
 
 
 class Weights(NamedTuple):
@@ -38,7 +39,7 @@ def _quantized(entries: dict[str, Entry]) -> dict[str, StoredCodes]:
 
 
 def _recover(stored: Stored, scales: Tensor, block: Block) -> Codes:
-    return codes.recovered(stored.read(), scales, block)
+    return codes.recovered(stored.read().flatten(0, -2), scales, block)
 
 
 def _with_noted_scales(entries: dict[str, Entry], notes: Notes, preferred: Block) -> dict[str, Entry]:
@@ -48,6 +49,7 @@ def _with_noted_scales(entries: dict[str, Entry], notes: Notes, preferred: Block
         if isinstance(stored := entries.get(key), Stored):
             scales = torch.tensor(numbers, dtype=torch.float32, device="cpu")
             fitting = [each for each in (preferred, SQUARE) if list(scales.shape) == codes.grid(stored.shape, each)]
+            fitting = [SQUARE] if len(stored.shape) == 3 else fitting
             block = fitting[0] if fitting else ROW  # one short row fits both
             found[key] = StoredCodes(stored.shape, block, functools.partial(_recover, stored, scales, block))
     return entries | found
@@ -69,7 +71,7 @@ def _without_a_use(model: nn.Module, keys: list[str], drop_static_scales: bool) 
 
 def _linear_layers(modules: list[nn.Module]) -> set[nn.Module]:
     """Those that convert() has taken or would take. It asks its filter only about the latter."""
-    found: set[nn.Module] = {module for module in modules if isinstance(module, ConvertedLinear)}
+    found: set[nn.Module] = {module for module in modules if isinstance(module, (ConvertedLinear, ConvertedExperts))}
 
     def note(_: str, module: nn.Module) -> bool:
         found.add(module)
@@ -88,12 +90,29 @@ def without_a_layer(modules: dict[str, nn.Module], quantized: dict[str, StoredCo
     causes = {}
     for key, owner in owners.items():
         if len(quantized[key].shape) == 3:
-            causes[key] = _STACKED
+            if owner not in linears or key.rpartition(".")[2] not in stack_names(owner):
+                causes[key] = "it belongs to no experts that convert() takes"
+            elif quantized[key].block != SQUARE:
+                causes[key] = _STACKED
         elif owner not in linears or key != codes.weight_key(layer_of(key)):
             causes[key] = "it belongs to no linear layer that convert() takes"
         elif quantized[key].block != SQUARE and not isinstance(owner, nn.Linear):
             causes[key] = "only an nn.Linear takes scales along its rows"
     return causes
+
+
+def _unheld_stacks(
+    quantized: dict[str, StoredCodes], causes: dict[str, str], is_own: bool, recipe: Recipe | None
+) -> dict[str, str]:
+    """Those of experts that must be decoded, with the cause. The stacks of one module share their fate."""
+    shapes = {key: entry.shape for key, entry in quantized.items() if len(entry.shape) == 3}
+    by_module = {layer_of(key): cause for key, cause in causes.items()}
+    for key, shape in shapes.items():
+        if not (is_own or stacks.has_whole_blocks(shape)):
+            by_module[layer_of(key)] = _STACKED
+        elif shape[1] % SQUARE[0] and recipe is not None and not scales_for(recipe)[1]:
+            by_module[layer_of(key)] = "its experts share blocks, which the recipe would round again"
+    return {key: by_module[layer_of(key)] for key in shapes if layer_of(key) in by_module}
 
 
 def for_model(
@@ -113,13 +132,14 @@ def for_model(
     if notes is None:
         remarks = _without_a_use(modules[""], [key for key in entries if key not in state], drop_static_scales)
         entries = {key: entry for key, entry in entries.items() if key not in remarks}
-        unheld = without_a_layer(modules, {key: entry for key, entry in _quantized(entries).items() if key in state})
-        for key in unheld:
-            read: Callable[[], Tensor] = functools.partial(codes.values_of, entries[key], state[key].dtype)
-            entries[key] = Stored(entries[key].shape, state[key].dtype, read)
-        causes |= unheld
+        causes |= without_a_layer(modules, {key: entry for key, entry in _quantized(entries).items() if key in state})
     else:
         entries = _with_noted_scales(entries, notes, scales_for(recipe)[0])
+    coded = {key: entry for key, entry in _quantized(entries).items() if key in state}
+    causes |= _unheld_stacks(coded, causes, notes is not None, recipe)
+    for key in causes.keys() & coded.keys():
+        read: Callable[[], Tensor] = functools.partial(codes.values_of, entries[key], state[key].dtype)
+        entries[key] = Stored(entries[key].shape, state[key].dtype, read)
     remarks |= {layer_of(key): f"its stored codes were decoded, since {cause}" for key, cause in causes.items()}
     _check_scales(_quantized(entries), recipe)
     return Weights(entries, _quantized(entries), notes, remarks, rules)

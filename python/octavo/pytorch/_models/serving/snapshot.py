@@ -16,6 +16,7 @@ from octavo.pytorch._quantization.tensor import QuantizedTensor
 _REGISTRIES = (
     ("transformers.modeling_utils", "ALL_ATTENTION_FUNCTIONS"),
     ("transformers.masking_utils", "ALL_MASK_ATTENTION_FUNCTIONS"),
+    ("transformers.integrations.moe", "ALL_EXPERTS_FUNCTIONS"),
 )
 
 
@@ -26,7 +27,7 @@ def _registered() -> list[object]:
 def _namespaces(modules: list[Any]) -> list[Any]:
     """Of the classes of these modules, and of the files whose functions those call."""
     classes = {base for kind in set(map(type, modules)) for base in kind.__mro__[:-1]}
-    homes = {kind.__module__ for kind in classes} | {"torch.nn.functional", "transformers.masking_utils"}
+    homes = {kind.__module__ for kind in classes} | {"torch.nn.functional", *(home for home, _ in _REGISTRIES[1:])}
     return [vars(each) for each in chain(classes, (sys.modules[home] for home in homes))]
 
 
