@@ -86,6 +86,7 @@ void plan_quantize_weight(Call& call) {
 void plan_grouped_quantize(Call& call) {
   call.set_dtype(first_part(call).dtype);
   ExpertWeights weights(call, "weight");
+  require(!weights.is_stored(), "the weight must not be quantized already");
   Quantization quantization = read_quantization(call, weights.stack().shape[0]);
   require(keeps_codes(*quantization.quantizer), "the scheme must be tensor, row or block");
   Copies copies(call, weights.parts());
