@@ -34,7 +34,6 @@ CHECKS = {
 }
 BENCHMARKS = {
     "layer": "{python} benchmarks/layer.py --profile --out {out}",
-    "layer-replay": "OCTAVO_REPLAY=1 {python} benchmarks/layer.py --shapes small --out {out}",
     "single-kernels": "{python} benchmarks/single_kernels.py --out {out}",
     "step": "{python} benchmarks/step.py --out {out}",
     "finetune": "{python} benchmarks/finetune.py --out {out}",

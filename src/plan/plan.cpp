@@ -9,12 +9,6 @@
 namespace octavo {
 namespace {
 
-// A graph could not repeat what a framework does in its steps.
-bool is_worth_replaying(const Program& program) {
-  return program.steps.size() >= 4 &&
-         std::ranges::none_of(program.steps, [](const Step& step) { return step.implementation == kFrameworkStep; });
-}
-
 // Allocates nothing, as it runs for every tensor of every call.
 bool has_layout(const DLTensor& tensor, const Port& port) {
   if (tensor.ndim < 0 || static_cast<size_t>(tensor.ndim) != port.shape.size()) return false;
@@ -85,16 +79,12 @@ void Plan::run(octavo_pass pass, const DLTensor* tensors, CUstream_st* stream) c
     addresses[port] = checked_address(tensors[port], program.ports[port], target.device);
   }
   const DeviceGuard guard(target.device);
-  auto launch = [&](CUstream_st* on) {
-    if (target.is_cuda()) share_with_capture(program.steps, on);
-    const Frame frame{target, on, addresses};
-    for (const Step& step : program.steps) {
-      const ProfilerRange step_range(step.name);
-      step.launch(frame, step.relocations);
-    }
-  };
-  if (!target.is_cuda() || !is_worth_replaying(program)) return launch(stream);
-  launch_or_replay(program.number, addresses, stream, launch);
+  if (target.is_cuda()) share_with_capture(program.steps, stream);
+  const Frame frame{target, stream, addresses};
+  for (const Step& step : program.steps) {
+    const ProfilerRange step_range(step.name);
+    step.launch(frame, step.relocations);
+  }
 }
 
 }  // namespace octavo

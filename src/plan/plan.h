@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "plan/tensor.h"
-#include "runtime/replay.h"
+#include "runtime/device.h"
 
 namespace octavo {
 
@@ -37,9 +37,6 @@ struct Frame {
   std::span<std::byte* const> ports;
 };
 
-// The implementation of a step that calls the front end. Its pass is launched step by step, on the caller's stream.
-inline constexpr const char* kFrameworkStep = "framework";
-
 struct Step {
   std::string name, implementation, refusal;
   std::vector<Relocation> relocations;
@@ -50,7 +47,6 @@ struct Step {
 struct Program {
   std::vector<Port> ports;
   std::vector<Step> steps;
-  uint64_t number = new_pass_number();
 };
 
 struct Plan {

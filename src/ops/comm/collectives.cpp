@@ -54,7 +54,7 @@ void Pending::record(octavo_collective collective, const std::string& refusal,
                         {0, to_.buffer, to_.offset * size, Access::kWrite}};
   if (!outcomes.empty()) uses.push_back({0, to_.buffer, 0, Access::kRead});
   for (const Tensor& outcome : outcomes) uses.push_back({0, outcome.buffer, 0, Access::kWrite});
-  builder_->record({{kNames.at(static_cast<size_t>(collective)), kFrameworkStep, refusal, {}, launch}, uses});
+  builder_->record({{kNames.at(static_cast<size_t>(collective)), "framework", refusal, {}, launch}, uses});
 }
 
 Pending all_gather(Builder& builder, const Group& group, const Tensor& x, const std::string& refusal) {

@@ -157,8 +157,7 @@ class ScalingState:
 class _Updater:
     """The update kernel for a number of states. It gives the table of their scales before."""
 
-    # Tables outlive their step. Allocated one at a time, they would move every other small tensor to a new address in
-    # each step, and the core could replay no pass.
+    # Tables are allocated many at a time, which spares the host an allocation in each update.
     _MOST_TABLES, _MOST_BYTES = 512, 2**24
 
     def __init__(self, recipe: RecipeSpec, history: History, count: int, groups: int, device: torch.device) -> None:
