@@ -1,6 +1,7 @@
 #include "runtime/device.h"
 
 #include <mutex>
+#include <utility>
 
 #include "runtime/compatibility.h"
 #include "runtime/error.h"
@@ -72,10 +73,14 @@ Target describe_cuda(DLDevice device) {
 
 DeviceGuard::DeviceGuard(DLDevice device) {
   if (device.device_type != kDLCUDA) return;
+  // A thread nearly always comes with the context that it had here the last time, and then nothing is to be set.
+  thread_local std::pair<int, CUcontext> latest{-1, nullptr};
   CUcontext context = nullptr;
   contexts().get(&context);
+  if (latest == std::pair(device.device_id, context)) return;
   check_cuda(cudaSetDevice(device.device_id), "cudaSetDevice");
   previous_ = context;
+  if (contexts().get(&context) == CUDA_SUCCESS) latest = {device.device_id, context};
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the functions
