@@ -8,8 +8,9 @@ Recipes are mutable dataclasses that compare by value. They serve PyTorch and JA
 assume `import torch` and `import octavo.pytorch as te`.
 """
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import Enum
 from typing import Any, ClassVar, NamedTuple
 
@@ -169,9 +170,6 @@ class Recipe:
     fp8_mha: bool
     backward_override: str | None
 
-    # Fields that switch a member of some QParams off. Assigning one rewrites those, so that they never disagree.
-    _switches: ClassVar[dict[str, tuple[str, tuple[str, ...]]]] = {}
-
     @classmethod
     def delayed(cls) -> bool:
         """Whether this is `DelayedScaling`."""
@@ -212,14 +210,22 @@ class Recipe:
         """Whether this is a `CustomRecipe`."""
         return issubclass(cls, CustomRecipe)
 
-    def __setattr__(self, name: str, value: object) -> None:
-        super().__setattr__(name, value)
-        member, holders = self._switches.get(name, ("", ()))
-        for holder in holders:
-            setattr(self, holder, replace(getattr(self, holder), **{member: not value}))
-
     def __post_init__(self) -> None:
-        self._settings()
+        self._recent_settings()
+
+    def _recent_settings(self) -> Settings:
+        """`_settings`. A loop makes the same recipe again and again, and comparing is quicker than checking."""
+        kind = type(self)
+        if kind not in _FIELDS_OF:
+            return self._settings()
+        values, latest = _FIELDS_OF[kind](self), _latest.get(kind)
+        if latest is not None and all(map(operator.is_, latest[0], values)):
+            history = latest[1].history
+            if history is None or history.custom is None or history.custom.recipe is self:
+                return latest[1]
+        settings = self._settings()
+        _latest[kind] = values, settings
+        return settings
 
     def _settings(self) -> Settings:
         """Checks the fields as they are now, and translates them."""
@@ -235,6 +241,18 @@ class Recipe:
         fp8 = self.fp8_format in (Format.E4M3, Format.HYBRID)
         _checks.require(fp8, self, "fp8_format", "Format.E4M3 or Format.HYBRID", self.fp8_format)
         return "e4m3", "e4m3", "e5m2" if self.fp8_format is Format.HYBRID else "e4m3"
+
+
+class _SwitchedRecipe(Recipe):
+    """Has fields that switch a member of some QParams off. Assigning one rewrites those, so that they always agree."""
+
+    _switches: ClassVar[dict[str, tuple[str, tuple[str, ...]]]]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        member, holders = self._switches.get(name, ("", ()))
+        for holder in holders:
+            setattr(self, holder, replace(getattr(self, holder), **{member: not value}))
 
 
 class _MeasuredRecipe(Recipe):
@@ -345,6 +363,9 @@ class DelayedScaling(Recipe):
     fp8_mha: bool = False
     backward_override: str | None = None
 
+    def __post_init__(self) -> None:
+        self._settings()  # torch.compile can construct this recipe, but could not follow `_recent_settings`
+
     def _settings(self) -> Settings:
         _checks.require(self.backward_override is None, self, "backward_override", "None", self.backward_override)
         _checks.require(-24 <= self.margin <= 24, self, "margin", "from -24 to 24", self.margin)
@@ -405,7 +426,7 @@ class Float8RowScaling(_MeasuredRecipe):
 
 @with_arguments(_FIELDS)
 @dataclass
-class Float8BlockScaling(_MeasuredRecipe):
+class Float8BlockScaling(_MeasuredRecipe, _SwitchedRecipe):
     """FP8 with one scale for each 128 values, or for each 128 x 128 of a weight.
 
     A block's scale is `largest / amax`, rounded down to a power of two. An outlier then affects only its own block,
@@ -505,7 +526,7 @@ class MXFP8BlockScaling(Recipe):
 
 @with_arguments(_FIELDS)
 @dataclass
-class NVFP4BlockScaling(Recipe):
+class NVFP4BlockScaling(_SwitchedRecipe):
     """Four-bit values, with an E4M3 scale for each 16 of them and an FP32 scale for the tensor.
 
     Three more steps make four bits enough. A weight is scaled in squares of 16 x 16, so that both passes see the same
@@ -728,3 +749,10 @@ class CustomRecipe(Recipe):
 
     def _settings(self) -> Settings:
         return Settings(self._spec(), factory=_Factory(self.qfactory, self._spec()))
+
+
+_FIELDS_OF = {
+    kind: operator.attrgetter(*[each.name for each in fields(kind)])
+    for kind in (DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Float8RowScaling)
+}
+_latest: dict[type, tuple[tuple[object, ...], Settings]] = {}

@@ -1,41 +1,21 @@
 """The context that switches quantization on."""
 
 import contextlib
-import dataclasses
-import operator
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from octavo._spec.settings import Settings
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge.collectives import Group
 from octavo.pytorch._quantization import recompute, scope
 from octavo.pytorch._quantization.scaling import Updates
 from octavo.pytorch._quantization.scope import Scope
-from octavo.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Float8RowScaling, Recipe
+from octavo.recipe import Float8CurrentScaling, Recipe
 
 local = scope.local
 
 _DEFAULT_RECIPE = Float8CurrentScaling()  # made here, since torch.compile cannot construct one
-
-_FIELDS_OF = {
-    kind: operator.attrgetter(*[field.name for field in dataclasses.fields(kind)])
-    for kind in (DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Float8RowScaling)
-}
-_latest: dict[type, tuple[Recipe, tuple[object, ...], Settings]] = {}
-
-
-def _settings_of(recipe: Recipe) -> Settings:
-    """A loop enters with the same recipe again and again, and comparing its fields is quicker than checking them."""
-    kind = type(recipe)
-    if kind not in _FIELDS_OF:
-        return recipe._settings()
-    fields, latest = _FIELDS_OF[kind](recipe), _latest.get(kind)
-    if latest is None or latest[0] is not recipe or not all(map(operator.is_, latest[1], fields)):
-        latest = _latest[kind] = recipe, fields, recipe._settings()
-    return latest[2]
 
 
 @contextlib.contextmanager
@@ -76,7 +56,7 @@ def autocast(
     settings, traced = None, torch.compiler.is_compiling()
     if enabled or calibrating:
         recipe = _DEFAULT_RECIPE if recipe is None else recipe
-        settings = recipe._settings() if traced else _settings_of(recipe)
+        settings = recipe._settings() if traced else recipe._recent_settings()
     if settings is not None and not enabled:
         settings = settings.calibrating()
     outer = local.scope
