@@ -24,7 +24,7 @@ include(cmake/compilers.cmake)
 include(cmake/dependencies.cmake)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp src/*.cu)
-list(FILTER sources EXCLUDE REGEX "/src/bindings/(python|xla)\\.cpp$")
+list(FILTER sources EXCLUDE REGEX "/src/bindings/(python.*|xla)\\.cpp$")
 if(NOT OCTAVO_CUDA)
   list(FILTER sources EXCLUDE REGEX "/src/cuda/")
 endif()
@@ -63,7 +63,7 @@ target_link_options(octavo PRIVATE $<$<AND:$<PLATFORM_ID:Linux>,$<NOT:$<BOOL:${O
 include(cmake/install.cmake)
 
 if(OCTAVO_PYTHON)
-  Python_add_library(octavo_python MODULE USE_SABI 3.11 src/bindings/python.cpp)
+  Python_add_library(octavo_python MODULE USE_SABI 3.11 src/bindings/python.cpp src/bindings/python_flatten.cpp)
   target_link_libraries(octavo_python PRIVATE octavo_objects)
   target_compile_definitions(octavo_python PRIVATE OCTAVO_WITH_JAX=$<BOOL:${OCTAVO_JAX}>)
   if(OCTAVO_JAX)

@@ -25,6 +25,14 @@ def xla_handlers() -> dict[str, object]:
 def signature(exporter: object, tensors: list[Any], /) -> bytes:
     """Equal for lists that agree in devices, dtypes, shapes and strides."""
 
+def flatten(root: object, opened: type, /) -> tuple[bytes, list[Any]] | None:
+    """The structure of a tree and its distinct leaves, or None if it is large. It runs no code of the objects.
+
+    The structure holds None, booleans, numbers, strings, tuples, lists, dicts and empty sets by value, if they are of
+    exactly those classes or `OrderedDict`. Any other object is a leaf: the structure says where it occurs, and has the
+    address of its class. A leaf of the class `opened` also has its attributes there.
+    """
+
 def plan(
     op: str,
     options: str,

@@ -4,31 +4,22 @@
 #include <octavo/octavo.h>
 
 #include <cstring>
-#include <exception>
-#include <memory>
 #include <new>
 #include <string>
 #include <vector>
 
+#include "bindings/python_flatten.h"
+#include "bindings/python_objects.h"
 #include "bindings/xla.h"
 
 namespace {
 
+using octavo::python::checked;
+using octavo::python::Owned;
+using octavo::python::parse;
+using octavo::python::Raised;
+
 constexpr const char* kPlanCapsule = "octavo_plan";
-
-// Thrown once a Python exception is set.
-struct Raised : std::exception {};
-
-struct Release {
-  void operator()(PyObject* object) const { Py_DECREF(object); }
-};
-using Owned = std::unique_ptr<PyObject, Release>;
-
-template <class T>
-T* checked(T* result) {
-  if (result == nullptr) throw Raised{};
-  return result;
-}
 
 [[noreturn]] void raise(PyObject* type, const char* message) {
   // A message may quote a caller's bytes, which need not be UTF-8.
@@ -55,11 +46,6 @@ void check(octavo_status status) {
     default:
       raise(PyExc_RuntimeError, octavo_last_error());
   }
-}
-
-template <class... Targets>
-void parse(PyObject* arguments, const char* format, Targets... targets) {
-  if (PyArg_ParseTuple(arguments, format, targets...) == 0) throw Raised{};
 }
 
 // Views of a list of tensors. `exporter` is a framework's DLPack exchange table, or a function that gives a capsule.
@@ -308,6 +294,7 @@ constexpr PyMethodDef method(const char* name) noexcept {
 
 PyMODINIT_FUNC PyInit__core() {  // NOLINT(bugprone-reserved-identifier): Python fixes the name
   static PyMethodDef methods[] = {method<signature>("signature"),
+                                  method<octavo::python::flatten>("flatten"),
                                   method<plan>("plan"),
                                   method<ports>("ports"),
                                   method<steps>("steps"),

@@ -42,6 +42,7 @@ to_dlpack = torch._C._to_dlpack
 RecomputationDone = _StopRecomputationError  # raised by the saving of the last tensor that a checkpoint needs
 dispatch_modes = _get_current_dispatch_mode_stack
 backward_task = torch._C._current_graph_task_id  # -1 outside a backward pass
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled  # `torch.autocast`, for any kind of device
 queue_after_backward = torch.autograd.Variable._execution_engine.queue_callback
 version_of: Callable[[Tensor], int] = vars(torch._C.TensorBase)["_version"].__get__
 base_of: Callable[[Tensor], Tensor | None] = vars(torch._C.TensorBase)["_base"].__get__

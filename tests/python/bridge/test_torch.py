@@ -327,3 +327,9 @@ def test_gradient_hooks_are_suspended_and_come_back():
     assert torch.autograd.grad(2 * x, x)[0] == 6
     handle.remove()
     assert torch.autograd.grad(2 * x, x)[0] == 2
+
+
+def test_is_any_autocast_enabled(device):
+    assert not _torch.is_any_autocast_enabled()
+    with torch.autocast(device):
+        assert _torch.is_any_autocast_enabled()

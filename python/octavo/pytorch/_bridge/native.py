@@ -109,7 +109,7 @@ class Plan:
     def __init__(self, op: str, handle: object, device: torch.device) -> None:
         self._op = op
         self._handle = handle
-        self._device = device
+        self.device = device
         self._gpu = device.index if device.type == "cuda" else None
         self.ports = [
             [Port._make((*port[:3], _DTYPES[port[3]], *port[4:])) for port in _core.ports(handle, pass_)]
@@ -118,6 +118,7 @@ class Plan:
         self.kept_inputs, self.kept_outputs, self.output_gradients, self.input_gradients = (
             [port.number for port in self.ports[BACKWARD] if port.role == role] for role in range(4)
         )
+        self.input_count = sum(port.role == INPUT for port in self.ports[FORWARD])
         self.unkept_inputs = [number for number in self.input_gradients if number not in self.kept_inputs]
         self._made = [
             [(port.shape, port.dtype) for port in self.ports[FORWARD] if port.role != INPUT],
@@ -136,7 +137,7 @@ class Plan:
             for name, implementation, refusal in self.steps(FORWARD) + self.steps(BACKWARD):
                 if refusal:
                     raise RuntimeError(f"{self._op}: strict mode forbids {name} ({implementation}), since {refusal}")
-        made = [allocate(size=shape, dtype=dtype, device=self._device) for shape, dtype in self._made[FORWARD]]
+        made = [allocate(size=shape, dtype=dtype, device=self.device) for shape, dtype in self._made[FORWARD]]
         self._run(FORWARD, [*inputs, *made])
         return made[:-2], made[-2]
 
@@ -152,10 +153,10 @@ class Plan:
         made = [
             destinations[number]
             if destinations and number in destinations
-            else allocate(size=shape, dtype=dtype, device=self._device)
+            else allocate(size=shape, dtype=dtype, device=self.device)
             for number, (shape, dtype) in zip(self.input_gradients, self._made[BACKWARD], strict=True)
         ]
-        workspace = allocate(size=self._backward_workspace, dtype=torch.uint8, device=self._device)
+        workspace = allocate(size=self._backward_workspace, dtype=torch.uint8, device=self.device)
         given = [(x if type(x) is Tensor and not x.is_neg() else _readable(x)).contiguous() for x in output_gradients]
         self._run(BACKWARD, [*kept, *given, *made, saved, workspace])
         return made
@@ -193,18 +194,23 @@ def are_ordinary(tensors: Collection[Tensor]) -> bool:
     return _torch.PLAIN.issuperset(map(type, tensors)) and not any(map(Tensor.is_neg, tensors))
 
 
+def signature(tensors: list[Tensor]) -> bytes:
+    """Equal for lists that agree in devices, dtypes, shapes and strides."""
+    return _core.signature(_EXPORTER, tensors)
+
+
 def plan(op: str, options: str, inputs: dict[str, Tensor], wants_gradient: tuple[bool, ...] | None = None) -> Plan:
     names, tensors = tuple(inputs), list(inputs.values())
     require_untraced(op, tensors)
     if not are_ordinary(tensors):
         _require_dense(op, inputs)
     try:
-        signature = _core.signature(_EXPORTER, tensors)
+        layouts = signature(tensors)
     except Exception:
         _require_dense(op, inputs)  # names a meta or sparse tensor, which DLPack has refused
         raise
     wants_gradient = wants_gradient or (False,) * len(names)
-    key = (op, options, names, wants_gradient, signature)
+    key = (op, options, names, wants_gradient, layouts)
     found = _plans.get(key)
     if found is None:
         found = Plan(op, _core.plan(op, options, names, _EXPORTER, tensors, wants_gradient), tensors[0].device)

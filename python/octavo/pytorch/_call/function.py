@@ -45,42 +45,45 @@ class Function(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, plan: native.Plan, delayed: Delayed | None, accumulations: list[Accumulation], *inputs: Tensor
+        ctx: Any, plan: native.Plan, delayed: Delayed | None, accumulations: Sequence[Accumulation], *inputs: Tensor
     ) -> tuple[Tensor | None, ...]:
         outputs, saved = plan.forward(inputs)
-        # These change between the passes, so the backward pass looks them up again.
-        late = [*(delayed.states if delayed else ()), *(each.main_grad_number for each in accumulations)]
-        kept = [None if number in late else inputs[number] for number in plan.kept_inputs]
-        # An anchor costs host time, and a leaf needs none: the graph holds it.
-        computed = False in [inputs[number].is_leaf for number in plan.unkept_inputs]
-        anchor = saved.new_empty(0, dtype=torch.float32) if computed else None
-        ctx.save_for_backward(*kept, *[outputs[number] for number in plan.kept_outputs], anchor, saved)
+        kept: list[Tensor | None] = [*map(inputs.__getitem__, plan.kept_inputs)]
+        if delayed or accumulations:  # these change between the passes, so the backward pass looks them up again
+            late = [*(delayed.states if delayed else ()), *[each.main_grad_number for each in accumulations]]
+            kept = [None if number in late else inputs[number] for number in plan.kept_inputs]
+        anchor = None
+        for number in plan.unkept_inputs:
+            if not inputs[number].is_leaf:  # an anchor costs host time, and a leaf needs none: the graph holds it
+                anchor = saved.new_empty(0, dtype=torch.float32)
+                break
+        ctx.save_for_backward(*kept, *map(outputs.__getitem__, plan.kept_outputs), anchor, saved)
         if len(outputs) > 1:
             ctx.mark_non_differentiable(
                 *[out for number, out in enumerate(outputs) if number not in plan.output_gradients]
             )
-        ctx.plan, ctx.delayed, ctx.accumulations = plan, delayed, accumulations
+        ctx.call = plan, delayed, accumulations
         return *outputs, anchor
 
     @staticmethod
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
-        plan: native.Plan = ctx.plan
+        plan, delayed, accumulations = ctx.call
         *kept, _, saved = tensors = ctx.saved_tensors
-        main_grads = {each.main_grad_number: each.weight.main_grad for each in ctx.accumulations}
-        late = {**ctx.delayed.backward(saved.device), **main_grads} if ctx.delayed else main_grads
+        main_grads = {each.main_grad_number: each.weight.main_grad for each in accumulations} if accumulations else {}
+        late = {**delayed.backward(plan.device), **main_grads} if delayed else main_grads
         if late:
-            kept[: len(plan.kept_inputs)] = [late.get(*pair) for pair in zip(plan.kept_inputs, kept, strict=False)]
-        given = [output_gradients[number] for number in plan.output_gradients]
+            kept[: len(plan.kept_inputs)] = map(late.get, plan.kept_inputs, kept)
+        given = [*map(output_gradients.__getitem__, plan.output_gradients)]
         found = (
-            _accumulate(plan, ctx.accumulations, main_grads, kept, given, saved)
+            _accumulate(plan, accumulations, main_grads, kept, given, saved)
             if main_grads
             else plan.backward(kept, given, saved)
         )
-        gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-        for number, gradient in zip(plan.input_gradients, found, strict=True):
+        gradients: list[Tensor | None] = [None] * (3 + plan.input_count)
+        for place, number in enumerate(plan.input_gradients):
             if number not in main_grads:
-                gradients[3 + number] = gradient
-        for weight, number, *_ in ctx.accumulations:
+                gradients[3 + number] = found[place]
+        for weight, number, *_ in accumulations:
             if hasattr(weight, "grad_added_to_main_grad"):  # Megatron's hooks run only if autograd gets a tensor
                 weight.grad_added_to_main_grad = True
                 gradients[3 + number] = weight.new_zeros(()).expand_as(weight)

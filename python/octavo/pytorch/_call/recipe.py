@@ -1,5 +1,7 @@
 """Which recipe a call runs under, and what that adds to its inputs: a seed, delayed scales and kept weights."""
 
+from collections.abc import Sequence
+
 import torch
 
 from octavo._spec.blocks import within
@@ -8,7 +10,8 @@ from octavo.pytorch._bridge import native
 from octavo.pytorch._call.request import LinearLayer, Request
 from octavo.pytorch._quantization import autocast, recompute, weights
 from octavo.pytorch._quantization.delayed import Delayed, add_scaling
-from octavo.pytorch._quantization.recompute import Caller
+from octavo.pytorch._quantization.recompute import Caller, Checkpoint
+from octavo.pytorch._quantization.scope import Scope
 
 
 def apply_settings(request: Request, settings: Settings | None, training: bool) -> Settings | None:
@@ -28,6 +31,12 @@ def apply_settings(request: Request, settings: Settings | None, training: bool) 
     return settings
 
 
+def trains(scope: Scope | None, checkpoints: Sequence[Checkpoint]) -> bool:
+    """Whether a call that repeats no other lets delayed scales learn."""
+    calibrating = scope is not None and scope.calibrating
+    return (calibrating or recompute.expects_backward(checkpoints)) and native.watch.observer is None
+
+
 def apply_recipe(request: Request, caller: Caller) -> Delayed | None:
     """For an eager call. The recipe is that of `autocast`, or in a recomputation that of the first pass."""
     scope = autocast.local.scope
@@ -37,10 +46,11 @@ def apply_recipe(request: Request, caller: Caller) -> Delayed | None:
     if first:
         settings, training = first.settings, first.training
     else:
-        training = (calibrating or recompute.expects_backward(checkpoints)) and native.watch.observer is None
+        training = trains(scope, checkpoints)
     settings = apply_settings(request, settings, training)
     delayed = None
-    if settings and settings.history:
+    # Planning refuses an input on the meta device. Scales that had followed it there would be lost.
+    if settings and settings.history and request.device.type != "meta":
         delayed = add_scaling(request.inputs, request.scaling_states(), settings, request.device, training, first)
         if not training:
             request.applied.spec = settings.recipe._replace(record_amax=False)

@@ -54,6 +54,8 @@ class Request:
     delayed_wgrads: DelayedWgrads | None = None  # the module's, if it delays its weight gradients
     after_running: Callable[[], None] | None = None  # for a call with a KV cache
     without_gradient: Callable[..., Sequence[Tensor]] | None = None  # ties the results of such a call to its inputs
+    prepare: Callable[..., None] | None = None  # is shown the planned call, which the module may then repeat
+    draws_seed = False  # from PyTorch's own generator
 
     def __init__(self, label: str, name: str, first: Tensor, is_first_microbatch: bool | None = None) -> None:
         if not isinstance(first, Tensor):
@@ -96,6 +98,7 @@ class Request:
                 recompute.rewind_when_recomputing(tracker())
             with forked(tracker):
                 self.inputs["seed"] = native.draw_seed(self.device)
+            self.draws_seed = tracker is None
 
     def across_ranks(self) -> Parallelism:
         if self.parallelism is None:

@@ -19,7 +19,7 @@ from octavo.pytorch._quantization import autocast
 from octavo.pytorch._quantization.recompute import Caller
 
 _DTYPE_NAMES = {dtype: native.dtype_name(dtype) for dtype in FLOATS}
-_apply = _torch.apply_outside_transforms(Function)
+apply_function = _torch.apply_outside_transforms(Function)
 
 
 def run(request: Request, spec: OpSpec, caller: Caller | None = None) -> Sequence[Tensor]:
@@ -66,12 +66,14 @@ def run_eagerly(request: Request, spec: OpSpec, caller: Caller | None) -> Sequen
         plan = native.plan(call.op, option_text(call), inputs, tuple(wanted))
     else:
         plan = request.delayed_wgrads.plan(call, inputs, tuple(wanted))
+    if request.prepare is not None:
+        request.prepare(request, plan, delayed)
     if True not in wanted:
         results = plan.forward(list(inputs.values()))[0]
         if request.after_running is not None:
             request.after_running()
         return results
-    outputs: Sequence[Tensor] = _apply(plan, delayed, accumulations, *inputs.values())[:-1]
+    outputs: Sequence[Tensor] = apply_function(plan, delayed, accumulations, *inputs.values())[:-1]
     return outputs
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from octavo import _checks
 from octavo._docstrings import with_arguments
 from octavo._spec.layers import Branch
+from octavo.pytorch._call.prepared import repeat
 from octavo.pytorch._call.request import LinearLayer, Request, RngTracker
 from octavo.pytorch._call.sharding import Cut
 from octavo.pytorch._layers import arguments, fp8_ends
@@ -107,7 +108,12 @@ class Projection(Module):
     def _forward(
         self, inp: Tensor, is_first_microbatch: bool | None, return_normed: bool, fp8_output: bool, fp8_grad: bool
     ) -> Any:
+        is_usual = is_first_microbatch is None and not (fp8_output or fp8_grad or self.return_bias)
+        found = repeat(self._caller, Module, self, inp, return_normed) if is_usual else None
+        if isinstance(found, tuple):
+            return found if len(found) > 1 else found[0]
         request = Request("linear", "x", inp, is_first_microbatch)
+        request.prepare = found
         if inp.dim() == 0 or inp.shape[-1] != self.in_features:
             _checks.require(False, self, "the input's shape", f"[..., {self.in_features}]", list(inp.shape))
         branch = self._describe(request, "", add_bias=not self.return_bias)

@@ -11,10 +11,11 @@ from octavo._docstrings import with_arguments
 from octavo._spec.blocks import GATED, activation_block, check_activation
 from octavo._spec.layers import Branch
 from octavo._spec.settings import role_name
+from octavo.pytorch._call.prepared import repeat
 from octavo.pytorch._call.request import LinearLayer, Request, RngTracker
 from octavo.pytorch._call.sharding import Cut
 from octavo.pytorch._layers import arguments
-from octavo.pytorch._layers.module import Device, InitMethod
+from octavo.pytorch._layers.module import Device, InitMethod, Module
 from octavo.pytorch._layers.norm import NormedModule
 
 
@@ -143,7 +144,12 @@ class LayerNormMLP(NormedModule):
         return Branch(norm, (self._linear(request, "fc1", "column"), activation, self._linear(request, "fc2", "row")))
 
     def _forward(self, inp: Tensor, is_first_microbatch: bool | None) -> Any:
+        is_usual = is_first_microbatch is None and not self.return_bias
+        found = repeat(self._caller, Module, self, inp) if is_usual else None
+        if isinstance(found, tuple):
+            return found if len(found) > 1 else found[0]
         request = Request("mlp", "x", inp, is_first_microbatch)
+        request.prepare = found
         branch = self._describe(request, add_bias=not self.return_bias)
         blocks = branch.blocks(self.return_layernorm_output)
         return self._run_branch(request, blocks, self.fc2_bias if self.return_bias else None)

@@ -474,6 +474,9 @@ class TransformerLayer(Composite):
             The result, shaped like `hidden_states`. If `moe` asks for the auxiliary loss or the counts, it is a tuple,
             as from `MoE`.
         """
+        found = None if torch.compiler.is_compiling() or self._mlp == "layernorm_moe" else self._repeat(locals())
+        if isinstance(found, tuple):
+            return found[0]
         request = Request("transformer_layer", "x", hidden_states, is_first_microbatch)
         decoder = self.layer_type == "decoder"
         fits = encoder_output is not None if decoder else encoder_output is None and enc_dec_attn_mask is None
@@ -503,6 +506,7 @@ class TransformerLayer(Composite):
         inputs = _Inputs(rotary_pos_emb, own, encoder_output, cross)
         if self._is_one_call():
             if inference_params is None:
+                request.prepare = found
                 outputs = self._run_fused(request, inputs, whole=True)
             else:
                 outputs = as_layer(inference_params, self.layer_number, self._run_fused)(request, inputs, whole=True)

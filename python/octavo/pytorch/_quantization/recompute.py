@@ -153,6 +153,7 @@ class Caller:
     def __init__(self) -> None:
         self.handle = handle_of(self)
         self.has_quantized = False
+        self.prepared: dict[bytes, Any] = {}  # its calls, by their structure
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Caller, ()  # a copy of a module has made no call

@@ -59,6 +59,7 @@ class ScalingState:
         self.tensor = tensor
         self.head = None if tensor is None else tensor[:2]  # what a layer reads and writes
         self.targets = targets
+        self.form = None if tensor is None else (tensor.device, len(tensor) - 1, targets)  # cheaper than asking it
         self.generation = Generation()
         self.cached_weight: Any = None  # see is_first_microbatch
 
@@ -88,10 +89,7 @@ class ScalingState:
         self.assign(*state[:2])
 
     def _fits(self, history: History, device: torch.device) -> bool:
-        tensor = self.tensor
-        if tensor is None:
-            return False
-        return tensor.device == device and tensor.shape[0] == 1 + history.length and self.targets == history.targets
+        return self.form == (device, history.length, history.targets)
 
     def _fitted(self, history: History, device: torch.device) -> Tensor:
         """A copy for this recipe and device, with the newest amaxes and with scales for the recipe's formats."""
@@ -170,8 +168,8 @@ class _Updater:
         self._tables: dict[int, list[Tensor]] = {}  # by stream
 
     def __call__(self, states: list[Any]) -> Tensor:
-        device = self._nothing.device
-        if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        device = self._plan.device
+        if not self._nothing.is_cuda or torch.cuda.is_current_stream_capturing():
             return self._plan.forward(states)[0][0]
         tables = self._tables.setdefault(_torch.raw_cuda_stream(device.index), [])
         if not tables:
@@ -202,15 +200,21 @@ class Updates:
 
     def __call__(self) -> None:
         """Updates them, with one kernel per recipe and device."""
-        if self._pending:
-            with _torch.outside_selective_checkpoint() if _torch.is_intercepted() else contextlib.nullcontext():
+        if self._pending and _torch.is_intercepted():
+            with _torch.outside_selective_checkpoint():
                 self._update()
+        elif self._pending:
+            self._update()
 
     def _update(self) -> None:
         groups: dict[tuple[Settings, torch.device, Group | None, int], list[ScalingState]] = {}
+        latest = None
         for state, settings in self._pending.items():
-            if state.tensor is not None and settings.history and state._fits(settings.history, state.tensor.device):
-                groups.setdefault((settings, state.tensor.device, state.amax_group, state.groups), []).append(state)
+            if state.form is not None and settings.history and state._fits(settings.history, state.form[0]):
+                key = settings, state.form[0], state.amax_group, state.groups
+                if key != latest:  # which is quicker than hashing the settings
+                    latest, states = key, groups.setdefault(key, [])
+                states.append(state)
         self._pending.clear()
         for ((recipe, history, *_), device, group, width), states in groups.items():
             assert history is not None

@@ -1,0 +1,331 @@
+"""A layer that repeats a prepared call must do what one does that has never been called, whatever has changed."""
+
+import contextlib
+import copy
+import gc
+import random as chance
+import weakref
+from collections import OrderedDict
+
+import numpy as np
+import pytest
+import torch
+
+import octavo.pytorch as te
+from octavo import _core
+from octavo.pytorch._bridge import native
+from octavo.pytorch._call import run
+from octavo.recipe import CustomRecipe, DelayedScaling, Float8CurrentScaling
+from support.checks import FP32, RECIPES, as_tuple, assert_same, build, each, each_recipe, leaf, quantized, random
+from support.mutations import Case, mutations
+
+pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook is firing")
+
+WIDTH, LENGTH, BATCH = 16, 6, 2
+LAYERS = {
+    "linear": (te.Linear, (WIDTH, WIDTH), {"parameters_split": ("a", "b")}),
+    "norm-linear": (te.LayerNormLinear, (WIDTH, WIDTH), {"bias": False, "return_layernorm_output": True}),
+    "mlp": (te.LayerNormMLP, (WIDTH, WIDTH), {"activation": "clamped_swiglu"}),
+    "attention": (te.MultiheadAttention, (WIDTH, 2), {"qk_norm_type": "RMSNorm", "softmax_type": "learnable"}),
+    "layer": (te.TransformerLayer, (WIDTH, WIDTH, 2), {"activation": "swiglu", "fuse_qkv_params": True}),
+    "decoder": (te.TransformerLayer, (WIDTH, WIDTH, 2), {"layer_type": "decoder", "bias": False}),
+}
+each_layer = each("name", LAYERS)
+
+
+def case_of(name, recipe, device):
+    kind, sizes, options = LAYERS[name]
+    attends = kind in (te.MultiheadAttention, te.TransformerLayer)
+    arguments = {"hidden_states" if attends else "inp": leaf((LENGTH, BATCH, WIDTH), FP32, device)}
+    if attends:
+        arguments["rotary_pos_emb"] = random((LENGTH, 1, 1, 8), FP32, device)
+    if name == "decoder":
+        arguments["encoder_output"] = leaf((LENGTH, BATCH, WIDTH), FP32, device)
+    return Case(build(kind, *sizes, dtype=FP32, device=device, **options), arguments, copy.copy(RECIPES[recipe]))
+
+
+@pytest.fixture
+def described(monkeypatch):
+    """The labels of the calls that were described."""
+    seen, run_eagerly = [], run.run_eagerly
+    monkeypatch.setattr(
+        run, "run_eagerly", lambda request, *rest: seen.append(request.label) or run_eagerly(request, *rest)
+    )
+    return seen
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The options of each plan that has run forward, and its ports."""
+    seen, options, plan, forward = [], {}, _core.plan, native.Plan.forward
+
+    def noted(op, text, *rest):
+        made = plan(op, text, *rest)
+        options[made] = text
+        return made
+
+    def noting(self, inputs):
+        seen.append((options.get(self._handle), self.ports))
+        return forward(self, inputs)
+
+    monkeypatch.setattr(native, "_plans", {})
+    monkeypatch.setattr(_core, "plan", noted)
+    monkeypatch.setattr(native.Plan, "forward", noting)
+    return seen
+
+
+def step(case, layer, plans):
+    """All that a step gives or changes: what compares with `==`, and tensors."""
+
+    def call():
+        with quantized(case.recipe), contextlib.ExitStack() as stack:
+            for mode in case.modes:
+                stack.enter_context(mode())
+            return layer(**case.arguments)
+
+    tensors = [*layer.parameters(), *case.arguments.values()]
+    leaves = [x for x in tensors if isinstance(x, torch.Tensor) and x.is_leaf]
+    for x in leaves:
+        x.grad = None
+    plans.clear()
+    torch.manual_seed(1)
+    try:
+        results = case.around(call)
+        outcome, outputs = type(results), [y for y in as_tuple(results) if y is not None]
+        if losses := [y.float().square().sum() for y in outputs if y.requires_grad]:
+            sum(losses).backward(retain_graph=True)
+    except Exception as error:
+        outcome, outputs = (type(error), str(error).replace(repr(layer), "")), []
+    scales = [state.tensor for part in layer.modules() for state in getattr(part, "_scaling", ())]
+    draw = torch.rand(2, device=case.device)
+    facts = outcome, list(plans), [(type(y), y.requires_grad) for y in outputs]
+    return facts, [[y.detach().float() for y in outputs], [x.grad for x in leaves], scales, draw]
+
+
+def twin_of(layer):
+    """A copy that has never been called. It shares the parameters, since copies would have other strides."""
+    return copy.deepcopy(layer, {id(x): x for x in layer.parameters()})
+
+
+def assert_like_new(case, plans, label):
+    expected_facts, expected = step(case, twin_of(case.layer), plans)
+    facts, tensors = step(case, case.layer, plans)
+    assert facts == expected_facts, label
+    torch.testing.assert_close(tensors, expected, rtol=0, atol=0, equal_nan=True, msg=lambda text: f"{label}: {text}")
+
+
+def prepare(case, plans, described):
+    for _ in range(3):
+        described.clear()
+        (outcome, *_), _ = step(case, case.layer, plans)
+        assert outcome in (torch.Tensor, tuple)
+        if not described:
+            return
+    pytest.fail("the third call was described")
+
+
+@each_layer
+def test_each_change_is_seen(device, name, plans, described):
+    case = case_of(name, "delayed" if name in ("linear", "layer") else "current", device)
+    for label, change in mutations(case):
+        if name != "decoder" or "inter_attention" in label or "encoder" in label:
+            prepare(case, plans, described)
+            with change():
+                assert_like_new(case, plans, label)
+
+
+@each_layer
+@each("seed", range(2))
+def test_random_changes_are_seen(device, name, seed, plans):
+    """Changes pile up and are taken back, and each state lasts long enough to be prepared."""
+    draw, case = chance.Random(f"{name} {seed}"), case_of(name, ["current", "delayed"][seed], device)
+    groups = {}
+    for label, change in mutations(case):
+        groups.setdefault(":" in label, []).append((label, change))
+    active = []
+    try:
+        for _ in range(25):
+            while len(active) > draw.randrange(3):
+                active.pop()[1].close()
+            label, change = draw.choice(groups[draw.random() < 0.5])
+            active.append((label, stack := contextlib.ExitStack()))
+            with contextlib.suppress(RuntimeError, TypeError, ValueError, AttributeError):  # it meets an earlier one
+                stack.enter_context(change())
+            for _ in range(3):
+                assert_like_new(case, plans, [label for label, _ in active])
+    finally:
+        for _, stack in reversed(active):
+            stack.close()
+
+
+@each_layer
+@each_recipe
+@each("mode", [torch.enable_grad, torch.no_grad])
+def test_a_repeated_call_is_not_described(device, name, recipe, mode, plans, described):
+    case = case_of(name, recipe, device)
+    step(case, case.layer, plans)  # which makes the delayed scales
+    case.modes.append(mode)
+    prepare(case, plans, described)
+    # A new input, an equal recipe and the parameters that FSDP swaps in change no structure.
+    case.arguments = {key: x.detach().flip(0).requires_grad_(x.requires_grad) for key, x in case.arguments.items()}
+    case.recipe = copy.deepcopy(case.recipe)
+    for part in case.layer.modules():
+        part._parameters.update({key: torch.nn.Parameter(2 * x.detach()) for key, x in part._parameters.items()})
+    assert_like_new(case, plans, name)
+    assert len(described) == 1  # the twin's
+
+
+@each("holder", [lambda: torch.tensor(1e-5), lambda: np.array(1e-5)])
+def test_a_number_that_changes_in_place(device, holder, plans):
+    case = case_of("mlp", "current", device)
+    case.layer.eps = holder()
+    for _ in range(4):
+        assert_like_new(case, plans, "eps")
+        case.layer.eps *= 30
+
+
+@each("member", ["property", "__getattribute__"])
+def test_a_subclass_that_computes_an_attribute(device, member, plans):
+    eps = [1e-5]
+    members = {
+        "property": {"eps": property(lambda _: eps[0], lambda *_: None)},
+        "__getattribute__": {
+            member: lambda self, name: eps[0] if name == "eps" else object.__getattribute__(self, name)
+        },
+    }
+    case = case_of("mlp", "current", device)
+    case.layer.__class__ = type("Subclass", (te.LayerNormMLP,), members[member])
+    for _ in range(4):
+        assert_like_new(case, plans, member)
+        eps[0] *= 30
+
+
+def test_a_subclass_with_attributes_of_its_own_is_prepared(device, plans, described):
+    class Subclass(te.Linear):
+        kind = "own"
+
+        def forward(self, inp):
+            return super().forward(inp).tanh()
+
+    case = Case(Subclass(WIDTH, WIDTH, device=device), {"inp": leaf((4, WIDTH), FP32, device)}, RECIPES["current"])
+    case.layer.config, case.layer.sizes = object(), {"tokens": [4, 8]}
+    prepare(case, plans, described)
+
+
+def test_untied_parameters_are_told_apart(device, plans, described):
+    case = case_of("mlp", "current", device)
+    own, case.layer.layer_norm_bias = case.layer.layer_norm_bias, case.layer.layer_norm_weight
+    prepare(case, plans, described)
+    case.layer.layer_norm_bias = own
+    assert_like_new(case, plans, "untied")
+
+
+def test_a_custom_recipe_is_asked_on_every_call(device, plans):
+    formats = [te.DType.kFloat8E4M3]
+    case = case_of("linear", "plain", device)
+    case.recipe = CustomRecipe(qfactory=lambda role: te.Float8CurrentScalingQuantizer(formats[0], device=device))
+    for _ in range(3):
+        step(case, case.layer, plans)
+    formats[0] = te.DType.kFloat8E5M2
+    assert_like_new(case, plans, "another format")
+
+
+def test_a_validation_after_the_scales_were_forgotten(device, plans, described):
+    case = case_of("mlp", "delayed", device)
+    step(case, case.layer, plans)
+    case.modes.append(torch.no_grad)
+    prepare(case, plans, described)
+    case.layer.reset_parameters()
+    assert_like_new(case, plans, "no scales")
+
+
+def test_a_refused_input_on_the_meta_device_leaves_the_scales(device, plans):
+    case = case_of("mlp", "delayed", device)
+    step(case, case.layer, plans)
+    before = case.layer.get_extra_state()
+    with quantized("delayed"), pytest.raises(ValueError, match="x must be a dense tensor"):
+        case.layer(torch.empty(4, WIDTH, device="meta"))
+    assert_same(case.layer.get_extra_state(), before)
+
+
+@each_layer
+def test_a_prepared_call_keeps_nothing_alive(device, name, plans, described):
+    case = case_of(name, "delayed", device)
+    prepare(case, plans, described)
+    watched = [
+        weakref.ref(each) for each in (*case.layer.modules(), *case.layer.parameters(), *case.arguments.values())
+    ]
+    caller = case.layer._caller
+    gc.collect()
+    gc.disable()
+    try:
+        del case
+        assert caller.prepared and not any(reference() is not None for reference in watched)
+    finally:
+        gc.enable()
+
+
+def test_what_is_prepared_is_bounded(device):
+    layer, x = te.Linear(4, 4, device=device), random((100, 4), FP32, device)
+    for rows in range(100):
+        layer(x[:rows])
+    assert [len(prepared.plans) <= 32 for prepared in layer._caller.prepared.values()] == [True]
+    for layer.steps in range(100):
+        layer(x)
+    assert len(layer._caller.prepared) <= 8
+
+
+def test_structures_tell_all_values_apart():
+    values = [None, False, True, 0, 1, 0.0, -0.0, 1.0, "", "a", "é", (), [], {}, set(), (1, 2), [1, 2], {1: 2}]
+    values += [
+        ((), ()),
+        (((),),),
+        ("a", "b"),
+        ("ab", ""),
+        {"a": {}, "b": 1},
+        {"a": {"b": 1}},
+        object(),
+        np.int8(1),
+        {1},
+    ]
+    assert len({_core.flatten(value, torch.nn.Module)[0] for value in values}) == len(values)
+    assert _core.flatten(OrderedDict(a=[int("1000")]), torch.nn.Module) == _core.flatten({"a": [1000]}, torch.nn.Module)
+
+
+def test_a_tree_that_is_large_or_endless_has_no_structure():
+    endless = []
+    endless.append(endless)
+    for tree in endless, [0] * 10**5, [object() for _ in range(300)], "a" * 2**16, "\ud800", 2**64:
+        assert _core.flatten(tree, torch.nn.Module) is None
+
+
+def test_a_recipe_with_the_last_ones_fields_has_its_own_functions(device):
+    """Its update calls them with that recipe, and so must not get the other."""
+    seen = []
+
+    def scales(amax, scale, largest, recipe):
+        seen.append(recipe)
+        return largest / amax
+
+    layer = te.Linear(WIDTH, WIDTH, device=device)
+    for recipe in [DelayedScaling(scaling_factor_compute_algo=scales) for _ in range(2)]:
+        with te.autocast(recipe=recipe):
+            layer(random((4, WIDTH), FP32, device))
+        assert seen[-1] is recipe
+
+
+def test_a_recipe_that_follows_a_sound_one_is_checked():
+    Float8CurrentScaling()
+    with pytest.raises(ValueError, match="backward_override"):
+        Float8CurrentScaling(backward_override="none")
+
+
+def test_a_compiled_function_can_make_a_delayed_recipe(device):
+    layer, x = te.Linear(WIDTH, WIDTH, device=device), random((4, WIDTH), FP32, device)
+
+    def call(x):
+        with te.autocast(recipe=DelayedScaling(margin=1)):
+            return layer(x)
+
+    with torch.no_grad():
+        assert_same(torch.compile(call, backend="eager", fullgraph=True)(x), call(x))
