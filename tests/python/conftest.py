@@ -9,7 +9,7 @@ from octavo.pytorch._bridge import native
 
 pytest.register_assert_rewrite("support")
 
-from support import schema  # noqa: E402
+from support import allocations, schema  # noqa: E402
 
 if torch.__version__ < (2, 10):  # as docs/install.md tells their users; later ones take it from fullgraph=True
     torch._dynamo.config.capture_dynamic_output_shape_ops = True
@@ -46,13 +46,7 @@ def seeded():
 @pytest.fixture(autouse=True)
 def poisoned(monkeypatch):
     """Outputs and scratch start as bytes of 0xFF, a NaN in every format, so that a place left unwritten shows."""
-
-    def allocate(*arguments, **options):
-        tensor = torch.empty(*arguments, **options)
-        tensor.untyped_storage().fill_(0xFF)
-        return tensor
-
-    monkeypatch.setattr(native, "allocate", allocate)
+    monkeypatch.setattr(native, "allocate", allocations.poisoning())
 
 
 @pytest.fixture(autouse=True)

@@ -50,6 +50,9 @@ make_subclass = Tensor._make_subclass  # a tensor of another class on the same m
 make_wrapper_subclass = Tensor._make_wrapper_subclass  # a tensor of another class with no memory of its own
 disabled_torch_function = torch._C._disabled_torch_function_impl  # leaves every call to `__torch_dispatch__`
 storage_at = torch._C._construct_storage_from_data_pointer  # (address, device, bytes); it owns nothing
+# These take (shape, strides, dtype), the first two as tuples, and go past the dispatcher, as compiled graphs do.
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 # What a module without overrides does with its own entries of a state dict.
 save_module_state, load_module_state = torch.nn.Module._save_to_state_dict, torch.nn.Module._load_from_state_dict
 foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
@@ -60,6 +63,7 @@ TRACING_TENSORS = (FakeTensor, FunctionalTensor)  # what stands in for a plain t
 COMPILED_CHILD, CHECKPOINTED_CHILD, FSDP1_CHILD = "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
 if torch.backends.cuda.is_built():
     raw_cuda_stream = torch._C._cuda_getCurrentRawStream
+    current_gpu = torch._C._cuda_getDevice
 
 _is_forward_ad_enabled = torch._C._is_fwd_grad_enabled
 _top_hooks = torch._C._autograd._top_saved_tensors_default_hooks

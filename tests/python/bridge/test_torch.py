@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import octavo.pytorch as te
 from octavo.pytorch import _torch
+from octavo.pytorch._bridge import native
 from octavo.pytorch._quantization.views import Decodable
 from support.checks import assert_same, each
 
@@ -333,3 +334,17 @@ def test_is_any_autocast_enabled(device):
     assert not _torch.is_any_autocast_enabled()
     with torch.autocast(device):
         assert _torch.is_any_autocast_enabled()
+
+
+@each("shape", [(), (3,), (2, 0, 3), (2, 1, 3)])
+@each("mode", [contextlib.nullcontext, torch.inference_mode])
+def test_the_quick_allocations_are_those_of_empty(device, shape, mode):
+    def facts(x):
+        return type(x), x.device, x.dtype, x.shape, x.stride(), x.is_inference(), x.untyped_storage().nbytes()
+
+    with mode():
+        expected = torch.empty(shape, dtype=torch.bfloat16, device=device)
+        empty = _torch.empty_on_cpu if device == "cpu" else _torch.empty_on_current_gpu
+        made = empty(*native.room_for(shape, torch.bfloat16))
+    assert facts(made) == facts(expected) and made.untyped_storage().resizable()
+    assert device == "cpu" or _torch.current_gpu() == made.device.index

@@ -15,8 +15,21 @@ import octavo.pytorch as te
 from octavo import _core
 from octavo.pytorch._bridge import native
 from octavo.pytorch._call import run
+from octavo.pytorch._layers.masks import HostCheck
 from octavo.recipe import CustomRecipe, DelayedScaling, Float8CurrentScaling
-from support.checks import FP32, RECIPES, as_tuple, assert_same, build, each, each_recipe, leaf, quantized, random
+from support.checks import (
+    FP32,
+    RECIPES,
+    as_tuple,
+    assert_same,
+    build,
+    each,
+    each_recipe,
+    leaf,
+    quantized,
+    random,
+    randomize,
+)
 from support.mutations import Case, mutations
 
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook is firing")
@@ -27,6 +40,7 @@ LAYERS = {
     "norm-linear": (te.LayerNormLinear, (WIDTH, WIDTH), {"bias": False, "return_layernorm_output": True}),
     "mlp": (te.LayerNormMLP, (WIDTH, WIDTH), {"activation": "clamped_swiglu"}),
     "attention": (te.MultiheadAttention, (WIDTH, 2), {"qk_norm_type": "RMSNorm", "softmax_type": "learnable"}),
+    "core": (te.DotProductAttention, (2, 8), {"attention_dropout": 0.25, "softmax_type": "learnable"}),
     "layer": (te.TransformerLayer, (WIDTH, WIDTH, 2), {"activation": "swiglu", "fuse_qkv_params": True}),
     "decoder": (te.TransformerLayer, (WIDTH, WIDTH, 2), {"layer_type": "decoder", "bias": False}),
 }
@@ -35,12 +49,16 @@ each_layer = each("name", LAYERS)
 
 def case_of(name, recipe, device):
     kind, sizes, options = LAYERS[name]
+    if name == "core":
+        heads = {f"{side}_layer": leaf((LENGTH, BATCH, 2, 8), FP32, device) for side in ("query", "key", "value")}
+        return Case(randomize(kind(*sizes, **options).to(device)), heads, copy.copy(RECIPES[recipe]))
     attends = kind in (te.MultiheadAttention, te.TransformerLayer)
     arguments = {"hidden_states" if attends else "inp": leaf((LENGTH, BATCH, WIDTH), FP32, device)}
     if attends:
         arguments["rotary_pos_emb"] = random((LENGTH, 1, 1, 8), FP32, device)
     if name == "decoder":
         arguments["encoder_output"] = leaf((LENGTH, BATCH, WIDTH), FP32, device)
+        arguments["enc_dec_attn_mask"] = torch.arange(LENGTH, device=device).expand(BATCH, 1, 1, LENGTH) > 3
     return Case(build(kind, *sizes, dtype=FP32, device=device, **options), arguments, copy.copy(RECIPES[recipe]))
 
 
@@ -128,7 +146,7 @@ def prepare(case, plans, described):
 def test_each_change_is_seen(device, name, plans, described):
     case = case_of(name, "delayed" if name in ("linear", "layer") else "current", device)
     for label, change in mutations(case):
-        if name != "decoder" or "inter_attention" in label or "encoder" in label:
+        if name != "decoder" or "inter_attention" in label or "enc" in label:
             prepare(case, plans, described)
             with change():
                 assert_like_new(case, plans, label)
@@ -265,13 +283,33 @@ def test_a_prepared_call_keeps_nothing_alive(device, name, plans, described):
         gc.enable()
 
 
+def test_the_host_checks_the_masks_of_prepared_calls(device, plans, described, monkeypatch):
+    checked = []
+    monkeypatch.setattr(HostCheck, "run", lambda check, mask, *_: checked.append((check, mask)))
+    case = case_of("decoder", "current", device)
+    prepare(case, plans, described)
+    mask = case.arguments["enc_dec_attn_mask"] = case.arguments["enc_dec_attn_mask"].flip(-1)
+    step(case, case.layer, plans)
+    assert not described and checked[-1][0] is case.layer._cross_core._host_check and checked[-1][1] is mask
+
+
+def test_a_layer_that_settles_is_prepared_again(device, described):
+    layer, x = te.Linear(4, 4, device=device), random((2, 4), FP32, device)
+    for layer.steps in range(40):
+        layer(x)
+    for _ in range(64):
+        described.clear()
+        layer(x)
+    assert not described
+
+
 def test_what_is_prepared_is_bounded(device):
     layer, x = te.Linear(4, 4, device=device), random((100, 4), FP32, device)
     for rows in range(100):
-        layer(x[:rows])
+        layer(x[:rows]), layer(x[:rows])
     assert [len(prepared.plans) <= 32 for prepared in layer._caller.prepared.values()] == [True]
     for layer.steps in range(100):
-        layer(x)
+        layer(x), layer(x), layer(x)
     assert len(layer._caller.prepared) <= 8
 
 

@@ -6,6 +6,7 @@ import torch
 import octavo.pytorch as te
 from octavo.pytorch._bridge import native
 from octavo.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, MXFP8BlockScaling
+from support import allocations
 from support.checks import BF16, FP32, assert_same, build, each, random, step
 
 pytestmark = pytest.mark.kernels
@@ -17,7 +18,9 @@ COUNTS = [[-3, 5, 4], [4, 2**62, 2**62], [-(2**63), 0, 21], [9, 9, 9], [0] * 39 
 @each("recipe", RECIPES)
 @each("dtype", [BF16, FP32])
 def test_every_result_shows_them(device, recipe, dtype, monkeypatch):
-    monkeypatch.setattr(native, "allocate", torch.zeros)  # or a result that nothing wrote would pass
+    monkeypatch.setattr(
+        native, "allocate", allocations.each_then(torch.Tensor.zero_)
+    )  # or an unwritten result would pass
     x, dy = random((20, 48), dtype, device), random((20, 48), dtype, device)
     for counts in COUNTS:
         module = build(te.GroupedMLP, len(counts), 48, 32, bias=True, dtype=dtype, device=device)

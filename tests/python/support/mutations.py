@@ -31,6 +31,7 @@ OTHER_VALUES = {
 RECIPES = [
     None,
     recipes.Float8CurrentScaling(fp8_format=recipes.Format.E4M3),
+    recipes.Float8CurrentScaling(fp8_dpa=True),
     recipes.Float8BlockScaling(),
     recipes.NVFP4BlockScaling(),
     recipes.DelayedScaling(amax_history_len=2),
@@ -218,7 +219,7 @@ def _of_modes(case):
     for dtype in BF16, FP16:
         yield f"torch.autocast to {dtype}", within(partial(torch.autocast, device, dtype))
     for enabled in False, True:
-        yield f"calibrating {enabled}", within(partial(te.autocast, enabled, True, RECIPES[4]))
+        yield f"calibrating {enabled}", within(partial(te.autocast, enabled, True, RECIPES[5]))
     switch = partial(torch.use_deterministic_algorithms, warn_only=True)
     yield "deterministic", partial(_done, partial(switch, True), partial(switch, False))
     yield "eval", partial(_done, case.layer.eval, case.layer.train)

@@ -49,19 +49,14 @@ def _receive(pipe):
     return torch.load(io.BytesIO(pipe.recv_bytes()), "cpu", weights_only=False)
 
 
-def _poisoned(*arguments, **options):
-    tensor = torch.empty(*arguments, **options)
-    tensor.untyped_storage().fill_(0xFF)
-    return tensor
-
-
 def _serve(pipe, rank, size, backend, store):
     gc.freeze()  # a collection would walk, and so copy, all that the ranks share
     from octavo.pytorch._bridge import native
+    from support import allocations
 
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
-    native.allocate = _poisoned
+    native.allocate = allocations.poisoning()
     timeout = datetime.timedelta(minutes=5)
     dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
     while True:

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import octavo.pytorch as te
 from octavo.pytorch._bridge import native as _native
+from support import allocations
 from support.checks import BF16, FP16, FP32, LLAMA, NO_DROPOUT, assert_same, build, each, leaf, quantized, random, step
 from support.every_recipe import RECIPES
 
@@ -98,13 +99,11 @@ def kept_and_peak_bytes(model, x, recipe, monkeypatch):
     def alive():
         return sum(size for storage, size in made if not storage.expired())
 
-    def allocate(*arguments, **options):
-        tensor = torch.empty(*arguments, **options)
+    def note(tensor):
         made.append((torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage()), tensor.nbytes))
         peaks.append(alive())
-        return tensor
 
-    monkeypatch.setattr(_native, "allocate", allocate)
+    monkeypatch.setattr(_native, "allocate", allocations.each_then(note))
     model.zero_grad()
     with quantized(recipe):
         y = model(x)

@@ -6,6 +6,7 @@ import torch
 
 import octavo.pytorch as te
 from octavo.pytorch._bridge import native
+from support import allocations
 from support.checks import FP32, assert_same, build, each, leaf, quantized, random, step
 from support.every_recipe import RECIPES
 
@@ -35,12 +36,10 @@ def test_only_the_result_outlives_the_forward_pass(device, recipe, monkeypatch):
     def kept_bytes(mlp):
         made = []
 
-        def allocate(*arguments, **options):
-            tensor = torch.empty(*arguments, **options)
+        def note(tensor):
             made.append((torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage()), tensor.nbytes))
-            return tensor
 
-        monkeypatch.setattr(native, "allocate", allocate)
+        monkeypatch.setattr(native, "allocate", allocations.each_then(note))
         with quantized(RECIPES[recipe]):
             y = mlp(leaf(SHAPE, FP32, device))
         return sum(size for storage, size in made if not storage.expired()) - y.nbytes

@@ -25,7 +25,7 @@ def _run_half(plan: Plan, given: _Given, device: torch.device) -> list[Tensor]:
     tensors = [
         tensor
         if tensor is not None and _touched(port)
-        else native.allocate(port.shape, dtype=port.dtype, device=device)
+        else native.allocate([native.room_for(port.shape, port.dtype)], device)[0]
         for tensor, port in zip(given, plan.ports[BACKWARD], strict=True)
     ]
     plan._run(BACKWARD, tensors)

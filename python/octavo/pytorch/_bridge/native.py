@@ -1,8 +1,10 @@
 """Runs the core's plans on PyTorch's tensors. Nothing here knows what an op computes."""
 
+import math
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import starmap
 from typing import NamedTuple
 
 import torch
@@ -31,6 +33,7 @@ _DTYPES = {
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()} | {torch.float64: (2, 64)}
 _CACHED_PLANS = 1024
+_CPU_DEVICE = torch.device("cpu")
 _NARROW_CODES = {dtype: code for (code, _), dtype in _DTYPES.items() if dtype.is_floating_point and dtype.itemsize == 1}
 
 
@@ -45,9 +48,8 @@ def _to_dlpack(tensor: Tensor) -> object:
 _exchange = getattr(Tensor, "__dlpack_c_exchange_api__", None)
 _EXPORTER = _exchange if type(_exchange).__name__ == "PyCapsule" else _to_dlpack
 
-allocate = torch.empty  # twice as quick with `size` as a keyword, which spares trying an overload
-
 Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]  # with a shape and strides
+Room = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # the shape, strides and dtype of a tensor to be made
 
 
 class _Watch(threading.local):
@@ -86,6 +88,25 @@ class Port(NamedTuple):
     written: bool
 
 
+def room_for(shape: Sequence[int], dtype: torch.dtype) -> Room:
+    """With the strides of `torch.empty`."""
+    return (
+        tuple(shape),
+        tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape))),
+        dtype,
+    )
+
+
+def allocate(rooms: Iterable[Room], device: torch.device) -> list[Tensor]:
+    """PyTorch's dispatcher takes most of an allocation's time, so it is left out unless something watches it."""
+    if not _torch.is_intercepted():
+        if device == _CPU_DEVICE:
+            return [*starmap(_torch.empty_on_cpu, rooms)]
+        if device.type == "cuda" and device.index == _torch.current_gpu():
+            return [*starmap(_torch.empty_on_current_gpu, rooms)]
+    return [torch.empty(shape, dtype=dtype, device=device) for shape, _, dtype in rooms]
+
+
 def _conform(tensor: Tensor, port: Port) -> Tensor:
     """The tensor, or a copy with the strides and alignment that were planned."""
     if port.written or list(tensor.shape) != port.shape:
@@ -120,11 +141,12 @@ class Plan:
         )
         self.input_count = sum(port.role == INPUT for port in self.ports[FORWARD])
         self.unkept_inputs = [number for number in self.input_gradients if number not in self.kept_inputs]
-        self._made = [
-            [(port.shape, port.dtype) for port in self.ports[FORWARD] if port.role != INPUT],
-            [(port.shape, port.dtype) for port in self.ports[BACKWARD][:-2] if port.role == INPUT_GRADIENT],
+        *backward, _, workspace = self.ports[BACKWARD]
+        made = [port for port in self.ports[FORWARD] if port.role != INPUT]
+        gradients = [port for port in backward if port.role == INPUT_GRADIENT]
+        self._rooms = [
+            [room_for(port.shape, port.dtype) for port in ports] for ports in (made, [*gradients, workspace])
         ]
-        self._backward_workspace = self.ports[BACKWARD][-1].shape
 
     def steps(self, pass_: int) -> list[tuple[str, str, str]]:
         return _core.steps(self._handle, pass_)
@@ -137,7 +159,7 @@ class Plan:
             for name, implementation, refusal in self.steps(FORWARD) + self.steps(BACKWARD):
                 if refusal:
                     raise RuntimeError(f"{self._op}: strict mode forbids {name} ({implementation}), since {refusal}")
-        made = [allocate(size=shape, dtype=dtype, device=self.device) for shape, dtype in self._made[FORWARD]]
+        made = allocate(self._rooms[FORWARD], self.device)
         self._run(FORWARD, [*inputs, *made])
         return made[:-2], made[-2]
 
@@ -150,13 +172,13 @@ class Plan:
     ) -> list[Tensor]:
         """The gradients of `input_gradients`. `kept` is the tensors of `kept_inputs`, then of `kept_outputs`."""
         require_untraced(self._op, output_gradients)
-        made = [
-            destinations[number]
-            if destinations and number in destinations
-            else allocate(size=shape, dtype=dtype, device=self.device)
-            for number, (shape, dtype) in zip(self.input_gradients, self._made[BACKWARD], strict=True)
-        ]
-        workspace = allocate(size=self._backward_workspace, dtype=torch.uint8, device=self.device)
+        if destinations:
+            ports = zip([*self.input_gradients, None], self._rooms[BACKWARD], strict=True)
+            new = iter(allocate([room for number, room in ports if number not in destinations], self.device))
+            made = [destinations[number] if number in destinations else next(new) for number in self.input_gradients]
+            workspace = next(new)
+        else:
+            *made, workspace = allocate(self._rooms[BACKWARD], self.device)
         given = [(x if type(x) is Tensor and not x.is_neg() else _readable(x)).contiguous() for x in output_gradients]
         self._run(BACKWARD, [*kept, *given, *made, saved, workspace])
         return made

@@ -21,7 +21,7 @@ from octavo._spec.settings import Settings
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge import native
 from octavo.pytorch._call.recipe import trains
-from octavo.pytorch._call.request import Request
+from octavo.pytorch._call.request import Check, Request
 from octavo.pytorch._call.run import apply_function, autocast_dtype
 from octavo.pytorch._quantization import autocast, recompute
 from octavo.pytorch._quantization.delayed import Delayed, read_scales
@@ -30,6 +30,7 @@ from octavo.pytorch._quantization.recompute import Caller
 _Value = TypeVar("_Value")
 
 _MOST_STRUCTURES, _MOST_PLANS = 8, 32  # for each module, and for each of its structures
+_PATIENCE = 16  # after so many calls that were not prepared, only one in so many is looked up
 
 _OWN_PACKAGES = ("octavo.", "transformer_engine.")
 # The ways in which a description could read a number, a flag or a text out of a leaf.
@@ -64,7 +65,9 @@ def _is_computed(attribute: object) -> bool:
 class _Planned(NamedTuple):
     plan: native.Plan
     differentiable: bool
+    settings: Settings | None  # as they are for its layers
     seed_number: int | None  # of the input that is drawn anew, if there is one
+    checks: list[Check]  # with places for their objects
 
 
 class _Prepared:
@@ -100,8 +103,11 @@ def _put(table: dict[Any, _Value], key: object, value: _Value, most: int) -> Non
 
 
 def _key(inputs: list[Tensor], settings: Settings | None, training: bool) -> tuple[object, ...] | None:
-    """All that a plan depends on beside the structure. None for inputs that the core cannot read as they are."""
-    if any(map(Tensor.is_neg, inputs)):
+    """All that a plan depends on beside the structure.
+
+    None for a custom recipe, which is asked on every call, and for inputs that the core cannot read as they are.
+    """
+    if (settings and settings.factory) or any(map(Tensor.is_neg, inputs)):
         return None
     try:
         layouts = native.signature(inputs)
@@ -126,9 +132,7 @@ class Unprepared:
     def __call__(self, request: Request, plan: native.Plan, delayed: Delayed | None) -> None:
         scope = autocast.local.scope
         settings, scaled = scope.settings if scope else None, delayed.states if delayed else {}
-        if not _only_runs_its_plan(request) or (settings and settings.factory):
-            return
-        if delayed and len(scaled) != len(request.linears):
+        if not _only_runs_its_plan(request) or (delayed and len(scaled) != len(request.linears)):
             return
         structure, leaves = _core.flatten(self._tree, self._opened) or (None, [])
         if structure != self._structure:  # another thread has changed the module while it was described
@@ -138,7 +142,8 @@ class Unprepared:
             x for number, x in enumerate(request.inputs.values()) if number != seed_number and number not in scaled
         ]
         places = {id(leaf): place for place, leaf in enumerate(leaves)}
-        if not native.are_ordinary(given) or not all(id(x) in places for x in given):
+        checked = [each for check in request.checks for each in check.objects]
+        if not native.are_ordinary(given) or not all(id(each) in places for each in (*given, *checked)):
             return
         inputs, states = [places[id(x)] for x in given], [places[id(linear.state)] for linear in request.linears]
         prepared: _Prepared | None = self._caller.prepared.get(self._structure)
@@ -147,7 +152,9 @@ class Unprepared:
             _put(self._caller.prepared, structure, prepared, _MOST_STRUCTURES)
         if prepared.repeats and (key := _key(given, settings, trains(scope, recompute.enclosing_checkpoints()))):
             differentiable = torch.is_grad_enabled() and any(map(_requires_grad, given))
-            _put(prepared.plans, key, _Planned(plan, differentiable, seed_number), _MOST_PLANS)
+            applied = settings if settings is None or request.linears else settings.of_attention()
+            checks = [each._replace(objects=tuple(places[id(x)] for x in each.objects)) for each in request.checks]
+            _put(prepared.plans, key, _Planned(plan, differentiable, applied, seed_number, checks), _MOST_PLANS)
 
 
 def _only_runs_its_plan(request: Request) -> bool:
@@ -170,8 +177,10 @@ def repeat(caller: Caller, opened: type, *tree: object) -> tuple[Tensor, ...] | 
         or caller.inspector is not None
         or _torch.is_intercepted()
         or recompute.is_recomputing()
-        or (flat := _core.flatten(tree, opened)) is None
     ):
+        return None
+    caller.misses += 1
+    if (caller.misses > _PATIENCE and caller.misses % _PATIENCE) or (flat := _core.flatten(tree, opened)) is None:
         return None
     structure, leaves = flat
     prepared: _Prepared | None = caller.prepared.get(structure)
@@ -189,19 +198,22 @@ def repeat(caller: Caller, opened: type, *tree: object) -> tuple[Tensor, ...] | 
     if planned is None:
         return Unprepared(caller, opened, tree, structure)
 
-    plan, differentiable, seed_number = planned
-    delayed = None
+    plan, differentiable, applied, seed_number, checks = planned
+    caller.misses, delayed = 0, None
+    for function, places, values in checks:
+        function(*[leaves[place] for place in places], *values)
     if settings and settings.history:
         caller.repeat(settings, torch.is_grad_enabled())
+    if applied and applied.history:
         states = [leaves[place] for place in prepared.states]
         if not training and any(state.tensor is None for state in states):  # then the plan has no input for it
             return None
-        heads, generations = read_scales(states, settings, plan.device, training, None)
-        delayed = Delayed(settings, dict(enumerate(states, len(inputs) + (seed_number is not None))), generations)
+        heads, generations = read_scales(states, applied, plan.device, training, None)
+        delayed = Delayed(applied, dict(enumerate(states, len(inputs) + (seed_number is not None))), generations)
         inputs += heads  # type: ignore[arg-type]
     if seed_number is not None:
         inputs.insert(seed_number, native.draw_seed(plan.device))
-    caller.record(checkpoints, settings, training, delayed.generations if delayed else ())
+    caller.record(checkpoints, applied, training, delayed.generations if delayed else ())
     if not differentiable:
         return tuple(plan.forward(inputs)[0])
     outputs: tuple[Tensor, ...] = apply_function(plan, delayed, (), *inputs)[:-1]

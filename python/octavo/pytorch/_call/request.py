@@ -40,6 +40,14 @@ class LinearLayer(NamedTuple):
     role: str | None = None  # its name for a custom recipe, if that is not the module's and the block's
 
 
+class Check(NamedTuple):
+    """What the host does on every call, also a repeated one: `function(*objects, *values)`."""
+
+    function: Callable[..., None]
+    objects: tuple[Any, ...]  # that the module or the arguments hold
+    values: tuple[Any, ...]
+
+
 class AppliedRecipe:
     """The recipe that a call ran with, which in a recomputation is not that of `autocast`."""
 
@@ -55,6 +63,7 @@ class Request:
     after_running: Callable[[], None] | None = None  # for a call with a KV cache
     without_gradient: Callable[..., Sequence[Tensor]] | None = None  # ties the results of such a call to its inputs
     prepare: Callable[..., None] | None = None  # is shown the planned call, which the module may then repeat
+    checks: tuple[Check, ...] = ()
     draws_seed = False  # from PyTorch's own generator
 
     def __init__(self, label: str, name: str, first: Tensor, is_first_microbatch: bool | None = None) -> None:
@@ -99,6 +108,10 @@ class Request:
             with forked(tracker):
                 self.inputs["seed"] = native.draw_seed(self.device)
             self.draws_seed = tracker is None
+
+    def check(self, function: Callable[..., None], objects: tuple[Any, ...], values: tuple[Any, ...]) -> None:
+        function(*objects, *values)
+        self.checks += (Check(function, objects, values),)
 
     def across_ranks(self) -> Parallelism:
         if self.parallelism is None:

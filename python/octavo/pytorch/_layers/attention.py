@@ -276,7 +276,9 @@ class DotProductAttention(Module):
         extra = "attention_mask" in masks and mask_type != "arbitrary"
         if masks and not torch.compiler.is_compiling() and self._context is None:
             queries = first.shape[1 if layout == "bshd" else 0] if first.dim() > 1 else 1
-            self._host_check.run(masks, extra, cached or _is_bottom_right(mask_type, masking.bottom_right), queries)
+            bottom_right = cached or _is_bottom_right(mask_type, masking.bottom_right)
+            key = "padding_q" if "padding_q" in masks else "attention_mask"
+            request.check(HostCheck.run, (self._host_check, masks[key]), (key, extra, bottom_right, queries))
         for key, tensor in (inputs | masks).items():
             if tensor is not None:
                 request.inputs[within(name, key)] = tensor
@@ -415,6 +417,10 @@ class DotProductAttention(Module):
             The result in the queries' layout, with the heads merged into a last axis of `heads * value size`. With
             `return_max_logit` it is a pair of that and the largest scores, [heads], which have no gradient.
         """
+        is_usual = inference_params is None and not (fp8_output or self.return_max_logit)
+        found = self._repeat(locals()) if is_usual and not torch.compiler.is_compiling() else None
+        if isinstance(found, tuple):
+            return found[0]
         _checks.not_yet(
             self,
             score_mod=score_mod,
@@ -429,6 +435,7 @@ class DotProductAttention(Module):
             key_layer, value_layer = self._unpack("kv_layer", kv_layer, 2, qkv_interleave_dim, (key_layer, value_layer))
         q = self._checked("query_layer", query_layer, self.num_attention_heads, self.hidden_size_per_attention_head_k)
         request = Request("attention" if inference_params is None else "cached_attention", "q", q)
+        request.prepare = found
         request.inputs["k"] = self._checked(
             "key_layer", key_layer, self.num_gqa_groups, self.hidden_size_per_attention_head_k
         )

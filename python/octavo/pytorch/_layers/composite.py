@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from octavo._spec.settings import role_name
 from octavo.pytorch import _torch
-from octavo.pytorch._call.prepared import Unprepared, repeat
 from octavo.pytorch._layers.module import Module
 
 _Arguments = ParamSpec("_Arguments")
@@ -47,17 +46,6 @@ class Composite(Module):
 
     def _is_one_call(self) -> bool:
         return self._can_fuse() and not _torch.has_foreign_global_hooks()
-
-    def _repeat(self, arguments: dict[str, Any]) -> tuple[Tensor, ...] | Unprepared | None:
-        """`arguments` are the locals of a `forward` that has just begun, so that none can be forgotten.
-
-        A call with a mask is described, since the host checks a module's first masks.
-        """
-        for name in ("attention_mask", "enc_dec_attn_mask", "inference_params", "is_first_microbatch"):
-            if arguments.get(name) is not None:
-                return None
-        del arguments["max_seqlen_q"], arguments["max_seqlen_kv"]  # they vary with each batch, and only parts get them
-        return repeat(self._caller, Module, *arguments.values(), _torch.has_foreign_global_hooks())
 
     def _reset_parts(self) -> None:
         _reset_children(self)

@@ -119,9 +119,7 @@ class HostCheck:
     def __init__(self) -> None:
         self._seen: list[tuple[int, int]] = []
 
-    def run(self, inputs: Inputs, extra: bool, bottom_right: bool, call_queries: int) -> None:
-        name = "padding_q" if "padding_q" in inputs else "attention_mask"
-        mask = inputs[name]
+    def run(self, mask: Tensor, name: str, extra: bool, bottom_right: bool, call_queries: int) -> None:
         if len(self._seen) == _MASKS_CHECKED_ON_HOST or type(mask) is not Tensor or not mask.is_cuda or mask.dim() > 4:
             return
         watched = native.watch.observer is not None or native.watch.exporter is not None

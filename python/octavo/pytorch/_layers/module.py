@@ -16,6 +16,7 @@ from octavo.pytorch._bridge.collectives import Group
 from octavo.pytorch._bridge.delayed_wgrad import DelayedWgrads
 from octavo.pytorch._bridge.native import FLOATS
 from octavo.pytorch._call import sharding
+from octavo.pytorch._call.prepared import Unprepared, repeat
 from octavo.pytorch._call.request import Request, RngTracker, forked
 from octavo.pytorch._call.run import run
 from octavo.pytorch._layers import data_parallel, dcp, whole_model
@@ -259,6 +260,11 @@ class Module(nn.Module):
             return Linear(name)
         request.across_ranks().add_linear(request.label, self._split, split)
         return Linear(name, split)
+
+    def _repeat(self, arguments: dict[str, Any]) -> tuple[Tensor, ...] | Unprepared | None:
+        """`repeat` for a layer with attention. It takes the locals of its `forward`, so that none can be forgotten."""
+        del arguments["max_seqlen_q"], arguments["max_seqlen_kv"]  # they vary with each batch, and no call reads them
+        return repeat(self._caller, Module, *arguments.values(), _torch.has_foreign_global_hooks())
 
     def _run(self, request: Request, blocks: Blocks, layout: str = "") -> Sequence[Tensor]:
         """Runs a description as this module's call, quantized as `autocast` says."""

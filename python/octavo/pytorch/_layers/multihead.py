@@ -423,7 +423,8 @@ class MultiheadAttention(Composite):
             The result, shaped like `hidden_states`. With `return_bias` or `return_layernorm_output` it is a tuple of
             the result, then the bias of `proj` if that is asked for, and then the norm's output if that is.
         """
-        found = None if torch.compiler.is_compiling() or self.return_bias else self._repeat(locals())
+        is_usual = is_first_microbatch is None and inference_params is None and not self.return_bias
+        found = self._repeat(locals()) if is_usual and not torch.compiler.is_compiling() else None
         if isinstance(found, tuple):
             return found if len(found) > 1 else found[0]
         request = Request("multihead_attention", "x", hidden_states, is_first_microbatch)

@@ -474,7 +474,8 @@ class TransformerLayer(Composite):
             The result, shaped like `hidden_states`. If `moe` asks for the auxiliary loss or the counts, it is a tuple,
             as from `MoE`.
         """
-        found = None if torch.compiler.is_compiling() or self._mlp == "layernorm_moe" else self._repeat(locals())
+        is_usual = is_first_microbatch is None and inference_params is None and self._mlp == "layernorm_mlp"
+        found = self._repeat(locals()) if is_usual and not torch.compiler.is_compiling() else None
         if isinstance(found, tuple):
             return found[0]
         request = Request("transformer_layer", "x", hidden_states, is_first_microbatch)

@@ -154,6 +154,7 @@ class Caller:
         self.handle = handle_of(self)
         self.has_quantized = False
         self.prepared: dict[bytes, Any] = {}  # its calls, by their structure
+        self.misses = 0  # the calls since it last found a prepared one
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Caller, ()  # a copy of a module has made no call
