@@ -30,7 +30,7 @@ def flatten(root: object, opened: type, /) -> tuple[bytes, list[Any]] | None:
 
     The structure holds None, booleans, numbers, strings, tuples, lists, dicts and empty sets by value, if they are of
     exactly those classes or `OrderedDict`. Any other object is a leaf: the structure says where it occurs, and has the
-    address of its class. A leaf of the class `opened` also has its attributes there.
+    address of its class. A named tuple also has its items there, and a leaf of the class `opened` its attributes.
     """
 
 def plan(

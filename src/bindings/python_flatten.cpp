@@ -103,6 +103,7 @@ class Flattener {
     if (count_ == kMaxLeaves || !write(Tag::kLeaf, reinterpret_cast<uintptr_t>(Py_TYPE(leaf)))) return false;
     if (PyList_Append(leaves_.get(), leaf) != 0) throw Raised{};
     seen_.at(count_++) = leaf;
+    if (PyTuple_Check(leaf)) return add_items<PyTuple_Size, PyTuple_GetItem>(leaf, depth);
     if (PyType_IsSubtype(Py_TYPE(leaf), opened_) == 0) return true;
     const Owned attributes(checked(PyObject_GenericGetDict(leaf, nullptr)));
     return add(attributes.get(), depth);

@@ -63,12 +63,16 @@ def case_of(name, recipe, device):
 
 
 @pytest.fixture
-def described(monkeypatch):
-    """The labels of the calls that were described."""
+def described(monkeypatch, device):
+    """The labels of the calls that were described. The CPU's check of a GPU's mask is none of them."""
     seen, run_eagerly = [], run.run_eagerly
-    monkeypatch.setattr(
-        run, "run_eagerly", lambda request, *rest: seen.append(request.label) or run_eagerly(request, *rest)
-    )
+
+    def noting(request, *rest):
+        if request.device.type == device:
+            seen.append(request.label)
+        return run_eagerly(request, *rest)
+
+    monkeypatch.setattr(run, "run_eagerly", noting)
     return seen
 
 
@@ -226,7 +230,7 @@ def test_a_subclass_with_attributes_of_its_own_is_prepared(device, plans, descri
             return super().forward(inp).tanh()
 
     case = Case(Subclass(WIDTH, WIDTH, device=device), {"inp": leaf((4, WIDTH), FP32, device)}, RECIPES["current"])
-    case.layer.config, case.layer.sizes = object(), {"tokens": [4, 8]}
+    case.layer.config, case.layer.sizes = object(), {"tokens": [4, 8], "shape": torch.Size([4])}
     prepare(case, plans, described)
 
 
@@ -326,6 +330,7 @@ def test_structures_tell_all_values_apart():
         np.int8(1),
         {1},
     ]
+    values += [torch.Size([1, 2]), torch.Size([1, 3])]
     assert len({_core.flatten(value, torch.nn.Module)[0] for value in values}) == len(values)
     assert _core.flatten(OrderedDict(a=[int("1000")]), torch.nn.Module) == _core.flatten({"a": [1000]}, torch.nn.Module)
 

@@ -40,9 +40,13 @@ _behaviour = operator.attrgetter("forward", "__call__", "delay_wgrad_compute")
 _requires_grad = operator.attrgetter("requires_grad")
 
 
-def _is_inert(kind: type) -> bool:
-    """Whether all objects of the class mean the same to a description, as functions do and NumPy's numbers do not."""
-    return all(getattr(kind, name, None) is getattr(object, name, None) for name in _READERS)
+def _hides_nothing(leaf: Any) -> bool:
+    """Whether a description can read no more of it than the structure holds: a function, but no NumPy number."""
+    if type(leaf) in _torch.PLAIN:
+        return bool(leaf.numel() == 0)  # as an absent bias is
+    if isinstance(leaf, tuple):
+        return not hasattr(leaf, "__dict__")
+    return all(getattr(type(leaf), name, None) is getattr(object, name, None) for name in _READERS)
 
 
 def _computes_attributes(kind: type) -> bool:
@@ -83,10 +87,7 @@ class _Prepared:
         self._tables = [vars(base) for base in {base for kind in self._modules for base in kind.__mro__[:-1]}]
         self._classes = self._read_classes()
         others = [leaf for place, leaf in enumerate(leaves) if place not in inputs and not isinstance(leaf, opened)]
-        # A tensor that is no input may have been read as a number, unless it is empty, as an absent bias is.
-        self.repeats = not any(map(_computes_attributes, self._modules)) and all(
-            leaf.numel() == 0 if type(leaf) in _torch.PLAIN else _is_inert(type(leaf)) for leaf in others
-        )
+        self.repeats = all(map(_hides_nothing, others)) and not any(map(_computes_attributes, self._modules))
 
     def _read_classes(self) -> list[object]:
         return [*map(_behaviour, self._modules), *map(len, self._tables)]
