@@ -152,36 +152,13 @@ class ScalingState:
             slots.copy_(flat.view_as(slots))
 
 
-class _Updater:
-    """The update kernel for a number of states. It gives the table of their scales before."""
-
-    # Tables are allocated many at a time, which spares the host an allocation in each update.
-    _MOST_TABLES, _MOST_BYTES = 512, 2**24
-
-    def __init__(self, recipe: RecipeSpec, history: History, count: int, groups: int, device: torch.device) -> None:
-        spec = UpdateScales(recipe, history.length, history.most_recent, groups)
-        layout = torch.float32, (1 + history.length, SLOTS * groups), (SLOTS * groups, 1)
-        states = tuple((f"state.{row}", layout) for row in range(count))
-        self._shape = -(-count // 4) * 4, SLOTS * groups  # padded, so that each table is aligned
-        self._plan = native.plan_for_layouts(spec.op, option_text(spec), states, (False,) * count, device)
-        self._nothing = torch.empty(0, dtype=torch.uint8, device=device)
-        self._tables: dict[int, list[Tensor]] = {}  # by stream
-
-    def __call__(self, states: list[Any]) -> Tensor:
-        device = self._plan.device
-        if not self._nothing.is_cuda or torch.cuda.is_current_stream_capturing():
-            return self._plan.forward(states)[0][0]
-        tables = self._tables.setdefault(_torch.raw_cuda_stream(device.index), [])
-        if not tables:
-            count = max(1, min(self._MOST_TABLES, self._MOST_BYTES // (4 * self._shape[0] * self._shape[1])))
-            many = torch.empty(count, *self._shape, dtype=torch.float32, device=device)
-            tables += many[:, : len(states)].unbind()
-        table = tables.pop()
-        self._plan._run(native.FORWARD, [*states, table, self._nothing, self._nothing])
-        return table
-
-
-_updater = lru_cache(maxsize=16)(_Updater)
+@lru_cache(maxsize=16)
+def _update_plan(recipe: RecipeSpec, history: History, count: int, groups: int, device: torch.device) -> native.Plan:
+    """For a number of states. Its output is the table of their scales before."""
+    spec = UpdateScales(recipe, history.length, history.most_recent, groups)
+    layout = torch.float32, (1 + history.length, SLOTS * groups), (SLOTS * groups, 1)
+    states = tuple((f"state.{row}", layout) for row in range(count))
+    return native.plan_for_layouts(spec.op, option_text(spec), states, (False,) * count, device)
 
 
 class Updates:
@@ -221,13 +198,14 @@ class Updates:
             if native.is_capturing(device):
                 for state in states:
                     state.keep_in_place(history)
+            tensors = [state.tensor for state in states if state.tensor is not None]
             if group is not None:
-                reduce_amaxes([state.tensor for state in states if state.tensor is not None], group)
+                reduce_amaxes(tensors, group)
             if history.custom is not None:
                 for state in states:
                     state.update_with(history)
                 continue
-            table = _updater(recipe, history, len(states), width, device)([state.tensor for state in states])
+            (table,), _ = _update_plan(recipe, history, len(states), width, device).forward(tensors)
             for row, state in enumerate(states):
                 state.generation.table, state.generation.row = table, row
                 state.generation = Generation()
