@@ -142,6 +142,26 @@ def test_raw_cuda_stream():
         assert _torch.raw_cuda_stream(stream.device.index) == stream.cuda_stream
 
 
+def test_is_any_autocast_enabled(device):
+    assert not _torch.is_any_autocast_enabled()
+    with torch.autocast(device):
+        assert _torch.is_any_autocast_enabled()
+
+
+@each("shape", [(), (3,), (2, 0, 3), (2, 1, 3)])
+@each("mode", [contextlib.nullcontext, torch.inference_mode])
+def test_the_quick_allocations_are_those_of_empty(device, shape, mode):
+    def facts(x):
+        return type(x), x.device, x.dtype, x.shape, x.stride(), x.is_inference(), x.untyped_storage().nbytes()
+
+    with mode():
+        expected = torch.empty(shape, dtype=torch.bfloat16, device=device)
+        empty = _torch.empty_on_cpu if device == "cpu" else _torch.empty_on_current_gpu
+        made = empty(*native.room_for(shape, torch.bfloat16))
+    assert facts(made) == facts(expected) and made.untyped_storage().resizable()
+    assert device == "cpu" or _torch.current_gpu() == made.device.index
+
+
 def test_size_hint():
     seen = []
     make_fx(lambda x: (seen.append(x.shape[0]), x + 1)[1], tracing_mode="symbolic")(torch.ones(5))
@@ -328,23 +348,3 @@ def test_gradient_hooks_are_suspended_and_come_back():
     assert torch.autograd.grad(2 * x, x)[0] == 6
     handle.remove()
     assert torch.autograd.grad(2 * x, x)[0] == 2
-
-
-def test_is_any_autocast_enabled(device):
-    assert not _torch.is_any_autocast_enabled()
-    with torch.autocast(device):
-        assert _torch.is_any_autocast_enabled()
-
-
-@each("shape", [(), (3,), (2, 0, 3), (2, 1, 3)])
-@each("mode", [contextlib.nullcontext, torch.inference_mode])
-def test_the_quick_allocations_are_those_of_empty(device, shape, mode):
-    def facts(x):
-        return type(x), x.device, x.dtype, x.shape, x.stride(), x.is_inference(), x.untyped_storage().nbytes()
-
-    with mode():
-        expected = torch.empty(shape, dtype=torch.bfloat16, device=device)
-        empty = _torch.empty_on_cpu if device == "cpu" else _torch.empty_on_current_gpu
-        made = empty(*native.room_for(shape, torch.bfloat16))
-    assert facts(made) == facts(expected) and made.untyped_storage().resizable()
-    assert device == "cpu" or _torch.current_gpu() == made.device.index
