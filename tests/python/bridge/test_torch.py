@@ -14,7 +14,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import octavo.pytorch as te
 from octavo.pytorch import _torch
-from octavo.pytorch._bridge import native
 from octavo.pytorch._quantization.views import Decodable
 from support.checks import assert_same, each
 
@@ -157,7 +156,7 @@ def test_the_quick_allocations_are_those_of_empty(device, shape, mode):
     with mode():
         expected = torch.empty(shape, dtype=torch.bfloat16, device=device)
         empty = _torch.empty_on_cpu if device == "cpu" else _torch.empty_on_current_gpu
-        made = empty(*native.room_for(shape, torch.bfloat16))
+        made = empty(shape, expected.stride(), torch.bfloat16)
     assert facts(made) == facts(expected) and made.untyped_storage().resizable()
     assert device == "cpu" or _torch.current_gpu() == made.device.index
 

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import octavo.pytorch as te
 from octavo.pytorch._bridge import native as _native
-from support import allocations
+from support import allocations, simulated_graphs
 from support.checks import BF16, FP16, FP32, LLAMA, NO_DROPOUT, assert_same, build, each, leaf, quantized, random, step
 from support.every_recipe import RECIPES
 
@@ -124,6 +124,16 @@ def test_twelve_layers_need_no_more_memory_in_fp8(device, recipe, monkeypatch):
     assert kept <= plain_kept + len(layers) * 4096  # each layer keeps its scales
     if device == "cpu" or te.is_fp8_available(native=True):  # an emulated GEMM needs room for its decoded factors
         assert peak <= plain_peak
+
+
+@each("shape", [(), (2, 0, 3), (2, 1, 3)])
+def test_a_pass_allocates_as_pytorch_does_and_dispatch_modes_see_it(device, shape):
+    expected, rooms = torch.empty(shape, dtype=BF16, device=device), [_native.room_for(shape, BF16)]
+    made = _native.allocate(rooms, expected.device)
+    with simulated_graphs.Recording() as seen:
+        made += _native.allocate(rooms, expected.device)
+    assert [(x.device, x.shape, x.stride()) for x in made] == [(expected.device, shape, expected.stride())] * 2
+    assert torch.ops.aten.empty.memory_format in [step[0] for step in seen.steps]
 
 
 def test_the_cache_of_plans_is_bounded(device):
