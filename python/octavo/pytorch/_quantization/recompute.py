@@ -153,6 +153,8 @@ class Caller:
     def __init__(self) -> None:
         self.handle = handle_of(self)
         self.has_quantized = False
+        self.prepared: dict[bytes, Any] = {}  # its calls, by their structure
+        self.misses = 0  # the calls since it last found a prepared one
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Caller, ()  # a copy of a module has made no call

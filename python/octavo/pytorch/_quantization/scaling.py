@@ -59,6 +59,7 @@ class ScalingState:
         self.tensor = tensor
         self.head = None if tensor is None else tensor[:2]  # what a layer reads and writes
         self.targets = targets
+        self.form = None if tensor is None else (tensor.device, len(tensor) - 1, targets)  # cheaper than asking it
         self.generation = Generation()
         self.cached_weight: Any = None  # copies of the weight that are kept between calls
 
@@ -88,10 +89,7 @@ class ScalingState:
         self.assign(*state[:2])
 
     def _fits(self, history: History, device: torch.device) -> bool:
-        tensor = self.tensor
-        if tensor is None:
-            return False
-        return tensor.device == device and tensor.shape[0] == 1 + history.length and self.targets == history.targets
+        return self.form == (device, history.length, history.targets)
 
     def _fitted(self, history: History, device: torch.device) -> Tensor:
         """A copy for this recipe and device, with the newest amaxes and with scales for the recipe's formats."""
@@ -154,37 +152,13 @@ class ScalingState:
             slots.copy_(flat.view_as(slots))
 
 
-class _Updater:
-    """The update kernel for a number of states. It gives the table of their scales before."""
-
-    # Tables outlive their step. Allocated one at a time, they would move every other small tensor to a new address in
-    # each step, and the core could replay no pass.
-    _MOST_TABLES, _MOST_BYTES = 512, 2**24
-
-    def __init__(self, recipe: RecipeSpec, history: History, count: int, groups: int, device: torch.device) -> None:
-        spec = UpdateScales(recipe, history.length, history.most_recent, groups)
-        layout = torch.float32, (1 + history.length, SLOTS * groups), (SLOTS * groups, 1)
-        states = tuple((f"state.{row}", layout) for row in range(count))
-        self._shape = -(-count // 4) * 4, SLOTS * groups  # padded, so that each table is aligned
-        self._plan = native.plan_for_layouts(spec.op, option_text(spec), states, (False,) * count, device)
-        self._nothing = torch.empty(0, dtype=torch.uint8, device=device)
-        self._tables: dict[int, list[Tensor]] = {}  # by stream
-
-    def __call__(self, states: list[Any]) -> Tensor:
-        device = self._nothing.device
-        if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
-            return self._plan.forward(states)[0][0]
-        tables = self._tables.setdefault(_torch.raw_cuda_stream(device.index), [])
-        if not tables:
-            count = max(1, min(self._MOST_TABLES, self._MOST_BYTES // (4 * self._shape[0] * self._shape[1])))
-            many = torch.empty(count, *self._shape, dtype=torch.float32, device=device)
-            tables += many[:, : len(states)].unbind()
-        table = tables.pop()
-        self._plan._run(native.FORWARD, [*states, table, self._nothing, self._nothing])
-        return table
-
-
-_updater = lru_cache(maxsize=16)(_Updater)
+@lru_cache(maxsize=16)
+def _update_plan(recipe: RecipeSpec, history: History, count: int, groups: int, device: torch.device) -> native.Plan:
+    """For a number of states. Its output is the table of their scales before."""
+    spec = UpdateScales(recipe, history.length, history.most_recent, groups)
+    layout = torch.float32, (1 + history.length, SLOTS * groups), (SLOTS * groups, 1)
+    states = tuple((f"state.{row}", layout) for row in range(count))
+    return native.plan_for_layouts(spec.op, option_text(spec), states, (False,) * count, device)
 
 
 class Updates:
@@ -203,28 +177,35 @@ class Updates:
 
     def __call__(self) -> None:
         """Updates them, with one kernel per recipe and device."""
-        if self._pending:
-            with _torch.outside_selective_checkpoint() if _torch.is_intercepted() else contextlib.nullcontext():
+        if self._pending and _torch.is_intercepted():
+            with _torch.outside_selective_checkpoint():
                 self._update()
+        elif self._pending:
+            self._update()
 
     def _update(self) -> None:
         groups: dict[tuple[Settings, torch.device, Group | None, int], list[ScalingState]] = {}
+        latest = None
         for state, settings in self._pending.items():
-            if state.tensor is not None and settings.history and state._fits(settings.history, state.tensor.device):
-                groups.setdefault((settings, state.tensor.device, state.amax_group, state.groups), []).append(state)
+            if state.form is not None and settings.history and state._fits(settings.history, state.form[0]):
+                key = settings, state.form[0], state.amax_group, state.groups
+                if key != latest:  # which is quicker than hashing the settings
+                    latest, states = key, groups.setdefault(key, [])
+                states.append(state)
         self._pending.clear()
         for ((recipe, history, *_), device, group, width), states in groups.items():
             assert history is not None
             if native.is_capturing(device):
                 for state in states:
                     state.keep_in_place(history)
+            tensors = [state.tensor for state in states if state.tensor is not None]
             if group is not None:
-                reduce_amaxes([state.tensor for state in states if state.tensor is not None], group)
+                reduce_amaxes(tensors, group)
             if history.custom is not None:
                 for state in states:
                     state.update_with(history)
                 continue
-            table = _updater(recipe, history, len(states), width, device)([state.tensor for state in states])
+            (table,), _ = _update_plan(recipe, history, len(states), width, device).forward(tensors)
             for row, state in enumerate(states):
                 state.generation.table, state.generation.row = table, row
                 state.generation = Generation()
