@@ -38,6 +38,7 @@ class Contender:
     recipe: str | None = None  # For the last kind, a class of the package's recipe module.
     compiled: bool = False
     lean: bool = False  # Octavo's save_hidden_in_fp8.
+    squares: bool = False  # Octavo's square_wgrad_input.
 
     @property
     def quantized(self) -> bool:
@@ -53,6 +54,7 @@ CONTENDERS = {
     "octavo-lean": Contender("octavo", "Float8CurrentScaling", lean=True),
     "octavo-row": Contender("octavo", "Float8RowScaling"),
     "octavo-block": Contender("octavo", "Float8BlockScaling"),
+    "octavo-squares": Contender("octavo", "Float8BlockScaling", squares=True),
     "octavo-mxfp8": Contender("octavo", "MXFP8BlockScaling"),
     "octavo-nvfp4": Contender("octavo", "NVFP4BlockScaling"),
     "torchao": Contender("torchao", compiled=True),
@@ -106,7 +108,8 @@ def _transformer_layer(contender: Contender, problem: Problem) -> _Built:
     shape, device = problem.shape, problem.input.device
     te = importlib.import_module(f"{contender.package}.pytorch")
     recipes = importlib.import_module(_RECIPE_MODULES[contender.package])
-    recipe = getattr(recipes, contender.recipe)() if contender.recipe else None
+    fields = {"square_wgrad_input": True} if contender.squares else {}
+    recipe = getattr(recipes, contender.recipe)(**fields) if contender.recipe else None
     layer = te.TransformerLayer(
         shape.hidden,
         shape.ffn,

@@ -29,6 +29,7 @@ SHAPES = {"fine": Shape(128, 2048, 768, 65536), "mixtral": Shape(8, 4096, 14336,
 RECIPES: dict[str, Recipe | None] = {
     "bf16": None,
     "block": Float8BlockScaling(),
+    "squares": Float8BlockScaling(square_wgrad_input=True),
     "current": Float8CurrentScaling(),
     "delayed": DelayedScaling(),
     "row": Float8RowScaling(),

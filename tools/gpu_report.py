@@ -44,7 +44,7 @@ BENCHMARKS = {
     "decode": "{python} benchmarks/decode.py",
     "jax-layer": "{python} benchmarks/jax_layer.py",
     "parallel": "{python} -m torch.distributed.run --standalone --nproc-per-node gpu benchmarks/parallel.py",
-    "loss": DEMO + " --recipes bf16 delayed current lean row block mxfp8 nvfp4",
+    "loss": DEMO + " --recipes bf16 delayed current lean row block squares mxfp8 nvfp4",
     "loss-muon": DEMO + " --optimizer muon-vs-torch",
 }
 # This needs a build with slower kernels, so it comes after all that is timed, and puts the usual build back.

@@ -23,6 +23,7 @@ RECIPES: dict[str, Callable[[], Recipe | None]] = {
     LEAN: Float8CurrentScaling,
     "row": Float8RowScaling,
     "block": Float8BlockScaling,
+    "squares": lambda: Float8BlockScaling(square_wgrad_input=True),
     "mxfp8": MXFP8BlockScaling,
     "nvfp4": NVFP4BlockScaling,
 }

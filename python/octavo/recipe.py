@@ -247,7 +247,9 @@ class _MeasuredRecipe(Recipe):
     fp8_quant_fwd_weight: QParams
     fp8_quant_bwd_grad: QParams
 
-    def _measured(self, scheme: str, power_of_two: bool = False, dims: Sequence[int] = (1, 1, 1)) -> Settings:
+    def _measured(
+        self, scheme: str, power_of_two: bool = False, dims: Sequence[int] = (1, 1, 1), square_wgrad_input: bool = False
+    ) -> Settings:
         quantizers = []
         parameters = (self.fp8_quant_fwd_inp, self.fp8_quant_fwd_weight, self.fp8_quant_bwd_grad)
         for name, format_, operand, dim in zip(OPERANDS, self._fp8_formats(), parameters, dims, strict=True):
@@ -259,7 +261,10 @@ class _MeasuredRecipe(Recipe):
         fprop, dgrad, wgrad = [GemmSpec(not gemm.use_split_accumulator) for gemm in gemms]
         common = self._spec()
         operands = (Operands(quantizers[0], quantizers[1], quantizers[2]),)
-        return Settings(RecipeSpec(operands, fprop, dgrad, wgrad, common.fp8_dpa, common.backward))
+        fp8_dpa, backward = common.fp8_dpa, common.backward
+        return Settings(
+            RecipeSpec(operands, fprop, dgrad, wgrad, fp8_dpa, backward, square_wgrad_input=square_wgrad_input)
+        )
 
 
 _SPLIT = MMParams(use_split_accumulator=True)
@@ -425,6 +430,9 @@ class Float8BlockScaling(_MeasuredRecipe):
         fp8_dpa: Must be False, since this recipe has no FP8 attention.
         fp8_mha: Must be False too.
         {backward_override}
+        square_wgrad_input: Gives squares of 128 x 128 to the copy of the input that the weight's gradient reads, which
+            makes that GEMM faster. Outputs and the input's gradient do not change. Transformer Engine has no such
+            field. It needs `grad_block_scaling_dim=1`.
 
     Attributes:
         {fp8_quant_fwd_inp, fp8_quant_fwd_weight, fp8_quant_bwd_grad}
@@ -449,6 +457,7 @@ class Float8BlockScaling(_MeasuredRecipe):
     fp8_dpa: bool = False
     fp8_mha: bool = False
     backward_override: str | None = None
+    square_wgrad_input: bool = False
     fp8_quant_fwd_inp: QParams = field(default=QParams(), init=False)
     fp8_quant_fwd_weight: QParams = field(default=QParams(), init=False)
     fp8_quant_bwd_grad: QParams = field(default=QParams(), init=False)
@@ -465,7 +474,10 @@ class Float8BlockScaling(_MeasuredRecipe):
         dims = [self.x_block_scaling_dim, self.w_block_scaling_dim, self.grad_block_scaling_dim]
         valid = all(dim in (1, 2) for dim in dims) and sum(dims) <= 4
         _checks.require(valid, self, "the x, w and grad block_scaling_dim", "1 or 2, and at most one of them 2", dims)
-        return self._measured("block", dims=dims)
+        squares = bool(self.square_wgrad_input)
+        both = squares and self.grad_block_scaling_dim == 2
+        _checks.require(not both, self, "grad_block_scaling_dim", "1 with square_wgrad_input", dims[2])
+        return self._measured("block", dims=dims, square_wgrad_input=squares)
 
 
 @with_arguments(_FIELDS)

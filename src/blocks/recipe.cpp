@@ -98,7 +98,11 @@ Recipe::Recipe(Options& options, const std::string& layer) {
       "backward", {{"high_precision", Backward::kHighPrecision}, {"dequantized", Backward::kDequantized}}, backward);
   // Calibration leaves the operands plain, so the backward pass takes them as they are.
   if (calibrates) backward = Backward::kQuantized;
-  const auto& [input, weight, gradient] = quantizers;
+  auto& [input, weight, gradient] = quantizers;
+  if (options.flag("square_wgrad_input")) {
+    require(input->scheme == Scheme::kBlock, "option square_wgrad_input needs the scheme block for the input");
+    input->square_columnwise = true;
+  }
   require(input->hadamard == gradient->hadamard && !weight->hadamard,
           "the Hadamard transform must be on both the input and the gradient or on neither, and not on the weight, "
           "or it would not cancel");

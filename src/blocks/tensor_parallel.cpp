@@ -7,7 +7,8 @@
 namespace octavo {
 namespace {
 
-constexpr int64_t kBlockRows = 128;  // every layout of block scales repeats after this many
+constexpr int64_t kBlockRows = 128;              // every layout of block scales repeats after this many
+constexpr int64_t kSquareRows = 4 * kBlockRows;  // but that of squares, whose rows are padded to four scales
 
 // The same bytes as wider elements, which a copy moves faster. Rows must be whole multiples of that.
 Tensor as_words(const Tensor& matrix, int64_t lines) {
@@ -67,7 +68,8 @@ TensorParallel::Arrival TensorParallel::gather_as_fits(const Operand& own, const
   // Two copies are as large as the plain values, and a scale that spans all tokens is known to no rank.
   const bool gains = rowwise != columnwise && quantizer.scheme != Scheme::kNv && !quantizer.square &&
                      (rowwise || quantizer.scheme != Scheme::kRow);
-  if (!gains || own.rows % (quantizer.has_blocks() ? kBlockRows : kQuantizedPadding) != 0) {
+  const int64_t block_rows = quantizer.of_copy(columnwise).square ? kSquareRows : kBlockRows;
+  if (!gains || own.rows % (quantizer.has_blocks() ? block_rows : kQuantizedPadding) != 0) {
     return gather_plain(own, quantization, gains);
   }
   return gather_block_scaled(own, quantization, columnwise);
@@ -76,7 +78,8 @@ TensorParallel::Arrival TensorParallel::gather_as_fits(const Operand& own, const
 TensorParallel::Arrival TensorParallel::gather_plain(const Operand& own, const Quantization& quantization,
                                                      bool could_be_codes) const {
   const char* refusal =
-      could_be_codes ? "codes travel only in multiples of 16 tokens, or of 128 with block scales" : "";
+      could_be_codes ? "codes travel only in multiples of 16 tokens, or of 128 with block scales and 512 with squares"
+                     : "";
   return [this, own, quantization, plain = all_gather(builder_, group_, own.plain, refusal)] {
     Operand whole = produce(builder_, Source::of(plain.wait()), quantization);
     whole.tile_sums = own.tile_sums;
@@ -144,8 +147,9 @@ TensorParallel::Arrival TensorParallel::gather_block_scaled(const Operand& own, 
     if (columnwise) {
       const int64_t features = cast.columnwise.shape[0];
       whole.columnwise = side_by_side(codes.wait(), {features, whole.rows}, features);
-      whole.columnwise_scales.blocks =
-          scheme == Scheme::kMx ? side_by_side(gathered, wide, height / kBlockRows) : gathered;
+      Tensor& blocks = whole.columnwise_scales.blocks = gathered;
+      if (scheme == Scheme::kMx) blocks = side_by_side(gathered, wide, height / kBlockRows);
+      if (cast.quantizer->square_columnwise) blocks = side_by_side(gathered, wide, height);
     } else {
       whole.rowwise = codes.wait();
       (scheme == Scheme::kRow ? whole.rowwise_scales.scale_inv : whole.rowwise_scales.blocks) =

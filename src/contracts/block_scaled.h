@@ -18,7 +18,7 @@ struct BlockCopy {
   float* amax;            // what that comes from, for the measuring pass to fold into
   const float* measured;  // and for the casting pass to read
   ScaleLayout layout;
-  bool scales_rows, hadamard;
+  bool scales_rows, hadamard, square;
 };
 
 struct BlockSink {
@@ -60,11 +60,11 @@ OCTAVO_PORTABLE float fp32_scale(const BlockSink& sink, const BlockCopy& copy, i
   const ScaleLayout& layout = copy.layout;
   if (quantizer.scheme == Scheme::kRow) return outer_scale(sink, copy, row, column);
   const float scale = quantizer.rule.scale_for(amax, sink.overflow_scale);
-  if ((column & 127) == 0 && (quantizer.square ? (row & 127) == 0 : row < layout.rows)) {
+  if ((column & 127) == 0 && (copy.square ? (row & 127) == 0 : row < layout.rows)) {
     const int64_t block = column >> 7;
     float* to = static_cast<float*>(copy.block_scales) + layout.index(row, block);
     *to = 1 / scale;
-    if (quantizer.square && block + 1 == layout.blocks) {
+    if (copy.square && block + 1 == layout.blocks) {
       for (int unused = 1; unused < 4; ++unused) {
         if (block + unused < layout.width) to[unused] = 0;
       }

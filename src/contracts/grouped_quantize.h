@@ -77,9 +77,9 @@ struct GroupedQuantizeArgs : SourceArgs {
     return measure && known_scale(tile.group) != 0;
   }
 
-  // Whether all the lines of a tile take its amax.
-  [[nodiscard]] OCTAVO_PORTABLE bool shares_amax() const {
-    return quantizer.scheme == Scheme::kTensor || quantizer.square;
+  // Whether all the lines of a tile take its amax in this copy. If the row-wise ones do, so do the others.
+  [[nodiscard]] OCTAVO_PORTABLE bool shares_amax(int direction) const {
+    return quantizer.scheme == Scheme::kTensor || quantizer.of_copy(direction == 1).square;
   }
 
   // What to multiply a line by, in the tile that starts at `column`. It also stores the inverse, or when measuring

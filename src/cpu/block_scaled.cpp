@@ -68,7 +68,7 @@ void quantize_rows(const BlockArgs& args, int direction, Square& square, int64_t
       for (int64_t c = 0; c < kTile; c += kNvBlock) hadamard_transform(values + c);
     }
   }
-  square.measure(sink.quantizer);
+  square.measure(sink.quantizer.of_copy(direction == 1));
   if (!args.measure && sink.quantizer.scheme == Scheme::kNv)
     return store_nv_blocks(args, direction, square, row, column);
   const int64_t block = sink.quantizer.block();

@@ -31,7 +31,7 @@ void quantize_lines(const GroupedQuantizeArgs& args, const PlacedTile& tile, int
                     const Tile& lines) {
   std::array<uint32_t, kGroupTile> amaxes{};
   for (int line = 0; line < kGroupTile; ++line) amaxes[line] = largest_magnitude(lines.row(line), kGroupTile, 0);
-  if (args.shares_amax()) amaxes.fill(std::ranges::max(amaxes));
+  if (args.shares_amax(direction)) amaxes.fill(std::ranges::max(amaxes));
   const Quantizer& quantizer = args.quantizer;
   for (int line = 0; line < kGroupTile; ++line) {
     const float scale = args.scale_line(tile, column, direction, line, from_bits(amaxes[line]),

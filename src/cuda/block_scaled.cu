@@ -264,7 +264,7 @@ __device__ __forceinline__ void quantize_copy(const BlockArgs& args, const Block
     }
   }
   if (args.measure) return fold_amaxes(copy, row, amaxes);
-  if (sink.quantizer.square) {
+  if (copy.square) {
     const uint32_t shared = square_amax(sink.quantizer.block(), amaxes, stage);
 #pragma unroll
     for (uint32_t& amax : amaxes) amax = shared;

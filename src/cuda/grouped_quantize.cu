@@ -119,7 +119,8 @@ __device__ __forceinline__ void store_sums(const Square<T>& square, float* to, S
 
 // The amax of line number threadIdx.x, as bits.
 template <class T>
-__device__ __forceinline__ uint32_t line_amax(const Square<T>& square, bool whole_tile, Shared& shared) {
+__device__ __forceinline__ uint32_t line_amax(const GroupedQuantizeArgs& args, const Square<T>& square,
+                                              Shared& shared) {
   Pack<float> by_row, by_column;
   Pack<T> down = {};
 #pragma unroll
@@ -142,10 +143,11 @@ __device__ __forceinline__ uint32_t line_amax(const Square<T>& square, bool whol
   uint32_t bits = 0;
 #pragma unroll
   for (const auto& partial : shared.partial) bits = max(bits, to_bits(partial[threadIdx.x]));
-  if (!whole_tile) return bits;
-  bits = Team{}.largest(bits);
-  if (threadIdx.x % 32 == 0) shared.warp_amaxes[threadIdx.x / 32] = bits;
+  if (!args.shares_amax(1)) return bits;
+  const uint32_t of_warp = Team{}.largest(bits);
+  if (threadIdx.x % 32 == 0) shared.warp_amaxes[threadIdx.x / 32] = of_warp;
   __syncthreads();
+  if (!args.shares_amax(threadIdx.x / kGroupTile)) return bits;
   const uint32_t* warps = shared.warp_amaxes;
   return max(max(warps[0], warps[1]), max(warps[2], warps[3]));
 }
@@ -179,7 +181,7 @@ __device__ __forceinline__ void store_tile(const GroupedQuantizeArgs& args, cons
   uint8_t *const rowwise = args.copies[0].codes, *const columnwise = args.copies[1].codes;
   if (!args.measure && rowwise == nullptr && columnwise == nullptr) return;
 
-  const uint32_t amax = line_amax(square, args.shares_amax(), shared);
+  const uint32_t amax = line_amax(args, square, shared);
   shared.scales[threadIdx.x] =
       args.scale_line(tile, column, threadIdx.x / kGroupTile, threadIdx.x % kGroupTile, from_bits(amax),
                       [&](float* to) { atomicMax(reinterpret_cast<unsigned*>(to), amax); });

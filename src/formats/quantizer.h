@@ -26,13 +26,20 @@ struct Quantizer {
   DType format = DType::kE4M3;
   ScaleRule rule;
   Scheme scheme = Scheme::kTensor;
-  bool square = false;  // blocks are as high as they are long, so both copies hold the same values
+  bool square = false;             // blocks are as high as they are long, so both copies hold the same values
+  bool square_columnwise = false;  // for kBlock: so are those of the column-wise copy, whatever the other's are
   // These are for kNv.
   bool hadamard = false;    // the column-wise copy is transformed first
   bool stochastic = false;  // values are rounded up or down at random
   bool row_scaled = false;  // the row-wise copy has an FP32 scale for each row
   FourOverSix four_over_six = FourOverSix::kOff;
 
+  // As one copy sees it.
+  [[nodiscard]] OCTAVO_PORTABLE Quantizer of_copy(bool columnwise) const {
+    Quantizer result = *this;
+    result.square = square || (columnwise && square_columnwise);
+    return result;
+  }
   [[nodiscard]] OCTAVO_PORTABLE bool has_blocks() const { return scheme >= Scheme::kBlock; }
   [[nodiscard]] OCTAVO_PORTABLE bool has_outer_scale() const { return !has_blocks() || scheme == Scheme::kNv; }
   // Whether the outer scale of the row-wise or the column-wise copy is one for each of its rows.

@@ -9,7 +9,7 @@ from flax import linen as nn
 import octavo.jax as te
 import plain
 from octavo.jax.flax import TransformerLayer
-from octavo.recipe import Float8CurrentScaling, NVFP4BlockScaling
+from octavo.recipe import Float8BlockScaling, Float8CurrentScaling, NVFP4BlockScaling
 from plain import normal
 
 torch = pytest.importorskip("torch")
@@ -54,6 +54,7 @@ def as_pytorch(params):
 RECIPES = {
     "bf16": None,
     **plain.RECIPES,
+    "wgrad_squares": Float8BlockScaling(use_f32_scales=True, square_wgrad_input=True),
     "fp8_attention": Float8CurrentScaling(fp8_dpa=True, backward_override="high_precision"),
     "four_over_six": NVFP4BlockScaling(
         disable_2d_quantization=True, nvfp4_4over6="weights", backward_override="dequantized"

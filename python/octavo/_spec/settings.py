@@ -31,6 +31,7 @@ class RecipeSpec(NamedTuple):
     backward: str = ""  # or high_precision or dequantized
     calibrate: bool = False  # records amaxes and quantizes nothing
     record_amax: bool = True
+    square_wgrad_input: bool = False
 
     def of_layer(self, name: str) -> Operands:
         """The quantizers of one linear layer."""

@@ -27,20 +27,22 @@ GemmResult multiply(Builder& builder, const Product& product) {
   return finish_epilogue(builder, product.epilogue, record_best(builder, ranking, product));
 }
 
-Factor quantized_factor(const Operand& operand, const Tensor& codes, const Scales& scales, int64_t rows) {
-  return {codes, operand.scale_inv ? operand.scale_inv : scales.scale_inv, rows, scales.blocks, *operand.quantizer};
+Factor quantized_factor(const Operand& operand, bool columnwise) {
+  const Scales& scales = columnwise ? operand.columnwise_scales : operand.rowwise_scales;
+  return {columnwise ? operand.columnwise : operand.rowwise, operand.scale_inv ? operand.scale_inv : scales.scale_inv,
+          columnwise ? operand.columns : operand.rows, scales.blocks, operand.quantizer->of_copy(columnwise)};
 }
 
 }  // namespace
 
 Factor over_columns(const Operand& operand) {
   if (!operand.quantizer) return {operand.plain, {}, operand.rows};
-  return quantized_factor(operand, operand.rowwise, operand.rowwise_scales, operand.rows);
+  return quantized_factor(operand, false);
 }
 
 Factor over_rows(const Operand& operand) {
   if (!operand.quantizer) return {operand.plain.swap_axes(0, 1), {}, operand.columns};
-  return quantized_factor(operand, operand.columnwise, operand.columnwise_scales, operand.columns);
+  return quantized_factor(operand, true);
 }
 
 Tensor gemm(Builder& builder, const std::string& name, const Factor& a, const Factor& b, const GemmSpec& spec) {

@@ -13,14 +13,15 @@ struct Passes {
 
 std::pair<Tensor, Scales> bind_copy(Builder& builder, Passes& passes, size_t sink, bool columnwise,
                                     const Operand& operand, const Tensor& given_amax) {
-  const Quantizer& quantizer = *operand.quantizer;
+  const Quantizer quantizer = operand.quantizer->of_copy(columnwise);
   const int64_t rows = columnwise ? operand.columns : operand.rows;
   const int64_t columns = columnwise ? operand.rows : operand.columns;
   BlockCopy& measuring = passes.measure->sinks[sink].copies[columnwise ? 1 : 0];
   BlockCopy& casting = passes.cast->sinks[sink].copies[columnwise ? 1 : 0];
   measuring = casting = {.layout = ScaleLayout::of(quantizer, rows, columns),
                          .scales_rows = quantizer.scales_rows(columnwise),
-                         .hadamard = quantizer.hadamard && columnwise};
+                         .hadamard = quantizer.hadamard && columnwise,
+                         .square = quantizer.square};
   const CopyShapes shapes = copy_shapes(quantizer, rows, columns, columnwise);
   const Tensor codes = builder.temporary(quantizer.format, shapes.codes);
   Scales scales;
@@ -43,7 +44,7 @@ std::pair<Tensor, Scales> bind_copy(Builder& builder, Passes& passes, size_t sin
 }  // namespace
 
 CopyShapes copy_shapes(const Quantizer& quantizer, int64_t rows, int64_t columns, bool columnwise) {
-  const ScaleLayout layout = ScaleLayout::of(quantizer, rows, columns);
+  const ScaleLayout layout = ScaleLayout::of(quantizer.of_copy(columnwise), rows, columns);
   CopyShapes shapes{{layout.rows, layout.columns / quantizer.values_per_byte()}};
   if (quantizer.has_outer_scale()) shapes.scale_inv = Shape{quantizer.scales_rows(columnwise) ? layout.rows : 1};
   if (quantizer.has_blocks()) shapes.block_scales = Shape{layout.height, layout.width};

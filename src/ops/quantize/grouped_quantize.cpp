@@ -18,9 +18,11 @@ std::pair<ScaleStrides, int64_t> place_scales(const Quantizer& quantizer, int64_
     if (tokens && !columnwise) return {{.row = 1}, rows};
     return {{.group = rows, .row = 1}, groups * rows};
   }
+  const int64_t width = round_up(blocks, 4), each = rows / kGroupTile * width;
+  if (tokens && columnwise && quantizer.square_columnwise) return {{0, 1, width, true}, each};
+  // Other squares of tokens are a product's first factor, which has a scale for each row.
   if (tokens) return {{.block = rows, .row = 1}, blocks * rows};
   if (!quantizer.square) return {{blocks * rows, rows, 1}, groups * blocks * rows};
-  const int64_t width = round_up(blocks, 4), each = rows / kGroupTile * width;
   return {{each, 1, width, true}, groups * each};
 }
 

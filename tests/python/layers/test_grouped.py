@@ -35,7 +35,12 @@ from support.recipes import TENSOR, assert_product
 RECIPES = {
     "current": (Float8CurrentScaling(), TENSOR, TENSOR, TENSOR | E5M2),
     "block-hybrid": (Float8BlockScaling(fp8_format=Format.HYBRID), BLOCK, BLOCK | SQUARE, BLOCK | E5M2),
-    **{name: MANY_SCALES[name] for name in ("row", "block", "block-f32", "mxfp8", "mxfp8-2d", "custom")},
+    "wgrad-hybrid": (
+        Float8BlockScaling(True, Format.HYBRID, square_wgrad_input=True),
+        *MANY_SCALES["block-wgrad"][1:3],
+        MANY_SCALES["block-wgrad"][3] | E5M2,
+    ),
+    **{name: MANY_SCALES[name] for name in ("row", "block", "block-f32", "block-wgrad", "mxfp8", "mxfp8-2d", "custom")},
 }
 COUNTS = [(3, 33, 1), (0, 5, 0), (0, 0, 0), (130, 0, 257), (0, 0, 140)]
 STACKED = {"single_grouped_weight": True, "single_grouped_bias": True}
@@ -78,7 +83,7 @@ def test_products_multiply_each_experts_own_copies(device, name, case):
     assert_products(linear_on(device, case[0], 5, *case[1:], **STACKED), (130, 0, 1, 257, 33), name)
 
 
-@each("name", ["plain", "current", "block"])
+@each("name", ["plain", "current", "block", "block-wgrad"])
 @each("counts", [(2200, 128, 3200), [(7 * i) % 20 for i in range(70)]])
 def test_long_groups_and_many_groups(device, name, counts):
     sizes = (392, 520) if device == "cuda" else (8, 16)
@@ -212,7 +217,7 @@ def test_transformer_engines_state_loads_by_expert(device):
 
 
 @pytest.mark.kernels
-@each("name", ["plain", "current", "row", "block", "mxfp8", "nvfp4"])
+@each("name", ["plain", "current", "row", "block", "block-wgrad", "mxfp8", "nvfp4"])
 def test_spare_rows_affect_nothing(device, name):
     module, recipe = mlp_on(device, bias=True), (RECIPES | MANY_SCALES).get(name, [None])[0]
     x, dy = (random((256, 48), BF16, device) for _ in range(2))

@@ -83,7 +83,7 @@ def test_backward_override(device, name, override):
     assert_same(results, step(plain, x, dy) | {"y": results["y"]})
 
 
-@each("name", [*MAIN, "block-f32", "custom"])
+@each("name", [*MAIN, "block-f32", "block-wgrad", "custom"])
 @each("case", [("swiglu", 256, BF16), ("swiglu", 72, BF16), ("gelu", 200, FP16), ("geglu", 128, FP32)])
 @each("override", [None, "dequantized"])
 def test_a_fused_mlp_equals_its_parts(device, name, case, override):
@@ -287,6 +287,12 @@ def test_a_custom_recipe_that_cannot_work_is_refused(device):
     ("kind", "options", "error", "message"),
     [
         (Float8BlockScaling, {"x_block_scaling_dim": 2}, ValueError, "at most one of them 2"),
+        (
+            Float8BlockScaling,
+            {"square_wgrad_input": True, "w_block_scaling_dim": 1, "grad_block_scaling_dim": 2},
+            ValueError,
+            "grad_block_scaling_dim must be 1 with square_wgrad_input",
+        ),
         (Float8BlockScaling, {"w_block_scaling_dim": 3}, ValueError, "must be 1 or 2"),
         (Float8BlockScaling, {"fp8_gemm_fprop": MMParams(False)}, ValueError, "fp8_gemm_fprop must be"),
         (Float8BlockScaling, {"fp8_dpa": True}, ValueError, "fp8_dpa and fp8_mha must be False"),

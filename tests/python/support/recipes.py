@@ -38,6 +38,13 @@ RECIPES = {
         F32_BLOCK,
         F32_BLOCK | E5M2,
     ),
+    # With powers of two, squares would change only what underflows.
+    "block-wgrad": (
+        Float8BlockScaling(True, square_wgrad_input=True),
+        F32_BLOCK | {"square_columnwise": True},
+        F32_BLOCK | SQUARE,
+        F32_BLOCK,
+    ),
     "mxfp8": (MXFP8BlockScaling(), MX, MX, MX),
     "mxfp8-2d": (MXFP8BlockScaling(3, Format.HYBRID, enable_2d_quantization=True), MX, MX | SQUARE, MX | E5M2),
     "nvfp4": (NVFP4BlockScaling(**NEAREST), HADAMARD, NV | SQUARE, HADAMARD),

@@ -60,7 +60,8 @@ def quantize(x, columnwise=False, overflow=F32_MAX, *, scheme="tensor", format, 
     padding = 32 if scheme in ("mx", "nv") else 16
     x = pad(np.asarray(x.T if columnwise else x, F32), padding, padding)
     width = BLOCK.get(scheme, x.shape[1])
-    height = len(x) if scheme == "tensor" else width if options.pop("square", False) else 1
+    square = options.pop("square", False) | (options.pop("square_columnwise", False) and columnwise)
+    height = len(x) if scheme == "tensor" else width if square else 1
     with np.errstate(all="ignore"):
         if hadamard and columnwise:
             x = (x.reshape(-1, 16).astype(np.float64) @ HADAMARD + 0.0).reshape(x.shape).astype(F32)

@@ -84,13 +84,14 @@ GATHERED = RECIPES | {
     "high precision": recipes.Float8CurrentScaling(backward_override="high_precision"),
     "dequantized": recipes.MXFP8BlockScaling(backward_override="dequantized"),
     "squares": recipes.Float8BlockScaling(x_block_scaling_dim=2, w_block_scaling_dim=1),
+    "wgrad squares": recipes.Float8BlockScaling(use_f32_scales=True, square_wgrad_input=True),
 }
 
 
 def compare_bits(device, recipe):
     """A rank's products of gathered operands are those of a plain layer that has its weight and all the tokens."""
     size = dist.get_world_size()
-    for tokens in (256, 5, 0):
+    for tokens in (512, 256) if recipe == "wgrad squares" else (256, 5, 0):
         x, dy = random((tokens * size, 200), BF16, device), random((tokens * size, 200), BF16, device)
         x[:tokens] *= 100  # so that the ranks' own amaxes are far apart
         dy[tokens : 2 * tokens] = 0
