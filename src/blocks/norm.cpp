@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ops/copy.h"
+#include "runtime/sm_margins.h"
 
 namespace octavo {
 
@@ -15,6 +16,13 @@ NormBlock::NormBlock(Call& call, const std::string& name, const Shape& shape)
   spec_ = {.centered = kind_ == Kind::kLayer,
            .eps = static_cast<float>(options.real(scoped("eps"), 0, kLargestFloat, 1e-5)),
            .zero_centered_gamma = kind_ != Kind::kL2 && options.flag(scoped("zero_centered_gamma"))};
+  auto margin = [&](const char* pass, int of_environment) {
+    return static_cast<int>(options.integer(within(scoped("sm_margin"), pass), 0, kLargestSmMargin, of_environment));
+  };
+  const int training = margin("forward", sm_margins().norm_forward);
+  const int inference = margin("inference", sm_margins().norm_inference);
+  spec_.sm_margin = call.differentiable() ? training : inference;
+  backward_sm_margin_ = margin("backward", sm_margins().norm_backward);
   require(shape.back() > 0, "the input must have at least one feature to normalize, got shape ", shape);
   if (kind_ == Kind::kL2) {
     require(!call.has(scoped("gamma")) && !call.has(scoped("beta")), "L2Normalization takes neither ", scoped("gamma"),
@@ -29,7 +37,8 @@ Operand NormBlock::to_unit_length(const Tensor& x, const Quantization& quantizat
   const auto size = static_cast<float>(x.columns());
   const Tensor zeros = builder_.temporary(x.dtype, {x.columns()});
   clear(builder_, zeros);
-  source_ = norm(builder_, x, zeros, {}, {.centered = false, .eps = spec_.eps / size}, {}).source;
+  source_ = norm(builder_, x, zeros, {}, {.centered = false, .eps = spec_.eps / size, .sm_margin = spec_.sm_margin}, {})
+                .source;
   source_.gamma_offset = 1 / std::sqrt(size);
   return produce(builder_, source_, quantization);
 }
@@ -63,7 +72,7 @@ void NormBlock::give_gradient(const char* parameter, const Tensor& parts) {
 
 Tensor NormBlock::differentiate(const Tensor& dy, const Tensor& residual) {
   const Builder::Scope scope(builder_, name_);
-  const NormGradients gradients = norm_backward(builder_, source_, dy, residual);
+  const NormGradients gradients = norm_backward(builder_, source_, dy, residual, backward_sm_margin_);
   give_gradient("gamma", gradients.gamma_parts);
   give_gradient("beta", gradients.beta_parts);
   return gradients.dx;

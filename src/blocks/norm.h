@@ -32,6 +32,7 @@ class NormBlock : public Block {
 
   Kind kind_;
   NormSpec spec_;
+  int backward_sm_margin_ = 0;
   Source source_;
 };
 

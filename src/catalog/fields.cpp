@@ -126,10 +126,15 @@ Fields recipe() {
 }
 
 Fields norm() {
+  const Fields margins =
+      all({option("forward", "integer", "", "Multiprocessors that the forward pass leaves to other streams"),
+           option("backward", "integer", "", "The same for the backward pass"),
+           option("inference", "integer", "", "The same where no gradient is wanted")});
   return all(
       {optional(input("gamma", "The gain, which only L2Normalization lacks")), optional(input("beta", "The shift")),
        option("normalization", "LayerNorm|RMSNorm|L2Normalization", "LayerNorm", "Only LayerNorm takes the mean out"),
-       option("eps", "number", "1e-5", "Added to the variance"), flag("zero_centered_gamma", "The gain is 1 + gamma")});
+       option("eps", "number", "1e-5", "Added to the variance"), flag("zero_centered_gamma", "The gain is 1 + gamma"),
+       optional(under("sm_margin", margins))});
 }
 
 Fields activation() {

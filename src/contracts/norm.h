@@ -18,6 +18,7 @@ struct NormArgs {
   float* rstd;
   void* y;  // or null
   RowCast cast;
+  int multiprocessors;  // that it should fill
 };
 
 // With n = (x - mean) * rstd and g = dy * gain: dx = rstd * (g - mean(g) - n * mean(g * n)) + residual.

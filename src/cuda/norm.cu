@@ -281,10 +281,10 @@ void run(Cuda cuda, const NormArgs& args) {
   const unsigned along = greater(std::bit_ceil(wanted), 32U), rows = kForwardThreads / along;
   const bool whole = args.columns % kPack == 0, fits = whole && args.columns <= along * kForwardPacks * kPack;
   const int64_t padded = args.cast.codes != nullptr ? round_up(args.rows, kQuantizedPadding) : args.rows;
-  const int64_t blocks = lesser<int64_t>(ceil_div(padded, rows), kResidentBlocks * cuda.multiprocessors);
+  const int64_t blocks = lesser<int64_t>(ceil_div(padded, rows), kResidentBlocks * args.multiprocessors);
   with_float_type(args.dtype, [&]<class T>() {
     const auto fitting =
-        args.mean == nullptr && args.beta == nullptr ? norm_kernel<T, true, true> : norm_kernel<T, true>;
+        args.mean == nullptr && args.beta == nullptr ? bare_kernel<T>(args.columns) : norm_kernel<T, true>;
     const auto kernel = fits ? fitting : norm_kernel<T, false>;
     const Launch shape{blocks_for(blocks), {along, rows}};
     if (args.rows <= kFewRows) return launch_early(cuda, "norm", kernel, shape, args, whole);

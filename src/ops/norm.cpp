@@ -3,14 +3,20 @@
 #include <algorithm>
 
 #include "contracts/norm.h"
+#include "runtime/sm_margins.h"
 
 namespace octavo {
 namespace {
 
+// The larger of this margin and that of all kernels counts.
+int usable_multiprocessors(const Target& target, int sm_margin) {
+  return std::max(target.multiprocessors - std::max(sm_margin - sm_margins().all, 0), 1);
+}
+
 // Enough parts to fill the device, and few enough that adding them up costs little.
-int64_t count_parts(const Target& target, int64_t rows, int64_t columns) {
+int64_t count_parts(const Target& target, int64_t rows, int64_t columns, int sm_margin) {
   const int64_t resident = std::clamp<int64_t>(8192 / std::max<int64_t>(columns, 1), 1, 8);
-  return std::min(ceil_div(rows, 4), target.is_cuda() ? target.multiprocessors * resident : 64);
+  return std::min(ceil_div(rows, 4), target.is_cuda() ? usable_multiprocessors(target, sm_margin) * resident : 64);
 }
 
 }  // namespace
@@ -31,6 +37,7 @@ Normalized norm(Builder& builder, const Tensor& x, const Tensor& gamma, const Te
   args.columns = x.columns();
   args.gamma_offset = source.gamma_offset;
   args.eps = spec.eps;
+  args.multiprocessors = usable_multiprocessors(builder.target(), spec.sm_margin);
   kernel.read(args.x, x);
   kernel.read(args.gamma, gamma);
   kernel.read(args.beta, beta);
@@ -42,14 +49,15 @@ Normalized norm(Builder& builder, const Tensor& x, const Tensor& gamma, const Te
   return {produce(builder, first, quantization), source};
 }
 
-NormGradients norm_backward(Builder& builder, const Source& forward, const Tensor& dy, const Tensor& residual) {
+NormGradients norm_backward(Builder& builder, const Source& forward, const Tensor& dy, const Tensor& residual,
+                            int sm_margin) {
   const Tensor& x = forward.x;
   Kernel<NormBackwardArgs> kernel;
   NormBackwardArgs& args = *kernel;
   args.dtype = x.dtype;
   args.rows = x.rows();
   args.columns = x.columns();
-  args.parts = count_parts(builder.target(), args.rows, args.columns);
+  args.parts = count_parts(builder.target(), args.rows, args.columns, sm_margin);
   args.gamma_offset = forward.gamma_offset;
   NormGradients gradients{builder.temporary(x.dtype, x.shape),
                           builder.temporary(DType::kFloat32, {args.parts, args.columns}),

@@ -9,6 +9,7 @@ struct NormSpec {
   bool centered = true;  // LayerNorm subtracts the mean; RMSNorm does not
   float eps = 0;
   bool zero_centered_gamma = false;
+  int sm_margin = 0;  // how many multiprocessors to leave to other streams
 };
 
 struct Normalized {
@@ -26,6 +27,7 @@ struct NormGradients {
 };
 
 // `residual`, if present, is added to dx.
-NormGradients norm_backward(Builder& builder, const Source& forward, const Tensor& dy, const Tensor& residual);
+NormGradients norm_backward(Builder& builder, const Source& forward, const Tensor& dy, const Tensor& residual,
+                            int sm_margin = 0);
 
 }  // namespace octavo

@@ -4,6 +4,7 @@
 
 #include "runtime/compatibility.h"
 #include "runtime/error.h"
+#include "runtime/sm_margins.h"
 
 #if OCTAVO_WITH_CUDA
 #include "runtime/driver.h"
@@ -63,9 +64,10 @@ Target describe_cuda(DLDevice device) {
   const int capability =
       attribute(cudaDevAttrComputeCapabilityMajor) * 10 + attribute(cudaDevAttrComputeCapabilityMinor);
   const int usable = usable_capability(capability, this_build(), *driver_version());
+  const int multiprocessors = std::max(attribute(cudaDevAttrMultiProcessorCount) - sm_margins().all, 1);
   const std::lock_guard lock(limit().mutex);
   limit().in_use = true;
-  return {device, std::min(usable, limit().capability), attribute(cudaDevAttrMultiProcessorCount)};
+  return {device, std::min(usable, limit().capability), multiprocessors};
 }
 
 }  // namespace

@@ -20,6 +20,22 @@ def within(block: str, name: str) -> str:
     return f"{block}.{name}" if block else name
 
 
+class SmMargin(NamedTuple):
+    """The multiprocessors that a norm leaves to other streams. With 0, the core asks the environment."""
+
+    forward: int = 0
+    backward: int = 0
+    inference: int = 0
+
+
+def sm_margin_of(owner: object, given: int | Mapping[str, int]) -> SmMargin:
+    """From one number, or from a number for some of the fields."""
+    margins = given if isinstance(given, Mapping) else dict.fromkeys(SmMargin._fields, given)
+    for key in margins:
+        _checks.one_of(owner, "a key of sm_margin", key, SmMargin._fields)
+    return SmMargin(**{key: _checks.size(owner, "sm_margin", margin, least=0) for key, margin in margins.items()})
+
+
 class Norm(NamedTuple):
     """Inputs: `gamma`, and optionally `beta`. The normalization `L2Normalization` has neither."""
 
@@ -27,6 +43,7 @@ class Norm(NamedTuple):
     normalization: str = "LayerNorm"
     eps: float = 1e-5
     zero_centered_gamma: bool = False
+    sm_margin: SmMargin = SmMargin()
     kind: str = "norm"
 
 

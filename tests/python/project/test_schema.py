@@ -24,7 +24,7 @@ def test_the_suites_check_notices_each_kind_of_unlisted_name():
 
 def test_a_listed_default_is_the_one_that_holds():
     x, gamma = torch.randn(4, 8) * 1e-3, torch.randn(8)
-    options = [field for field in OPS["norm", True].fields if field.kind == "option"]
+    options = [field for field in OPS["norm", True].fields if field.kind == "option" and field.fallback]
     spelled_out = " ".join(f"{field.name.removeprefix('<name>.')}={field.fallback}" for field in options)
     assert len(options) == 3
     assert torch.equal(*(native.run("norm", text, {"x": x, "gamma": gamma})[0] for text in ("", spelled_out)))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from octavo import _checks
 from octavo._docstrings import with_arguments
-from octavo._spec.blocks import NORMALIZATIONS, Norm, within
+from octavo._spec.blocks import NORMALIZATIONS, Norm, SmMargin, sm_margin_of, within
 from octavo._spec.ops import Sequential
 from octavo.pytorch._call.request import Request
 from octavo.pytorch._call.run import run
@@ -23,7 +23,9 @@ sequence_parallel: Says that each rank of tensor parallelism passes only some of
     After `set_tensor_parallel_group` the norm sums them itself.
 hidden_size: The older name of `normalized_shape`. Give exactly one of the two.
 dtype: Another name for `params_dtype`. Give at most one of the two.
-sm_margin: No effect. It is accepted for programs written for Transformer Engine.
+sm_margin: How many multiprocessors to leave to other streams, such as those of collectives: a number, or a dict
+    with some of the keys `"forward"`, `"backward"` and `"inference"`. With 0, the environment decides; see
+    docs/distributed.md.
 """
 
 
@@ -71,6 +73,7 @@ class NormModule(Module):
     normalization: str
     weight: Tensor
     bias: Tensor
+    _sm_margin = SmMargin()
 
     def __init__(
         self,
@@ -95,6 +98,7 @@ class NormModule(Module):
         self.eps = float(eps)
         self.zero_centered_gamma = zero_centered_gamma
         self.sequence_parallel = bool(sequence_parallel)
+        self._sm_margin = sm_margin_of(self, sm_margin)
         for name in ("weight", "bias") if self.normalization == "LayerNorm" else ("weight",):
             self._new_parameter(name, self.normalized_shape, dtype or params_dtype, device)
         self._finish_construction(device)
@@ -121,7 +125,8 @@ class NormModule(Module):
         return len(self.normalized_shape) == 1
 
     def _describe(self, request: Request, name: str) -> Norm:
-        norm, beta = Norm(name, self.normalization, float(self.eps), bool(self.zero_centered_gamma)), self._beta
+        norm = Norm(name, self.normalization, float(self.eps), bool(self.zero_centered_gamma), self._sm_margin)
+        beta = self._beta
         return describe_norm(request, norm, self.weight.flatten(), None if beta is None else beta.flatten())
 
     def forward(self, input: Tensor) -> Tensor:

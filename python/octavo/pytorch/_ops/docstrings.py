@@ -24,7 +24,7 @@ normalized_shape: The sizes of the last axes, over which it normalizes, and the 
     its neighbours if that is one axis.
 eps: Added under the square root.
 zero_centered_gamma: Whether the factor is `1 + weight`, with a weight that starts at zero.
-sm_margin: Has no effect. It tunes Transformer Engine's kernels.
+sm_margin: How many multiprocessors to leave to other streams, as in `octavo.pytorch.LayerNorm`.
 cache_quantized_input: Whether the backward pass keeps the input in FP8, and so differentiates at those values.
 glu_interleave_size: With a number, `a` and `b` take turns in runs of that many features, and the operation does not
     fuse with its neighbours. With `None` they are the two halves.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from octavo import _checks
 from octavo._docstrings import with_arguments
-from octavo._spec.blocks import Norm
+from octavo._spec.blocks import Norm, SmMargin, sm_margin_of
 from octavo.pytorch._bridge.collectives import Group
 from octavo.pytorch._layers.module import Device
 from octavo.pytorch._layers.norm import describe_norm
@@ -26,6 +26,7 @@ def _token_group(use: Use) -> Group | None:
 class _Norm(StockOperation):
     normalization: str
     weight: Tensor
+    _sm_margin = SmMargin()
 
     def __init__(
         self,
@@ -43,6 +44,7 @@ class _Norm(StockOperation):
         self.normalized_shape = tuple(_checks.size(self, "normalized_shape", size) for size in sizes)
         self.eps = eps
         self.zero_centered_gamma = zero_centered_gamma
+        self._sm_margin = sm_margin_of(self, sm_margin)
         for name in ("weight", "bias") if self.normalization == "LayerNorm" else ("weight",):
             self._new_parameter(name, self.normalized_shape, dtype, device)
         self._finish_construction(device)
@@ -67,7 +69,7 @@ class _Norm(StockOperation):
     def _describe(self, call: Call, use: Use) -> None:
         if not call.shape or call.shape[-1] != math.prod(self.normalized_shape):
             _checks.require(False, self, "the input's last axes", str(self.normalized_shape), call.shape)
-        norm = Norm(use.name, self.normalization, float(self.eps), bool(self.zero_centered_gamma))
+        norm = Norm(use.name, self.normalization, float(self.eps), bool(self.zero_centered_gamma), self._sm_margin)
         beta = self._flat("bias") if self.normalization == "LayerNorm" else None
         call.blocks.append(describe_norm(call.request, norm, self._flat("weight"), beta))
         group = _token_group(use)
