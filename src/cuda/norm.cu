@@ -68,8 +68,8 @@ __device__ __forceinline__ void prefetch_row(const void* matrix, int64_t row, in
 
 // Casts a thread's packs of one row, which are zero past its end. Half a warp holds a block.
 template <class T>
-__device__ __forceinline__ void cast_packs(const NormArgs& args, int64_t row, int64_t first, float known,
-                                           const Pack<T> (&packs)[kForwardPacks],
+__device__ __forceinline__ void cast_packs(const NormArgs& args, int64_t row, int64_t columns, int64_t first,
+                                           float known, const Pack<T> (&packs)[kForwardPacks],
                                            const uint32_t (&amaxes)[kForwardPacks]) {
   const RowCast& cast = args.cast;
   const unsigned lane = threadIdx.x % 16, step = blockDim.x * kPack;
@@ -77,26 +77,32 @@ __device__ __forceinline__ void cast_packs(const NormArgs& args, int64_t row, in
   if (cast.block_scales != nullptr) {  // a scale takes two divisions, so four lanes work out one each
     own = cast.rule.scale_for(from_bits(spread_max(amaxes, 16)), cast.overflow_scale);
     const int64_t column = first + lane * step;
-    if (lane < kForwardPacks && column < args.columns) {
+    if (lane < kForwardPacks && column < columns) {
       cast.block_scales[column / 128 * round_up(args.rows, kQuantizedPadding) + row] = 1 / own;
     }
   }
-  uint8_t* to = cast.codes + row * args.columns + first;
+  uint8_t* to = cast.codes + row * columns + first;
 #pragma unroll
   for (int n = 0; n < kForwardPacks; ++n) {
     const uint2 codes = cast_pack<DType::kE4M3>(packs[n], __shfl_sync(kFullWarp, own, n, 16));
-    if (first + n * step < args.columns) *reinterpret_cast<uint2*>(to + n * step) = codes;
+    if (first + n * step < columns) *reinterpret_cast<uint2*>(to + n * step) = codes;
   }
 }
 
 // mean = sum(x) / n and rstd = 1 / sqrt(sum((x - mean)^2) / n + eps), in FP32; then y in the forms wanted.
 // kFits says that a row is whole packs which the block's registers hold. Any other is read again in each sweep.
 // kBare says that there is neither a mean nor a beta, which spares a kernel bound by its arithmetic a fifth of that.
-template <class T, bool kFits, bool kBare = false>
+// kAlong, if not 0, is blockDim.x, and says that a row fills those threads' registers. Its checks then fold away.
+template <class T, bool kFits, bool kBare = false, unsigned kAlong = 0>
 __global__ void __launch_bounds__(kForwardThreads, kResidentBlocks)
     norm_kernel(const __grid_constant__ NormArgs args, bool whole_packs) {
+  if constexpr (kAlong != 0) {
+    __builtin_assume(blockDim.x == kAlong);
+    __builtin_assume(threadIdx.x < kAlong);
+  }
+  const int64_t columns = kAlong != 0 ? kAlong * kForwardPacks * kPack : args.columns;
   if (args.rows <= kFewRows) {
-    prefetch_row<T>(args.gamma, 0, args.columns);
+    prefetch_row<T>(args.gamma, 0, columns);
     wait_for_previous_kernel();
     allow_next_kernel();
   }
@@ -105,14 +111,14 @@ __global__ void __launch_bounds__(kForwardThreads, kResidentBlocks)
   const int64_t span = blockDim.x * kForwardPacks * kPack, step = gridDim.x * blockDim.y;
   const int64_t end = casts ? round_up(args.rows, kQuantizedPadding) : args.rows;
   const float known = args.cast.known != nullptr ? *args.cast.known : 0.0F;
-  const auto count = static_cast<float>(args.columns);
+  const auto count = static_cast<float>(columns);
   Amax<T> amax;
   int turn = 0;
   // Where there are registers for it, the next row is on its way while this one is worked on.
   constexpr bool kLoadsAhead = kBare && sizeof(T) == 2;
   Pack<T> next[kForwardPacks];
   auto load_next = [&](int64_t top) {
-    if (top < end) load_packs(args.x, lesser(top + threadIdx.y, args.rows - 1), 0, args.columns, true, next);
+    if (top < end) load_packs(args.x, lesser(top + threadIdx.y, args.rows - 1), 0, columns, true, next);
   };
   if (kLoadsAhead) load_next(blockIdx.x * blockDim.y);
   for (int64_t top = blockIdx.x * blockDim.y; top < end; top += step) {
@@ -122,17 +128,17 @@ __global__ void __launch_bounds__(kForwardThreads, kResidentBlocks)
       copy_packs(next, x);
       load_next(top + step);
     } else if (kFits) {
-      load_packs(args.x, row, 0, args.columns, true, x);
-      if (row + step < args.rows) prefetch_row<T>(args.x, row + step, args.columns);
+      load_packs(args.x, row, 0, columns, true, x);
+      if (row + step < args.rows) prefetch_row<T>(args.x, row + step, columns);
     }
     // Calls visit(n, column, inside) for each pack that is inside the row, and finish(first column) after each span.
     auto sweep = [&](const auto& visit, const auto& finish) {
-      for (int64_t start = 0; start < (kFits ? 1 : args.columns); start += kFits ? 1 : span) {
-        if (!kFits) load_packs(args.x, row, start, args.columns, whole, x);
+      for (int64_t start = 0; start < (kFits ? 1 : columns); start += kFits ? 1 : span) {
+        if (!kFits) load_packs(args.x, row, start, columns, whole, x);
 #pragma unroll
         for (int n = 0; n < kForwardPacks; ++n) {
           const int64_t column = start + (n * blockDim.x + threadIdx.x) * kPack;
-          if (column < args.columns) visit(n, column, kFits ? kPack : pack_count(column, args.columns));
+          if (column < columns) visit(n, column, kFits ? kPack : pack_count(column, columns));
         }
         finish(start + threadIdx.x * kPack);
       }
@@ -169,8 +175,7 @@ __global__ void __launch_bounds__(kForwardThreads, kResidentBlocks)
       for (int j = 0; j < kPack; ++j) values[j] = normalize(x[n][j], mean, rstd, gamma[j] + args.gamma_offset, beta[j]);
       x[n] = padding ? Pack<T>{} : Pack<T>::round(values);
       amaxes[n].add(inside == kPack ? x[n] : Pack<T>::keep_some(x[n], inside));
-      if (args.y != nullptr && !padding)
-        x[n].store(static_cast<T*>(args.y) + row * args.columns + column, inside, whole);
+      if (args.y != nullptr && !padding) x[n].store(static_cast<T*>(args.y) + row * columns + column, inside, whole);
     };
     sweep(normalize_pack, [&](int64_t first) {
       uint32_t bits[kForwardPacks];
@@ -180,7 +185,7 @@ __global__ void __launch_bounds__(kForwardThreads, kResidentBlocks)
         amax.add(amaxes[n]);
         amaxes[n] = {};
       }
-      if (casts) cast_packs(args, own_row, first, known, x, bits);
+      if (casts) cast_packs(args, own_row, columns, first, known, x, bits);
     });
   }
   if (args.cast.amax != nullptr) amax.fold_into(args.cast.amax, peek(args.cast.amax));
@@ -271,6 +276,17 @@ __global__ void __launch_bounds__(kBackwardThreads)
     if (inside > 0 && args.beta_parts != nullptr)
       Pack<float>::round(d_beta[n]).store(args.beta_parts + at, inside, whole);
   }
+}
+
+// The commonest widths have kernels of their own.
+template <class T>
+auto bare_kernel(int64_t columns) {
+  if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    if (columns == 2048) return norm_kernel<T, true, true, 64>;
+    if (columns == 4096) return norm_kernel<T, true, true, 128>;
+    if (columns == 8192) return norm_kernel<T, true, true, 256>;
+  }
+  return norm_kernel<T, true, true>;
 }
 
 }  // namespace

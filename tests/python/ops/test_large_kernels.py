@@ -108,7 +108,7 @@ def test_plain_products_are_exact(device, transposed):
 
 
 @pytest.mark.kernels
-@each("shape", [(21, 128), (21, 1152), (21, 8320), (6401, 128)])  # a thread of the last takes several rows
+@each("shape", [(21, 128), (21, 1152), (21, 4096), (21, 8320), (6401, 128)])  # in the last a thread has several rows
 @each("dtype", [BF16, FP32])
 @each("scale", ["block", 0.0, 37.0])
 @each("kind", ["LayerNorm", "RMSNorm"])
@@ -124,6 +124,15 @@ def test_a_norm_casts_as_quantize_does(device, shape, dtype, scale, kind):
 
     (plain,) = run_op("norm", inputs, normalization=kind)
     assert_same(cast("norm", inputs, normalization=kind), cast("quantize", {"x": plain}))
+
+
+@pytest.mark.kernels
+@each("width", [2048, 4096, 8192])
+def test_the_widths_that_have_a_norm_of_their_own(device, width):
+    x, gamma = random((1603 if device == "cuda" else 3, width), BF16, device), random(width, BF16, device)
+    (y,) = run_op("norm", {"x": x, "gamma": gamma}, normalization="RMSNorm")
+    expected = x.double() * (x.double().square().mean(1, keepdim=True) + 1e-5).rsqrt() * gamma.double()
+    torch.testing.assert_close(y.double(), expected, rtol=2**-8 + 2**-20, atol=0)
 
 
 class TwoLayers(torch.nn.Module):
