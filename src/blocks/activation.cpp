@@ -84,22 +84,27 @@ LazyMatrix ActivationBlock::forward(const LazyMatrix& x) {
 }
 
 // One kernel reads x once for both the gradient and the result, which the next layer's weight gradient needs.
-Operand ActivationBlock::differentiate(const Tensor& dy, const Quantization& quantization) {
-  const Tensor& x = saved_input();
-  Operand dx, y;
-  {
+Operand ActivationBlock::differentiate(const LazyMatrix& dy, const Quantization& quantization) {
+  const ActivationGradient wanted{saved_input(), activation_, quantization,
+                                  use_result_ ? repeated_cast_ : Quantization{}};
+  auto results = dy.differentiate ? dy.differentiate(wanted) : std::nullopt;
+  if (!results) {
+    const Tensor plain = dy.plain();
     const Builder::Scope scope(builder_, name_);
-    std::tie(dx, y) =
-        activation_backward(builder_, dy, x, activation_, quantization, use_result_ ? repeated_cast_ : Quantization{});
+    results = activation_backward(builder_, plain, wanted.x, activation_, quantization, wanted.value);
   }
+  const auto& [dx, y] = *results;
   if (use_result_) use_result_(y);
-  return dx;
+  if (dx.quantizer || !quantization.quantizer) return dx;
+  // This comes last, so that it can have the result's memory.
+  const Builder::Scope scope(builder_, name_);
+  return produce(builder_, Source::of(dx.plain), quantization);
 }
 
 LazyMatrix ActivationBlock::backward(const LazyMatrix& dy) {
-  return LazyMatrix::casting(builder_, [this, plain = dy.plain()](const Quantization& quantization) {
-    return differentiate(plain, quantization);
-  });
+  const LazyMatrix given = dy.differentiate ? dy : LazyMatrix::of(builder_, dy.plain());
+  return LazyMatrix::casting(
+      builder_, [this, given](const Quantization& quantization) { return differentiate(given, quantization); });
 }
 
 }  // namespace octavo

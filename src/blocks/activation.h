@@ -22,7 +22,7 @@ class ActivationBlock : public Block {
 
  private:
   Operand apply(const LazyMatrix& x, const Quantization& quantization);
-  Operand differentiate(const Tensor& dy, const Quantization& quantization);
+  Operand differentiate(const LazyMatrix& dy, const Quantization& quantization);
   // x as the backward pass sees it.
   const Tensor& saved_input();
 

@@ -5,10 +5,11 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <utility>
 
-#include "ops/quantize/produce.h"
+#include "ops/gemm/gemm.h"
 
 namespace octavo {
 
@@ -25,7 +26,7 @@ struct Consumer {
 // Does all that `consumer` wants of x + bias, in one elementwise kernel.
 Operand finish(Builder& builder, const Tensor& x, const Consumer& consumer, const Tensor& bias = {});
 
-// A consumer calls either `compute` or `activate`, once.
+// A consumer calls one of `compute`, `activate` and `differentiate`, once, and `compute` if the last gave nothing.
 struct LazyMatrix {
   using Use = std::function<void(const Operand&)>;
 
@@ -34,6 +35,8 @@ struct LazyMatrix {
   // The rest is optional.
   // The matrix and its quantized activation, from one kernel.
   std::function<std::pair<Tensor, Operand>(const Activation&, const Quantization&)> activate;
+  // If this is the gradient of an activation's result: what try_activation_backward_gemm() gives.
+  std::function<std::optional<std::pair<Operand, Operand>>(const ActivationGradient&)> differentiate;
   // In the backward pass, repeats an earlier cast, whose result then need not be kept.
   std::function<Operand(const Quantization&)> recompute;
   // Likewise, but as a by-product of the producer's own gradient, which calls `Use` once it has that.

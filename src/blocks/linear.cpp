@@ -134,7 +134,14 @@ LazyMatrix LinearBlock::backward(const LazyMatrix& dy) {
   } else {
     parameter_gradients(gradient, input_again());
   }
-  return adding([this, gradient](const Tensor& residual) { return input_gradient(gradient, residual); });
+  LazyMatrix dx = adding([this, gradient](const Tensor& residual) { return input_gradient(gradient, residual); });
+  if (lora_) return dx;
+  dx.differentiate = [this, gradient](const ActivationGradient& wanted) {
+    const Builder::Scope scope(builder_, name_);
+    return try_activation_backward_gemm(builder_, "dgrad", over_columns(gradient), weight_.backward(recipe_),
+                                        input_gradient_spec(), wanted);
+  };
+  return dx;
 }
 
 // x travels during the first product, and dx during the second.
@@ -148,8 +155,7 @@ LazyMatrix LinearBlock::column_backward(const Operand& dy) {
 Tensor LinearBlock::input_gradient(const Operand& dy, const Tensor& residual) {
   const Builder::Scope scope(builder_, name_);
   const Tensor term = lora_ ? lora_.input_gradient() : residual;
-  return gemm(builder_, "dgrad", over_columns(dy), weight_.backward(recipe_),
-              {.dtype = call_.dtype(), .residual = term, .fast_accumulation = recipe_.fast_dgrad});
+  return gemm(builder_, "dgrad", over_columns(dy), weight_.backward(recipe_), input_gradient_spec(term));
 }
 
 void LinearBlock::parameter_gradients(const Operand& dy, const Operand& x) {

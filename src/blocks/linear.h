@@ -48,6 +48,9 @@ class LinearBlock : public Block {
 
   // x as it was cast, for the backward pass.
   [[nodiscard]] Operand input_again() const;
+  [[nodiscard]] GemmSpec input_gradient_spec(const Tensor& residual = {}) const {
+    return {.dtype = call_.dtype(), .residual = residual, .fast_accumulation = recipe_.fast_dgrad};
+  }
   // dx + residual.
   Tensor input_gradient(const Operand& dy, const Tensor& residual = {});
   void parameter_gradients(const Operand& dy, const Operand& x);

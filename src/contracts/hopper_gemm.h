@@ -2,6 +2,7 @@
 #pragma once
 
 #include "contracts/gemm.h"
+#include "contracts/produce.h"
 #include "contracts/row_cast.h"
 #include "formats/activation.h"
 
@@ -19,11 +20,19 @@ struct GatedGemmArgs : HopperGemmArgs {
   RowCast cast;
 };
 
+// The product is the gradient of a gated activation's result. It is rounded, takes the place of `results.other`, and is
+// not stored. The sinks take no tile sums.
+struct GatedGradientGemmArgs : HopperGemmArgs {
+  ProduceArgs results;
+};
+
 // Whether there is a kernel for these formats and sizes.
 bool has_hopper_gemm(const GemmProblem& problem);
 bool has_gated_gemm(const GemmProblem& problem, const Activation& activation);
+bool has_gated_gradient_gemm(const GemmProblem& problem, const Activation& activation);
 
 void run(Cuda, const HopperGemmArgs& args);
 void run(Cuda, const GatedGemmArgs& args);
+void run(Cuda, const GatedGradientGemmArgs& args);
 
 }  // namespace octavo

@@ -48,6 +48,12 @@ struct Sink {
   int64_t columns;
 
   [[nodiscard]] OCTAVO_PORTABLE bool casts() const { return rowwise != nullptr || columnwise != nullptr; }
+
+  // One thread says which scale was used.
+  OCTAVO_PORTABLE void publish(float used) const {
+    if (scale != nullptr) *scale = used;
+    if (scale_inv != nullptr) *scale_inv = 1.0F / used;
+  }
 };
 
 // A range of the rows of x that lies apart from the others. It starts at a multiple of kPartRows.

@@ -129,9 +129,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Make, T>)
   for (int index = 0; index < kSinks; ++index) {
     const Sink& sink = args.sinks[index];
     scales[index] = sink.source.get();
-    if (blockIdx.x > 0 || threadIdx.x > 0) continue;
-    if (sink.scale != nullptr) *sink.scale = scales[index];
-    if (sink.scale_inv != nullptr) *sink.scale_inv = 1.0F / scales[index];
+    if (blockIdx.x == 0 && threadIdx.x == 0) sink.publish(scales[index]);
   }
   float* const amax_target = args.sinks[0].amax;
   if (tiling.may_be_done && args.sinks[0].source.is_known()) {

@@ -35,4 +35,18 @@ std::pair<Tensor, Operand> activated_gemm(Builder& builder, const std::string& n
                                           const GemmSpec& spec, const Activation& activation,
                                           const Quantization& quantization);
 
+// What activation_backward() takes besides dy.
+struct ActivationGradient {
+  Tensor x;
+  Activation activation;
+  Quantization gradient, value;
+};
+
+// Its two results where dy is that product, if one kernel computes them faster. A gradient whose scale must come from
+// its own values is left plain, with its amax noted.
+std::optional<std::pair<Operand, Operand>> try_activation_backward_gemm(Builder& builder, const std::string& name,
+                                                                        const Factor& a, const Factor& b,
+                                                                        const GemmSpec& spec,
+                                                                        const ActivationGradient& wanted);
+
 }  // namespace octavo

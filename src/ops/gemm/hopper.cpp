@@ -21,10 +21,6 @@ bool can_run(const Target& target, const Product& product) {
   return false;
 }
 
-bool fills_two_waves(const Target& target, const Product& product) {
-  return ceil_div(product.a.rows, 128) * ceil_div(product.b.rows, 256) >= int64_t{2} * target.multiprocessors;
-}
-
 bool beats_cublas(const Target& target, const Product& product) {
   const Factor &a = product.a, &b = product.b;
   if (!a.is_quantized() || a.quantizer.scheme == Scheme::kRow) return false;
@@ -78,6 +74,10 @@ Progress record_gated(Builder& builder, const Product& product, const std::strin
 }
 
 }  // namespace
+
+bool fills_two_waves(const Target& target, const Product& product) {
+  return ceil_div(product.a.rows, 128) * ceil_div(product.b.rows, 256) >= int64_t{2} * target.multiprocessors;
+}
 
 const GemmImplementation kHopper{refuse_linear, record_linear};
 const GemmImplementation kHopperGated{refuse_gated, record_gated};

@@ -48,6 +48,8 @@ struct GemmImplementation {
 
 // hopper.cpp: Octavo's kernel for compute capability 9.0, with and without a gated activation and its cast.
 extern const GemmImplementation kHopperGated, kHopper;
+// Whether its tiles would fill the device twice, from where on it was measured to gain.
+bool fills_two_waves(const Target& target, const Product& product);
 // thin_gemm.cpp: few tokens times an FP8 weight.
 extern const GemmImplementation kThin;
 // blas.cpp: cuBLASLt or the CPU's GEMM. The second leaves the whole epilogue to other kernels.

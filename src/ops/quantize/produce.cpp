@@ -5,6 +5,7 @@
 
 #include "ops/copy.h"
 #include "ops/quantize/block_scaled.h"
+#include "ops/quantize/sink.h"
 
 namespace octavo {
 namespace {
@@ -27,42 +28,6 @@ Tensor measure(Builder& builder, const Source& source, const Quantization& quant
   kernel.write(kernel->sinks[0].amax, amax);
   kernel.record(builder, "measure");
   return amax;
-}
-
-Operand bind_sink(Builder& builder, Produce& kernel, Sink& sink, int64_t columns, const Quantization& quantization,
-                  const Tensor& plain, const Tensor& measured, const Tensor& rowwise = {}) {
-  const int64_t rows = kernel->rows;
-  Operand operand{rows, columns, plain};
-  sink.columns = columns;
-  if (!plain) {
-    operand.plain = builder.temporary(kernel->dtype, {rows, columns});
-    kernel.offer(sink.plain, operand.plain);
-  }
-  operand.tile_sums = builder.temporary(DType::kFloat32, {ceil_div(rows, kTileRows), columns});
-  kernel.offer(sink.tile_sums, operand.tile_sums);
-  if (!quantization.quantizer) return operand;
-
-  operand.quantizer = quantization.quantizer;
-  sink.format = quantization.quantizer->format;
-  sink.source.rule = quantization.quantizer->rule;
-  const int64_t padded_rows = round_up(rows, kQuantizedPadding);
-  const int64_t padded_columns = round_up(columns, kQuantizedPadding);
-  operand.rowwise = rowwise ? rowwise : builder.temporary(sink.format, {padded_rows, padded_columns});
-  operand.columnwise = builder.temporary(sink.format, {padded_columns, padded_rows});
-  operand.scale = builder.temporary(DType::kFloat32, {1});
-  operand.scale_inv = builder.temporary(DType::kFloat32, {1});
-  if (padded_columns != columns) {  // rare, unlike ragged rows, which the kernel pads itself
-    clear(builder, operand.rowwise);
-    clear(builder, operand.columnwise.slice(0, columns, padded_columns - columns));
-  }
-  kernel.read(sink.source.known, quantization.scale);
-  kernel.read(sink.source.measured, measured);
-  kernel.update(sink.amax, quantization.amax);
-  kernel.offer(sink.rowwise, operand.rowwise);
-  kernel.offer(sink.columnwise, operand.columnwise);
-  kernel.offer(sink.scale, operand.scale);
-  kernel.offer(sink.scale_inv, operand.scale_inv);
-  return operand;
 }
 
 }  // namespace
@@ -121,8 +86,8 @@ Operand produce(Builder& builder, const Source& source, const Quantization& quan
   Produce kernel;
   source.bind(kernel);
   kernel->cast_early = static_cast<bool>(source.codes);
-  Operand result =
-      bind_sink(builder, kernel, kernel->sinks[0], kernel->columns, quantization, source.plain, measured, source.codes);
+  Operand result = bind_sink(builder, kernel, *kernel, kernel->sinks[0], kernel->columns, quantization, source.plain,
+                             measured, source.codes);
   kernel.record(builder, name_of(source.producer));
   return result;
 }
@@ -144,8 +109,8 @@ std::pair<Operand, Operand> activation_backward(Builder& builder, const Tensor& 
   const Tensor measured = measure(builder, source, gradient);
   Produce kernel;
   source.bind(kernel);
-  std::pair results{bind_sink(builder, kernel, kernel->sinks[0], x.shape[1], gradient, {}, measured),
-                    bind_sink(builder, kernel, kernel->sinks[1], kernel->columns, value, {}, {})};
+  std::pair results{bind_sink(builder, kernel, *kernel, kernel->sinks[0], x.shape[1], gradient, {}, measured),
+                    bind_sink(builder, kernel, *kernel, kernel->sinks[1], kernel->columns, value)};
   kernel.record(builder, name_of(source.producer));
   return results;
 }

@@ -10,7 +10,7 @@ from octavo.pytorch._bridge import native
 from octavo.pytorch._call.request import LinearLayer, Request
 from octavo.pytorch._call.run import run
 from octavo.pytorch._quantization.recompute import Caller
-from octavo.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, MMParams
+from octavo.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format, MMParams
 from support.checks import (
     BF16,
     FP16,
@@ -138,14 +138,15 @@ def test_the_widths_that_have_a_norm_of_their_own(device, width):
 class TwoLayers(torch.nn.Module):
     """An MLP whose first product is exact in every recipe, so that any GEMM gives the same bits."""
 
-    def __init__(self, ffn, activation, device):
+    def __init__(self, ffn, activation, device, bias=True):
         super().__init__()
         self.activation, self.caller = activation, Caller()
-        self.fc1 = build(te.Linear, 128, 2 * ffn, dtype=BF16, device=device)
+        self.fc1 = build(te.Linear, 128, 2 * ffn, bias=bias, dtype=BF16, device=device)
         self.fc2 = build(te.Linear, ffn, 128, dtype=BF16, device=device)
         with torch.no_grad():
             self.fc1.weight.copy_(self.exact(self.fc1.weight.shape, device))
-            self.fc1.bias.copy_(whole_numbers((2 * ffn,), device))
+            if bias:
+                self.fc1.bias.copy_(whole_numbers((2 * ffn,), device))
 
     @staticmethod
     def exact(shape, device):
@@ -156,7 +157,8 @@ class TwoLayers(torch.nn.Module):
     def forward(self, x):
         request = Request("mlp", "x", x)
         for name, linear in self.named_children():
-            request.add_linear(LinearLayer(name, [linear.weight], linear._scaling[0]), [linear.bias])
+            biases = [linear.bias] if linear.use_bias else []
+            request.add_linear(LinearLayer(name, [linear.weight], linear._scaling[0]), biases)
         blocks = Linear("fc1"), Activation(self.activation), Linear("fc2")
         return run(request, Sequential(blocks), self.caller)[0]
 
@@ -181,3 +183,41 @@ def test_an_activation_in_the_gemm_equals_its_parts(device, name, activation):
         assert ("fc1.fprop_activation" in [each.name for each in te.explain(fused, x)]) == on_hopper(device)
     with quantized(RECIPES[name]), torch.no_grad():
         assert_same(fused(x), parts.in_parts(x))
+
+
+GRADIENT_RECIPES = {
+    "current": RECIPES["current"],
+    "delayed": RECIPES["delayed"],
+    "delayed-e4m3": DelayedScaling(amax_history_len=2, fp8_format=Format.E4M3),
+}
+
+
+# The second has an odd number of tile rows, and ends on a part of a tile in each direction.
+@pytest.mark.kernels
+@each("name", GRADIENT_RECIPES)
+@each("case", [("swiglu", False, 2304, 4096), ("swiglu", True, 2069, 4160), ("geglu", False, 2200, 4224)])
+def test_an_activations_gradient_in_the_gemm_equals_its_parts(device, name, case):
+    activation, bias, rows, ffn = case if device == "cuda" else (*case[:2], 21, 64)
+    recipe = GRADIENT_RECIPES[name]
+    fused, parts = (torch.manual_seed(0) and TwoLayers(ffn, activation, device, bias) for _ in range(2))
+    for size in (1, 4, 1, torch.inf):  # so that delayed scales are missing, too large and too small
+        x, dy = TwoLayers.exact((rows, 128), device), random((rows, 128), BF16, device)
+        dy[-1] *= size
+        results = step(fused, x, dy, recipe), step(parts, x, dy, recipe, parts.in_parts)
+        torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=size == torch.inf)
+        assert results[0]["fc1.weight"].isfinite().all() == (size != torch.inf)
+        assert_same(fused.fc2.get_extra_state(), parts.fc2.get_extra_state())
+        assert_same(fused.fc1.get_extra_state(), parts.fc1.get_extra_state())
+    with quantized(recipe):
+        names = [each.name for each in te.explain(fused, x.requires_grad_())]
+    assert ("fc2.dgrad_activation" in names) == on_hopper(device)
+
+
+@pytest.mark.kernels
+def test_a_gradient_that_overflows_in_the_gemm_becomes_nan(device):
+    """Under a delayed scale a cast would otherwise clip it, and a loss scaler would not skip the step."""
+    rows, ffn = (2304, 4096) if device == "cuda" else (21, 64)
+    mlp, x = TwoLayers(ffn, "swiglu", device, bias=False), TwoLayers.exact((rows, 128), device) * 2**50
+    dy = random((rows, 128), BF16, device) * 2.0**90
+    for _ in range(2):
+        assert step(mlp, x, dy, RECIPES["delayed"])["x"].isnan().any()

@@ -27,7 +27,9 @@ struct BlockScales {
 // Each consumer warp calls the Epilogue:
 //   template <class C> void store(const Tile&, unsigned index, Accumulators<C>&, StorePipeline<C>&) const
 // If either returns early on a condition that is not warp_uniform(), the main loop loses its uniform registers and a
-// tenth of its speed.
+// tenth of its speed. An Epilogue may also have these:
+//   bool is_needless() const   whether to compute no tile at all
+//   State prepare() const      called once by each consumer, for a last argument of store()
 template <class TileScheduler, class Epilogue>
 struct Arguments {
   CUtensorMap a, b;  // with boxes of kBoxRows
@@ -36,6 +38,8 @@ struct Arguments {
   BlockScales a_scales, b_scales;
   uint32_t* tile_counter;  // two zeros, for the tiles claimed and the clusters finished
 };
+
+inline constexpr unsigned kNoTile = 1U << 31U;  // an index past every scheduler's last
 
 // index_of(turn) gives the index of the cluster's tile in that turn.
 template <class C, class TileScheduler, class IndexOf, class Visit>
@@ -335,6 +339,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   unsigned first_index = 0;
   if (loads_operands) {
     if (blockIdx.x % C::kCluster == 0) first_index = atomicAdd(args.tile_counter, 1);
+    if constexpr (requires { args.epilogue.is_needless(); }) {
+      if (args.epilogue.is_needless()) first_index = kNoTile;
+    }
     prefetch_tensor_map(args.a);
     prefetch_tensor_map(args.b);
   }
@@ -359,11 +366,18 @@ __global__ void __launch_bounds__(kThreads, 1)
     Consumer<C> consumer(shared);
     StorePipeline<C> stores(shared.store_buffers[warp][0]);
     auto index_of = [&](unsigned turn) { return warp_uniform(shared.queue.read(turn)); };
-    for_each_tile<C>(args.scheduler, index_of, [&](const Tile& tile, unsigned index) {
-      Accumulators<C> accumulators;
-      consumer.accumulate(tile, accumulators);
-      args.epilogue.template store<C>(tile, index, accumulators, stores);
-    });
+    auto consume = [&](const auto&... state) {
+      for_each_tile<C>(args.scheduler, index_of, [&](const Tile& tile, unsigned index) {
+        Accumulators<C> accumulators;
+        consumer.accumulate(tile, accumulators);
+        args.epilogue.template store<C>(tile, index, accumulators, stores, state...);
+      });
+    };
+    if constexpr (requires { args.epilogue.prepare(); }) {
+      consume(args.epilogue.prepare());
+    } else {
+      consume();
+    }
     tma_store_wait<0>();
   }
 #endif

@@ -30,6 +30,14 @@ class StorePipeline {
   // acquire() counts commits, so a buffer that TMA does not store needs one too.
   __device__ __forceinline__ void commit_nothing() const { tma_store_commit(); }
 
+  // The buffers of all warps as one object, for an epilogue that leaves none to TMA.
+  template <class Shared>
+  __device__ __forceinline__ Shared& of_all_warps() const {
+    constexpr int kBytesOfWarp = C::kStoreBuffers * kStoreBufferBytes;
+    static_assert(sizeof(Shared) <= kConsumerWarps * kBytesOfWarp);
+    return *reinterpret_cast<Shared*>(buffers_ - threadIdx.x / 32 * kBytesOfWarp);
+  }
+
  private:
   uint8_t* buffers_;
   unsigned current_ = 0;
