@@ -1,6 +1,11 @@
-"""Times single kernels on a GPU: Octavo's GEMM beside cuBLASLt's, and casts, norms and activations beside a copy."""
+"""Times single kernels on a GPU: Octavo's GEMM beside cuBLASLt's, and casts, norms and activations beside a copy.
+
+Where DeepGEMM is installed, it takes part in the block-scaled products.
+"""
 
 import argparse
+import importlib
+import importlib.util
 import json
 import random
 import statistics
@@ -14,15 +19,16 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 import octavo.pytorch as te
+from measure import BF16_BOUND
 from octavo._spec.ops import Quantize
 from octavo._spec.quantizers import QuantizerSpec
 from octavo.pytorch._bridge import native
-from octavo.recipe import DelayedScaling, Float8BlockScaling
+from octavo.recipe import Float8BlockScaling
 from shapes import GPU_SHAPES, Shape
 
 GEMM_ROUNDS = 12
 PROFILED_CALLS = 5
-SCHEMES = ("bf16", "tensor", "row", "block")
+SCHEMES = ("bf16", "tensor", "row", "block", "squares")  # the last is block with square_wgrad_input
 
 
 def normal(*shape: int) -> Tensor:
@@ -44,9 +50,10 @@ def gemm_call(scheme: str, kind: str, m: int, n: int, k: int) -> tuple[str, dict
         a = normal(k, m).T if kind == "wgrad" else normal(m, k)
         return "", {"a": a, "b": normal(n, k) if kind == "fprop" else normal(k, n).T}
     options, inputs = ["dtype=bfloat16"], {}
+    scheme, squares = scheme.replace("squares", "block"), scheme == "squares"
     for name, rows in ("a", m), ("b", n):
         wide_range = scheme == "tensor" and name == "a" and kind != "fprop"
-        square, power_of_two = scheme == "block" and name == "b" and kind != "wgrad", scheme == "block"
+        square, power_of_two = scheme == "block" and name == "b" and (squares or kind != "wgrad"), scheme == "block"
         quantizer = QuantizerSpec("e5m2" if wide_range else "e4m3", scheme, square, power_of_two)
         decoding = [f"scheme={scheme}", f"power_of_two={power_of_two:d}", *["square=1"] * square]
         for part, tensor in native.quantize(Quantize(quantizer, columnwise=False), {"x": normal(rows, k)}).items():
@@ -55,14 +62,34 @@ def gemm_call(scheme: str, kind: str, m: int, n: int, k: int) -> tuple[str, dict
     return " ".join(options), inputs
 
 
+def deepgemm_call(options: str, inputs: dict[str, Tensor]) -> Callable[[], object]:
+    """The same block-scaled product, checked. Without squares DeepGEMM can only add it to FP32, which costs it time."""
+    multiply = partial(importlib.import_module("deep_gemm").fp8_gemm_nt, compiled_dims="nk")
+    (expected,) = native.run("gemm", options, inputs)
+    a, b, b_scales = (inputs["a"], inputs["a.block_scales"].T), inputs["b"], inputs["b.block_scales"]
+    if "b.square=1" in options:
+        d = torch.zeros_like(expected)
+        call = partial(multiply, a, (b, b_scales[:, : len(inputs["a.block_scales"])].contiguous()), d)
+    else:
+        d = torch.zeros_like(expected, dtype=torch.float32)
+        call = partial(multiply, a, (b, b_scales.T), d, c=d, recipe=(1, 1, 128))
+    call()
+    if not torch.dist(d.float(), expected.float()) <= BF16_BOUND * expected.float().square().sum().sqrt():
+        raise RuntimeError(f"DeepGEMM disagrees on {options}")
+    return call
+
+
 def time_gemms(shape: Shape, scheme: str) -> dict[str, dict[str, float]]:
     """Microseconds by product and library. The calls are shuffled, so that all see the same clock."""
-    calls = {}
+    calls: dict[tuple[str, str], Callable[[], object]] = {}
     for number, (kind, m, n, k) in enumerate(products(shape)):
         options, inputs = gemm_call(scheme, kind, m, n, k)
+        name = f"{('qkv', 'proj', 'fc1', 'fc2')[number // 3]} {kind}"
         for library in ("octavo", "cublaslt"):
-            name = f"{('qkv', 'proj', 'fc1', 'fc2')[number // 3]} {kind}"
             calls[name, library] = partial(native.run, "gemm", f"{options} prefer={library}", inputs)
+        whole_blocks = shape.batch * shape.sequence % 128 == 0
+        if scheme in ("block", "squares") and whole_blocks and importlib.util.find_spec("deep_gemm"):
+            calls[name, "deepgemm"] = deepgemm_call(options, inputs)
     events: dict[tuple[str, str], list[list[Any]]] = {key: [] for key in calls}
     for _ in range(GEMM_ROUNDS):
         for key in random.sample(list(calls), len(calls)):
@@ -103,7 +130,7 @@ def memory_bound(shape: Shape) -> Iterator[tuple[str, Callable[[], object], str,
         y.backward(x)
 
     yield "copy", partial(torch.empty_like(hidden).copy_, hidden), "Memcpy", 4 * hidden.numel()
-    for scheme, recipe in ("tensor", DelayedScaling()), ("block", Float8BlockScaling()):
+    for scheme in ("tensor", "block"):
         known = {"scale": torch.full((1,), 16.0, device="cuda")} if scheme == "tensor" else {}
 
         def op(name: str, options: str, scheme: str = scheme, known: Any = known, **inputs: Tensor) -> Any:
@@ -115,8 +142,9 @@ def memory_bound(shape: Shape) -> Iterator[tuple[str, Callable[[], object], str,
         yield f"{scheme}: norm", norm, "norm_kernel", 3 * x.numel()
         activation = op("activation", "columnwise=0 activation=swiglu", x=hidden)
         yield f"{scheme}: SwiGLU", activation, "octavo", 5 * hidden.numel() // 2
-        yield f"{scheme}: SwiGLU's gradient", partial(train, recipe), "Producer<true, true>", 11 * hidden.numel() // 2
-    yield "norm's gradient", partial(train, recipe), "norm_backward", 6 * x.numel()
+    train_blocks = partial(train, Float8BlockScaling())  # with one scale, a GEMM takes the activation's gradient
+    yield "block: SwiGLU's gradient", train_blocks, "Producer<true, true>", 11 * hidden.numel() // 2
+    yield "norm's gradient", train_blocks, "norm_backward", 6 * x.numel()
 
 
 def main() -> None:
@@ -134,10 +162,12 @@ def main() -> None:
     print(report["hardware"])
     for scheme in arguments.schemes:
         times = report["gemms_us"][scheme] = time_gemms(shape, scheme)
-        total = {library: sum(row[library] for row in times.values()) for library in ("octavo", "cublaslt")}
-        print(f"\n{scheme + ' GEMMs, us':<18}   octavo cublaslt   speed")
+        total = {library: sum(row[library] for row in times.values()) for library in next(iter(times.values()))}
+        rivals = [library for library in total if library != "octavo"]
+        print(f"\n{scheme + ' GEMMs, us':<18}   octavo", *[f"{rival:>8}   speed" for rival in rivals])
         for name, row in (times | {"all": total}).items():
-            print(f"  {name:<16}{row['octavo']:>9.0f}{row['cublaslt']:>9.0f}{row['cublaslt'] / row['octavo']:>7.2f}x")
+            cells = [f"{row[rival]:>8.0f}{row[rival] / row['octavo']:>7.2f}x" for rival in rivals]
+            print(f"  {name:<16}{row['octavo']:>9.0f}", *cells)
     print(f"\n{'kernel':<32}     us   TB/s  of a copy")
     rates = report["terabytes_per_second"]
     for name, call, kernel, moved in memory_bound(shape):
