@@ -117,6 +117,7 @@ Fields operand_quantizers() {
 Fields recipe() {
   const Fields fast = flag("fast_accumulation", "The tensor cores' partial sums are not promoted to FP32");
   return all({operand_quantizers(), under("fprop", fast), under("dgrad", fast), under("wgrad", fast),
+              flag("square_wgrad_input", "For block: the input has squares in the weight's gradient"),
               option("record_amax", "flag", "1", "Amaxes go into each scaling"),
               flag("calibrate", "Quantizes nothing, and records the amaxes of inputs and weights"),
               flag("fp8_dpa", "Attention's forward pass runs in FP8"),
@@ -125,10 +126,15 @@ Fields recipe() {
 }
 
 Fields norm() {
+  const Fields margins =
+      all({option("forward", "integer", "", "Multiprocessors that the forward pass leaves to other streams"),
+           option("backward", "integer", "", "The same for the backward pass"),
+           option("inference", "integer", "", "The same where no gradient is wanted")});
   return all(
       {optional(input("gamma", "The gain, which only L2Normalization lacks")), optional(input("beta", "The shift")),
        option("normalization", "LayerNorm|RMSNorm|L2Normalization", "LayerNorm", "Only LayerNorm takes the mean out"),
-       option("eps", "number", "1e-5", "Added to the variance"), flag("zero_centered_gamma", "The gain is 1 + gamma")});
+       option("eps", "number", "1e-5", "Added to the variance"), flag("zero_centered_gamma", "The gain is 1 + gamma"),
+       optional(under("sm_margin", margins))});
 }
 
 Fields activation() {
