@@ -1,6 +1,8 @@
 // When the Hopper GEMM is taken. cuBLASLt comes next and is about as fast, so no refusal is worth reporting.
 //
 // The rules come from benchmarks/single_kernels.py. They time nothing, so every run of a model gives the same bits.
+#include <algorithm>
+
 #include "contracts/hopper_gemm.h"
 #include "ops/gemm/implementation.h"
 
@@ -21,9 +23,18 @@ bool can_run(const Target& target, const Product& product) {
   return false;
 }
 
+// Such a product ends before the host could launch the next step. cuBLASLt would take a few microseconds less
+// of the GPU's time, and more than those of the host's.
+bool waits_for_the_host(const Product& product) {
+  constexpr int64_t kFewestRows = 512, kLongestSum = 6144;
+  return std::min(product.a.rows, product.b.rows) >= kFewestRows && product.a.depth() <= kLongestSum &&
+         product.a.rows <= (int64_t{1} << 34) / product.b.rows / std::max<int64_t>(product.a.depth(), 1);
+}
+
 bool beats_cublas(const Target& target, const Product& product) {
   const Factor &a = product.a, &b = product.b;
   if (!a.is_quantized() || a.quantizer.scheme == Scheme::kRow) return false;
+  if (waits_for_the_host(product)) return true;
   // It is a few percent ahead on promoted sums.
   if (!a.block_scales) return !product.fast_accumulation && fills_two_waves(target, product);
   // cuBLASLt would need a second kernel for rows of padding.
