@@ -222,6 +222,22 @@ def test_a_subclass_that_computes_an_attribute(device, member, plans):
         eps[0] *= 30
 
 
+@each("value", [0.5, property(lambda _: 0.5)])
+def test_an_attribute_of_a_subclass_that_is_replaced(device, value, plans, described):
+    case = case_of("mlp", "current", device)
+    case.layer.__class__ = type("Subclass", (te.LayerNormMLP,), {"eps": vars(case.layer).pop("eps")})
+    prepare(case, plans, described)
+    type(case.layer).eps = value
+    assert_like_new(case, plans, "eps")
+
+
+def test_a_patched_lookup_of_parameters(device, plans, described, monkeypatch):
+    case, look_up = case_of("mlp", "current", device), torch.nn.Module.__getattr__
+    prepare(case, plans, described)
+    monkeypatch.setattr(torch.nn.Module, "__getattr__", lambda module, name: 2 * look_up(module, name))
+    assert_like_new(case, plans, "doubled")
+
+
 def test_a_subclass_with_attributes_of_its_own_is_prepared(device, plans, described):
     class Subclass(te.Linear):
         kind = "own"

@@ -36,7 +36,7 @@ _OWN_PACKAGES = ("octavo.", "transformer_engine.")
 # The ways in which a description could read a number, a flag or a text out of a leaf.
 _READERS = ("__bool__", "__len__", "__float__", "__index__", "__iter__", "__getitem__", "__str__")
 # What a layer looks up on the class of a part, to see whether it is stock.
-_behaviour = operator.attrgetter("forward", "__call__", "delay_wgrad_compute")
+_behaviour = operator.attrgetter("forward", "__call__", "__getattr__", "delay_wgrad_compute")
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -49,14 +49,19 @@ def _hides_nothing(leaf: Any) -> bool:
     return all(getattr(type(leaf), name, None) is getattr(object, name, None) for name in _READERS)
 
 
+def _users_bases(kind: type) -> list[type]:
+    return [
+        base for base in kind.__mro__ if not (base.__module__.startswith(_OWN_PACKAGES) or base in nn.Module.__mro__)
+    ]
+
+
 def _computes_attributes(kind: type) -> bool:
     """Whether a user's class among its bases could give a description anything but the module's stored attributes."""
     own = [base for base in kind.__mro__ if base.__module__.startswith(_OWN_PACKAGES)]
     private = {name for base in own for name in vars(base) if name.startswith("_") and not hasattr(nn.Module, name)}
     return any(
         name in private or name in ("__getattr__", "__getattribute__") or _is_computed(value)
-        for base in kind.__mro__
-        if base not in own and base not in nn.Module.__mro__
+        for base in _users_bases(kind)
         for name, value in vars(base).items()
     )
 
@@ -85,15 +90,20 @@ class _Prepared:
         self._kinds = set(map(type, leaves))  # kept, so that no other class gets the address of one
         self._modules = [kind for kind in self._kinds if issubclass(kind, opened)]
         self._tables = [vars(base) for base in {base for kind in self._modules for base in kind.__mro__[:-1]}]
+        self._users_values = [vars(base).values() for kind in self._modules for base in _users_bases(kind)]
+        self._held = [*map(tuple, self._users_values)]  # so that no other value gets the id of one
         self._classes = self._read_classes()
         others = [leaf for place, leaf in enumerate(leaves) if place not in inputs and not isinstance(leaf, opened)]
         self.repeats = all(map(_hides_nothing, others)) and not any(map(_computes_attributes, self._modules))
 
     def _read_classes(self) -> list[object]:
-        return [*map(_behaviour, self._modules), *map(len, self._tables)]
+        found = [*map(_behaviour, self._modules), *map(len, self._tables)]
+        for values in self._users_values:
+            found += map(id, values)
+        return found
 
     def has_same_classes(self) -> bool:
-        """Whether none has been patched or given another attribute."""
+        """Whether none has been patched or given another attribute, and no attribute of a user's class replaced."""
         return self._read_classes() == self._classes
 
 
