@@ -1,10 +1,13 @@
 """Weights that are quantized once: between microbatches, and for good."""
 
 import copy
+import functools
+import weakref
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import octavo.pytorch as te
 from octavo import recipe as recipes
@@ -139,6 +142,60 @@ def test_a_pending_backward_pass_keeps_the_copy_of_its_own_weight(device):
         return torch.autograd.grad(y.sum(), x)
 
     assert_same(gradient(False), gradient(None))
+
+
+@each("grouped", [False, True])
+@each("first", [True, False])
+def test_a_validation_leaves_the_delayed_scales_alone(device, grouped, first):
+    layer, _, arguments = dense_or_grouped(grouped, device)
+    with quantized("delayed"):
+        layer(*arguments)
+    before = layer.get_extra_state()
+    with quantized("delayed"), torch.no_grad():
+        layer(*arguments, is_first_microbatch=first)
+    assert_same(layer.get_extra_state(), before)
+
+
+@each("reentrant", [False, True])
+@each("between", ["nothing", "first microbatch", "validation"])
+def test_a_recomputed_microbatch_has_the_copies_of_its_first_pass(device, reentrant, between):
+    original, _, (x,) = dense_or_grouped(False, device)
+
+    def gradients(call):
+        layer, leaf = copy.deepcopy(original), x.clone().requires_grad_()
+
+        def microbatch(first):
+            with quantized("delayed"):
+                y = call(lambda x: layer(x, is_first_microbatch=first).sin(), leaf)
+            layer._scaling[0].tensor[0, 1] *= 0.7  # so that each cast of the weight gives other codes
+            return y.sum()
+
+        losses = [microbatch(True), microbatch(False)]
+        if between == "first microbatch":
+            microbatch(True)
+        elif between == "validation":
+            with quantized("delayed"), torch.no_grad():
+                layer(x, is_first_microbatch=False)
+        for loss in losses:
+            loss.backward()
+        return leaf.grad, microbatch(False).detach() if between != "validation" else None
+
+    expected = gradients(lambda function, x: function(x))
+    assert_same(gradients(functools.partial(checkpoint, use_reentrant=reentrant)), expected)
+
+
+@each("reentrant", [None, False, True])
+def test_a_loss_keeps_no_copies_after_its_backward_pass(device, reentrant):
+    layer, _, (x,) = dense_or_grouped(False, device)
+    call = layer if reentrant is None else functools.partial(checkpoint, layer, use_reentrant=reentrant)
+    with quantized("delayed"):
+        layer(x, True)
+        loss = call(x.requires_grad_(), False).sum()
+    copies = weakref.ref(layer._scaling[0].cached_weight.copies.inputs["rowwise"])
+    loss.backward()
+    with quantized("delayed"):
+        layer(x, True)
+    assert copies() is None
 
 
 def reference_checksum(parts):

@@ -1,9 +1,12 @@
 """Gives a call the quantized copies of a weight that earlier calls have made."""
 
+from torch import Tensor
+
 from octavo._spec.blocks import within
 from octavo._spec.ops import Quantize
 from octavo._spec.settings import RecipeSpec
 from octavo.pytorch._call.request import LinearLayer, Request
+from octavo.pytorch._quantization.recompute import FirstPass
 from octavo.pytorch._quantization.weights import Kept, key_of
 
 
@@ -17,14 +20,42 @@ def spec_of(linear: LinearLayer, recipe: RecipeSpec, training: bool) -> Quantize
     return Quantize(quantizer, True, training, recipe.record_amax, "grouped_quantize")
 
 
-def add_to(request: Request, linear: LinearLayer, spec: Quantize, anew: bool = False) -> None:
-    prefix, state, key = within(linear.name, ""), linear.state, key_of(linear.weights, spec)
+def add_to(request: Request, linear: LinearLayer, spec: Quantize, anew: bool = False) -> Kept | None:
+    """Gives the copies if an earlier call had made them. Otherwise this one does, and the layer keeps them."""
+    if not anew and (kept := _reused(request, linear, spec, linear.state.cached_weight)):
+        return kept
+    linear.state.cached_weight = None  # so that the old copies and the new never coexist
+    linear.state.cached_weight = _made(request, linear, spec)
+    return None
+
+
+def add_again(request: Request, linear: LinearLayer, spec: Quantize, first: FirstPass) -> Kept | None:
+    """`add_to` for a recomputation, which leaves what the layer keeps alone.
+
+    Under delayed scaling only the first pass's copies are sure to have its scale. If it made them, its scales do again.
+    """
+    earlier = first.take_copies(linear.name) if first.generations else linear.state.cached_weight
+    kept = _reused(request, linear, spec, earlier)
+    if kept is None:
+        _made(request, linear, spec)
+    return kept
+
+
+def _inputs(request: Request, linear: LinearLayer) -> dict[str, Tensor]:
+    prefix = within(linear.name, "")
     own = (prefix + "weight", prefix + "scaling")
-    inputs = {name.removeprefix(prefix): x for name, x in request.inputs.items() if name.startswith(own)}
-    if anew or state.cached_weight is None or state.cached_weight.key != key:
-        state.cached_weight = None  # so that the old copies and the new never coexist
-        state.cached_weight = kept = Kept(key, spec, inputs)
-    else:
-        kept = state.cached_weight
-        kept.refresh(inputs)
+    return {name.removeprefix(prefix): x for name, x in request.inputs.items() if name.startswith(own)}
+
+
+def _reused(request: Request, linear: LinearLayer, spec: Quantize, kept: Kept | None) -> Kept | None:
+    if kept is None or kept.key != key_of(linear.weights, spec):
+        return None
+    kept.refresh(_inputs(request, linear))
     request.add_copies(linear.name, kept.copies)
+    return kept
+
+
+def _made(request: Request, linear: LinearLayer, spec: Quantize) -> Kept:
+    kept = Kept(key_of(linear.weights, spec), spec, _inputs(request, linear))
+    request.add_copies(linear.name, kept.copies)
+    return kept

@@ -10,8 +10,9 @@ from octavo.pytorch._call import kept_weights
 from octavo.pytorch._call.request import Request
 from octavo.pytorch._quantization import autocast, recompute
 from octavo.pytorch._quantization.delayed import Delayed, add_scaling
-from octavo.pytorch._quantization.recompute import Caller, Checkpoint
+from octavo.pytorch._quantization.recompute import Caller, Checkpoint, FirstPass
 from octavo.pytorch._quantization.scope import Scope
+from octavo.pytorch._quantization.weights import Kept
 
 
 def apply_settings(request: Request, settings: Settings | None, training: bool) -> Settings | None:
@@ -54,17 +55,29 @@ def apply_recipe(request: Request, caller: Caller) -> Delayed | None:
         delayed = add_scaling(request.inputs, request.scaling_states(), settings, request.device, training, first)
         if not training:
             request.applied.spec = settings.recipe._replace(record_amax=False)
-    if settings and request.is_first_microbatch is not None and not calibrating:
-        _reuse_weights(request, settings.recipe, training)
-    caller.record(checkpoints, settings, training, delayed.generations if delayed else ())
+    reused = {}
+    if request.applied.spec and request.is_first_microbatch is not None and not calibrating:
+        reused = _reuse_weights(request, request.applied.spec, training, first)
+    if delayed is None:
+        caller.record(checkpoints, settings, training, ())
+    else:
+        caller.record(checkpoints, settings, training, delayed.generations, reused)
     return delayed
 
 
-def _reuse_weights(request: Request, recipe: RecipeSpec, training: bool) -> None:
-    """Quantizes each weight in the first microbatch only. A CUDA graph must not point at copies that go away."""
-    if native.is_capturing(request.device):
-        return
+def _reuse_weights(request: Request, recipe: RecipeSpec, training: bool, first: FirstPass | None) -> dict[str, Kept]:
+    """Quantizes each weight in the first microbatch only. Gives the copies that earlier calls had made, by layer."""
+    reused: dict[str, Kept] = {}
+    if native.is_capturing(request.device):  # a CUDA graph must not point at copies that go away
+        return reused
     for linear in request.linears:
         spec = None if linear.name in request.stored_weights else kept_weights.spec_of(linear, recipe, training)
-        if spec is not None:
-            kept_weights.add_to(request, linear, spec, anew=bool(request.is_first_microbatch))
+        if spec is None:
+            continue
+        if first is None:
+            kept = kept_weights.add_to(request, linear, spec, anew=bool(request.is_first_microbatch))
+        else:
+            kept = kept_weights.add_again(request, linear, spec, first)
+        if kept is not None:
+            reused[linear.name] = kept
+    return reused

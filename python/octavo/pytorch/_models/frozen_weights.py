@@ -125,5 +125,7 @@ def add_copies(module: Module, request: Request) -> None:
         else:
             keeps = may_keep and _is_worth_keeping(linear, key_of(linear.weights, spec), request.device)
         choices.record(checkpoints, None, keeps, ())
-        if keeps:
+        if keeps and first is not None:
+            kept_weights.add_again(request, linear, spec, first)
+        elif keeps:
             kept_weights.add_to(request, linear, spec)

@@ -8,8 +8,11 @@ object for it. That wraps the recomputation, which then runs in the first pass's
 import contextlib
 import functools
 import threading
+import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -24,12 +27,23 @@ _ATTRIBUTE = "_octavo_checkpoint"
 _REMEDY = "use octavo.pytorch.checkpoint or torch.utils.checkpoint around a function that repeats its calls"
 
 
-class FirstPass(NamedTuple):
+@dataclass
+class FirstPass:
     """How one call of a module quantized."""
 
     settings: Settings | None
     training: bool
     generations: Sequence[Generation | None]  # of each scaling state; None where it had no scales
+    copies: dict[str, Any] = field(compare=False)  # of the weights that earlier calls had cast, by linear layer
+
+    def take_copies(self, linear: str) -> Any:
+        """From then on it does not keep them alive: a reentrant checkpoint lasts as long as the loss does."""
+        found = self.copies.get(linear)
+        if isinstance(found, weakref.ref):
+            return found()
+        if found is not None:
+            self.copies[linear] = weakref.ref(found)
+        return found
 
 
 class Checkpoint:
@@ -165,11 +179,13 @@ class Caller:
         settings: Settings | None,
         training: bool,
         generations: Sequence[Generation | None],
+        copies: Mapping[str, object] = MappingProxyType({}),
     ) -> None:
         if training and settings:
             self.has_quantized = True
         for checkpoint in checkpoints:
-            checkpoint.calls.setdefault(self, []).append(FirstPass(settings, training, generations))
+            first = FirstPass(settings, training, generations, dict(copies))
+            checkpoint.calls.setdefault(self, []).append(first)
 
     def recomputed(self) -> FirstPass | None:
         """The call that this module's next one repeats."""
