@@ -101,6 +101,24 @@ def test_any_write_reaches_the_next_step(device, write):
     assert not torch.equal(step(model, inputs)[0], before[0])
 
 
+def test_adapters_that_are_merged_for_a_while_miss_a_pending_backward_pass(device):
+    model, inputs = adapted(device)
+
+    def gradients(model):
+        loss, before = model(**inputs).loss, copy.deepcopy(model)
+        model.merge_adapter()
+        embedded = model.get_input_embeddings()(inputs["input_ids"]).requires_grad_()
+        model(inputs_embeds=embedded, use_cache=False)
+        model.unmerge_adapter()
+        for parameter, exact in zip(model.parameters(), before.parameters(), strict=True):
+            parameter.data.copy_(exact)  # merging rounds
+        return torch.autograd.grad(loss, [each for each in model.parameters() if each.requires_grad])
+
+    fresh = copy.deepcopy(model)
+    warm(model, inputs)
+    assert_same(gradients(model), gradients(fresh))
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_so_does_a_replayed_graphs():
     (model, inputs), graph = adapted("cuda"), torch.cuda.CUDAGraph()

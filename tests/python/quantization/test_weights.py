@@ -144,6 +144,37 @@ def test_a_pending_backward_pass_keeps_the_copy_of_its_own_weight(device):
     assert_same(gradient(False), gradient(None))
 
 
+@each("grouped,undoing", [(False, "in place"), (True, "in place"), (False, "other data")])
+def test_a_write_that_is_undone_misses_a_pending_backward_pass(device, grouped, undoing):
+    layer, name, (x, *rest) = dense_or_grouped(grouped, device)
+    weight, x = getattr(layer, name), x.requires_grad_()
+    values = weight.detach().clone()
+    with quantized("current"):
+        expected = torch.autograd.grad(layer(x, *rest).sum(), x)
+        y = layer(x, *rest, is_first_microbatch=True)
+        weight.data.neg_()
+        layer(x, *rest, is_first_microbatch=False)
+    if undoing == "in place":
+        weight.data.neg_()
+    else:
+        weight.data = values
+    assert_same(torch.autograd.grad(y.sum(), x), expected)
+
+
+@each("change", ["counted write", "freed"])
+def test_pending_backward_passes_keep_their_copies_of_a_weight_that_is_gone(device, change):
+    layer, _, (x,) = dense_or_grouped(False, device)
+    with quantized("current"):
+        expected = torch.autograd.grad(layer(x.requires_grad_()).sum(), x)
+        results = [layer(x, is_first_microbatch=first) for first in (True, False)]
+    if change == "freed":
+        layer.weight.untyped_storage().resize_(0)
+    else:
+        layer.weight.detach().neg_()
+    for y in results:
+        assert_same(torch.autograd.grad(y.sum(), x), expected)
+
+
 @each("grouped", [False, True])
 @each("first", [True, False])
 def test_a_validation_leaves_the_delayed_scales_alone(device, grouped, first):

@@ -1,12 +1,15 @@
 """Gives a call the quantized copies of a weight that earlier calls have made."""
 
+from collections.abc import Sequence
+from functools import partial
+
 from torch import Tensor
 
 from octavo._spec.blocks import within
 from octavo._spec.ops import Quantize
 from octavo._spec.settings import RecipeSpec
 from octavo.pytorch._call.request import LinearLayer, Request
-from octavo.pytorch._quantization.recompute import FirstPass
+from octavo.pytorch._quantization.recompute import FirstPass, enclosing_checkpoints
 from octavo.pytorch._quantization.weights import Kept, key_of
 
 
@@ -50,12 +53,26 @@ def _inputs(request: Request, linear: LinearLayer) -> dict[str, Tensor]:
 def _reused(request: Request, linear: LinearLayer, spec: Quantize, kept: Kept | None) -> Kept | None:
     if kept is None or kept.key != key_of(linear.weights, spec):
         return None
-    kept.refresh(_inputs(request, linear))
-    request.add_copies(linear.name, kept.copies)
+    inputs = _inputs(request, linear)
+    kept.refresh(inputs)
+    _add(request, linear, kept, inputs)
     return kept
 
 
 def _made(request: Request, linear: LinearLayer, spec: Quantize) -> Kept:
-    kept = Kept(key_of(linear.weights, spec), spec, _inputs(request, linear))
-    request.add_copies(linear.name, kept.copies)
+    inputs = _inputs(request, linear)
+    kept = Kept(key_of(linear.weights, spec), spec, inputs)
+    _add(request, linear, kept, inputs)
     return kept
+
+
+def _add(request: Request, linear: LinearLayer, kept: Kept, inputs: dict[str, Tensor]) -> None:
+    request.add_copies(linear.name, kept.copies)
+    if all(each.is_function for each in enclosing_checkpoints()):  # or else the recomputation refreshes them
+        request.before_backward += (partial(_refresh_if_shared, kept, kept.refreshes, linear.weights, inputs),)
+
+
+def _refresh_if_shared(kept: Kept, refreshes: int, weights: Sequence[Tensor], inputs: dict[str, Tensor]) -> None:
+    """A later call may have cast a write that has been undone since, as when adapters are merged for a while."""
+    if kept.refreshes != refreshes and kept.can_follow(weights):
+        kept.refresh(inputs)

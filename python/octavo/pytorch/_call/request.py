@@ -63,6 +63,9 @@ class Request:
     after_running: Callable[[], None] | None = None  # for a call with a KV cache
     without_gradient: Callable[..., Sequence[Tensor]] | None = None  # ties the results of such a call to its inputs
     prepare: Callable[..., None] | None = None  # is shown the planned call, which the module may then repeat
+    before_backward: tuple[
+        Callable[[], None], ...
+    ] = ()  # each runs before the first backward pass, and is then dropped
     checks: tuple[Check, ...] = ()
     draws_seed = False  # from PyTorch's own generator
 

@@ -1,6 +1,6 @@
 """Runs a request: eagerly under autograd, in a traced graph, or through an exporter or an inspector."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 import torch
@@ -74,7 +74,15 @@ def run_eagerly(request: Request, spec: OpSpec, caller: Caller | None) -> Sequen
             request.after_running()
         return results
     outputs: Sequence[Tensor] = apply_function(plan, delayed, accumulations, *inputs.values())[:-1]
+    if request.before_backward and (node := outputs[0].grad_fn) is not None:
+        node.register_prehook(partial(_call_once, list(request.before_backward)))
     return outputs
+
+
+def _call_once(functions: list[Callable[[], None]], gradients: object) -> None:
+    """A node lasts as long as the loss does, and must not keep what they hold."""
+    while functions:
+        functions.pop()()
 
 
 def _call_spec(request: Request, spec: OpSpec, overwriting: Collection[str] = ()) -> CallSpec:

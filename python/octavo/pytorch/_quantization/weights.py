@@ -41,9 +41,10 @@ class Kept:
     graph. So before each use the device compares the weight's checksum, and casts again if that has changed.
     """
 
-    def __init__(self, key: object, spec: Quantize, inputs: dict[str, Tensor]) -> None:
+    def __init__(self, key: list[object], spec: Quantize, inputs: dict[str, Tensor]) -> None:
         """`inputs` are those of the spec's op."""
         self.key, self._spec = key, spec
+        self.refreshes = 0
         self._checksum = next(iter(inputs.values())).new_empty(1, dtype=torch.int64)
         inputs = inputs | {"checksum": self._checksum}
         plan = native.plan(spec.op, option_text(spec), inputs)
@@ -55,6 +56,13 @@ class Kept:
 
     def refresh(self, inputs: dict[str, Tensor]) -> None:
         native.run_spec(self._spec, inputs | {"checksum": self._checksum} | self.copies.inputs)
+        self.refreshes += 1
+
+    def can_follow(self, weights: Sequence[Tensor]) -> bool:
+        """Whether these have memory, in any place, and are otherwise as the key says."""
+        pairs = zip(self.key, key_of(weights, self._spec), strict=True)
+        has_memory = all(_stored(weight).untyped_storage().nbytes() for weight in weights)
+        return has_memory and all(isinstance(own, _Same) or own == present for own, present in pairs)
 
 
 class _Same:
@@ -71,12 +79,16 @@ class _Same:
         return isinstance(other, _Same) and thing is not None and thing is other._reference()
 
 
+def _stored(weight: Tensor) -> Tensor:
+    return weight._codes() if isinstance(weight, QuantizedTensor) else weight
+
+
 def key_of(weights: Sequence[Tensor], spec: Quantize) -> list[object]:
     """Copies are refreshed in place only while this stays, since a pending backward pass may hold them."""
     key: list[object] = [spec]
     for weight in weights:
-        tensor = weight._codes() if isinstance(weight, QuantizedTensor) else weight
-        place = tensor.storage_offset(), tensor.shape, tensor.stride(), weight.dtype
+        tensor = _stored(weight)
+        place = tensor.device, tensor.storage_offset(), tensor.shape, tensor.stride(), weight.dtype
         key += _Same(tensor.untyped_storage()), place, _torch.writes_to(tensor)
     return key
 
