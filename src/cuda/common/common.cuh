@@ -6,6 +6,7 @@
 
 #include <type_traits>
 
+#include "cuda/common/shared_memory.h"
 #include "formats/dtype.h"
 #include "runtime/cuda_status.h"
 #include "runtime/device.h"
@@ -218,10 +219,8 @@ template <class... Parameters>
 void launch(Cuda cuda, const char* name, void (*kernel)(Parameters...), const Launch& shape,
             std::type_identity_t<Parameters>... arguments) {
   if (shape.grid.x == 0 || shape.grid.y == 0) return;
-  if (shape.shared_bytes > 48 * 1024) {
-    const auto bytes = static_cast<int>(shape.shared_bytes);
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), name);
-  }
+  if (shape.shared_bytes > 48 * 1024)
+    allow_shared_bytes(name, reinterpret_cast<const void*>(kernel), shape.shared_bytes);
   void* pointers[] = {&arguments...};
   check_cuda(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), shape.grid, shape.block, pointers,
                               shape.shared_bytes, cuda.stream),

@@ -34,8 +34,8 @@ void launch_early(Cuda cuda, const char* name, void (*kernel)(Parameters...), co
   if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
   cudaFuncAttributes built{};
   check_cuda(cudaFuncGetAttributes(&built, kernel), name);
-  if (const auto bytes = static_cast<int>(shape.shared_bytes); bytes > built.maxDynamicSharedSizeBytes) {
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), name);
+  if (static_cast<int>(shape.shared_bytes) > built.maxDynamicSharedSizeBytes) {
+    allow_shared_bytes(name, reinterpret_cast<const void*>(kernel), shape.shared_bytes);
   }
   cudaLaunchAttribute attributes[2]{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;

@@ -74,11 +74,14 @@ def test_gradients_through_a_rotation_match_float64(device, layout, seed):
 
 @each("layout,ragged", [("sbhd", True), ("bshd", True), ("bshd", False), ("thd", True)])
 @each("recipe", ["plain", "current", "delayed", "row", "block", "mxfp8"])
-def test_the_cast_has_the_bytes_of_separate_kernels(device, layout, ragged, recipe):
+@each("turned", [False, True])
+def test_the_cast_has_the_bytes_of_separate_kernels(device, layout, ragged, recipe, turned):
     """The first 128 queries see no key under the mask, so whole tiles of their sums are never written."""
     shape, arguments = batch(layout, ragged, device)
     if not ragged:
         arguments["attention_mask"] = (torch.arange(140, device=device) < 128)[:, None].expand(1, 1, 140, 140)
+    if turned:
+        arguments["rotary_pos_emb"] = random((140, 1, 1, 16), FP32, device)
     x, dy = random(shape, BF16, device), random(shape, BF16, device)
 
     def gradients(hooked):
@@ -90,6 +93,11 @@ def test_the_cast_has_the_bytes_of_separate_kernels(device, layout, ragged, reci
 
     torch.use_deterministic_algorithms(True)
     try:
-        assert_same(gradients(()), gradients(["core_attention"]))
+        fused, separate = gradients(()), gradients(["core_attention"])
     finally:
         torch.use_deterministic_algorithms(False)
+    if not turned:
+        assert_same(fused, separate)
+    # The sines differ in their last bits, which tips about one rounding to BF16 in a thousand.
+    for found, wanted in zip(fused, separate, strict=True):
+        assert (found - wanted).float().norm() <= torch.finfo(BF16).eps * wanted.float().norm()

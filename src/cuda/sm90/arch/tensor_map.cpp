@@ -1,29 +1,12 @@
 #include "cuda/sm90/arch/tensor_map.h"
 
 #include <array>
-#include <map>
-#include <mutex>
 
+#include "cuda/common/shared_memory.h"
 #include "formats/portable.h"
 #include "runtime/driver.h"
 
 namespace octavo::sm90 {
-namespace {
-
-// The limit stays with a kernel on its device, so the driver is called only to raise it.
-void allow_shared_bytes(const void* kernel, int bytes) {
-  static auto& limits = *new std::map<std::pair<const void*, int>, int>;
-  static std::mutex mutex;
-  int device = 0;
-  check_cuda(cudaGetDevice(&device), "gemm");
-  const std::lock_guard lock(mutex);
-  int& limit = limits[{kernel, device}];
-  if (bytes <= limit) return;
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "gemm");
-  limit = bytes;
-}
-
-}  // namespace
 
 CUtensorMap make_tensor_map(const void* data, DType dtype, std::span<const Axis> axes, int box_rows) {
   static auto* const encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
@@ -65,7 +48,7 @@ int64_t l2_cache_bytes() {
 void launch_clusters(Cuda cuda, const void* kernel, const void* argument, int64_t clusters, int cluster_blocks,
                      int threads, int shared_bytes) {
   if (clusters == 0) return;
-  allow_shared_bytes(kernel, shared_bytes);
+  allow_shared_bytes("gemm", kernel, shared_bytes);
   const int64_t blocks = lesser<int64_t>(clusters, greater(cuda.multiprocessors / cluster_blocks, 1)) * cluster_blocks;
   cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {static_cast<unsigned>(cluster_blocks), 1, 1};
