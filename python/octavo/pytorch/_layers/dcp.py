@@ -30,12 +30,18 @@ _OWN_KEY = re.compile(rf"(.*{KEY})(\.\d+of\d+)")  # the key of a layer's scales,
 
 _layers = WeakIdKeyDictionary()  # by a tensor of a state dict: the layer whose scales DCP should look for beside it
 _found = WeakIdKeyDictionary()  # by the storage of such a tensor: the scales that DCP has read
+# The same for a layer that has no weights of its own, by the tensors of its children.
+_parents, _found_for_parents = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 _shares = WeakIdKeyDictionary()  # by an optimizer's state for a cut parameter: the ranks that it is cut among
 
 
 def _scales_key(key: str) -> str:
     """That of the `_extra_state` beside this entry."""
     return "".join(key.rpartition(".")[:2]) + KEY
+
+
+def _parents_scales_key(key: str) -> str:
+    return _scales_key(key.rpartition(".")[0])
 
 
 def _with_placeholders(kind: type[nn.Module], load: Any) -> Any:
@@ -45,12 +51,13 @@ def _with_placeholders(kind: type[nn.Module], load: Any) -> Any:
     def with_placeholders(model: nn.Module, state_dict: dict[str, Any], info: Any) -> Any:
         paths = [f"{path}.{KEY}".lstrip(".") for path, part in model.named_modules() if isinstance(part, kind)]
         if state_dict and paths:
-            beside = collections.defaultdict(list)
+            beside, below = collections.defaultdict(list), collections.defaultdict(list)
             for key, entry in state_dict.items():
                 beside[_scales_key(key)].append(entry)
+                below[_parents_scales_key(key)].append(entry)
             state_dict = copy.copy(state_dict)
             for key in {key for path in paths for key in _torch.unwrapped_names(model, path)} - state_dict.keys():
-                found = take_found_scales(beside[key])
+                found = take_found_scales(beside.get(key) or below[key], of_children=key not in beside)
                 state_dict[key] = _torch.extra_state_placeholder() if found is None else found
         return load(model, state_dict, info)
 
@@ -62,7 +69,7 @@ def _watch_copies(originals: object, copies: object) -> None:
         for key, entry in copies.items():
             _watch_copies(originals.get(key), entry)
     elif isinstance(originals, Tensor) and isinstance(copies, Tensor):
-        for table in _layers, _shares, masters.kept:
+        for table in _layers, _parents, _shares, masters.kept:
             if originals in table:
                 table[copies] = table[originals]
 
@@ -265,24 +272,27 @@ def _widen_weights(planner: Any) -> None:
             views.widen(entry)
 
 
-def watch(layer: nn.Module, entries: Iterable[Tensor]) -> None:
+def watch(layer: nn.Module, entries: Iterable[Tensor], of_children: bool = False) -> None:
     """If DCP fills these entries of the layer's state dict, it also reads the scales that are stored beside them."""
     for entry in entries:
-        _layers[entry] = weakref.ref(layer)
+        (_parents if of_children else _layers)[entry] = weakref.ref(layer)
 
 
 def _read_stored_scales(planner: Any) -> None:
-    entries, missing = planner.state_dict, dict[str, list[Tensor]]()
+    entries, missing = planner.state_dict, dict[str, list[tuple[Tensor, Any, Any]]]()
     stored = planner.metadata.state_dict_metadata if planner.metadata else {}
     for key, entry in entries.items():
-        scales = _scales_key(str(key))
+        scales, above = _scales_key(str(key)), _parents_scales_key(str(key))
+        is_plain = isinstance(entry, Tensor) and type(local(entry)) is Tensor
+        if is_plain and above != scales and above not in entries and _dtype(stored.get(above)) == torch.uint8:
+            missing.setdefault(above, []).append((entry, _parents, _found_for_parents))
         if not isinstance(entry, Tensor) or _dtype(stored.get(scales)) != torch.uint8:
             continue
         # The caller may pass copies of a layer's entries, which nothing tells from those of another module.
         if key == scales and (entry in _layers or extra_state.is_octavos(entry)):
             entry.resize_(stored[key].size)  # the layer may have a history of another length, or none
-        elif scales not in entries and (entry in _layers or type(local(entry)) is Tensor):
-            missing.setdefault(scales, []).append(entry)
+        elif scales not in entries and (entry in _layers or is_plain):
+            missing.setdefault(scales, []).append((entry, _layers, _found))
     if not missing:
         return
     entries.update({key: torch.empty(stored[key].size, dtype=torch.uint8, device="cpu") for key in missing})
@@ -291,16 +301,17 @@ def _read_stored_scales(planner: Any) -> None:
     def commit_tensor(item: Any, tensor: Tensor) -> None:
         # The caller's dict gets no new key from DCP, so the layer takes the scales now, and again with its weights.
         commit(item, tensor)
-        for weight in missing.pop(item.dest_index.fqn, ()):
-            _found[local(weight).untyped_storage()] = tensor
-            if (layer := _layers.get(weight, lambda: None)()) is not None:
+        for weight, layers, found in missing.pop(item.dest_index.fqn, ()):
+            found[local(weight).untyped_storage()] = tensor
+            if (layer := layers.get(weight, lambda: None)()) is not None:
                 layer.set_extra_state(tensor)
 
     planner.commit_tensor = commit_tensor
 
 
-def take_found_scales(entries: Iterable[object]) -> Tensor | None:
+def take_found_scales(entries: Iterable[object], of_children: bool = False) -> Tensor | None:
     """The scales that DCP read when it filled these entries."""
-    tensors = [local(views.unlinked(entry)) for entry in entries if isinstance(entry, Tensor)] if len(_found) else []
-    found = [_found.pop(tensor.untyped_storage(), None) for tensor in tensors if type(tensor) is Tensor]
+    table = _found_for_parents if of_children else _found
+    tensors = [local(views.unlinked(entry)) for entry in entries if isinstance(entry, Tensor)] if len(table) else []
+    found = [table.pop(tensor.untyped_storage(), None) for tensor in tensors if type(tensor) is Tensor]
     return next((scales for scales in found if scales is not None), None)
