@@ -11,9 +11,9 @@ from octavo._spec.ops import Sequential
 from octavo.pytorch._call.request import Request
 from octavo.pytorch._call.run import run
 from octavo.pytorch._models import stock
-from octavo.pytorch._models.converted import Converted
 from octavo.pytorch._models.families import moe
 from octavo.pytorch._models.families.heads import Core, count_heads, describe_heads, is_plainly_causal, softcap_of
+from octavo.pytorch._models.families.joining import Joining
 from octavo.pytorch._models.families.parts import Choice, MlpParts, Parts, find_mlp, find_parts
 from octavo.pytorch._models.families.rotation import rotation_of
 from octavo.pytorch._models.known_families import Family, Half
@@ -72,7 +72,7 @@ def _count_heads(attention: Any, parts: Parts) -> tuple[int, int] | None:
     return count_heads(attention, [weight.shape[0] for weight in parts.projections["qkv"].weights])
 
 
-class FusedLayer(Converted):
+class FusedLayer(Joining):
     """Its two scaling states are those of the joined weights: QKV, and the gate with the up projection."""
 
     _gemms = 2

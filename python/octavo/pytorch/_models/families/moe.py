@@ -14,8 +14,9 @@ from octavo.pytorch._bridge import native
 from octavo.pytorch._call.request import Request
 from octavo.pytorch._call.run import autocast_dtype
 from octavo.pytorch._models import stock
-from octavo.pytorch._models.converted import Converted, takes
+from octavo.pytorch._models.converted import takes
 from octavo.pytorch._models.experts import ConvertedExperts, Mlps
+from octavo.pytorch._models.families.joining import Joining
 from octavo.pytorch._models.families.parts import Choice, MlpParts, Parts, find_mlp
 from octavo.pytorch._models.known_families import Mixture
 
@@ -92,7 +93,7 @@ class MoeParts(NamedTuple):
         return outputs[0]
 
 
-class FusedMoe(Converted):
+class FusedMoe(Joining):
     """Its scaling state is that of the shared expert's gate and up projection, which are joined."""
 
     _gemms = 1
