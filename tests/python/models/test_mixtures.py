@@ -6,6 +6,9 @@ import io
 import peft
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.nn.utils import prune
 from torch.utils.flop_counter import FlopCounterMode
 
 import octavo.pytorch as te
@@ -249,9 +252,12 @@ def test_lora_on_the_stacks(device, family, converts_first, calls):
     assert relative_error(*[model.merge_and_unload()(**inputs).loss for model in (converted, original)]) < 1e-4
 
 
-def test_a_small_lora_on_fp8_stacks_is_not_rounded_away():
+@each("decoded", [False, True])
+def test_a_small_lora_on_fp8_stacks_is_not_rounded_away(decoded):
     stored = te.convert(mixture("qwen3_moe", "cpu", **WHOLE_BLOCKS), Float8BlockScaling(), fp8_weights=True)
     exact = te.unconvert(copy.deepcopy(stored))
+    for name in ("gate_up_proj", "down_proj") if decoded else ():  # as sharding and offloading leave them
+        setattr(last_block(stored).experts, name, copy.deepcopy(getattr(last_block(exact).experts, name)))
     x, results = torch.randn(1, 8, 128), []
     for model in adapted(stored), adapted(exact):
         for name, parameter in model.named_parameters():
@@ -309,3 +315,94 @@ def test_loaded_experts_that_share_blocks_are_not_rounded_again(tmp_path):
     loaded = te.load_fp8(tmp_path, recipe=Float8BlockScaling(use_f32_scales=True), device="cpu")
     assert relative_error(last_block(loaded)(x), last_block(model)(x)) < 1e-5
     assert "share blocks" in loaded.conversion_report.skipped["model.layers.1.mlp.experts"]
+
+
+@each("family", ["glm4_moe", "olmoe"])
+def test_experts_that_are_pruned_after_converting_get_their_own_scales(family):
+    original, inputs = mixture(family, "cpu"), batch("whole", "cpu")
+    converted = converted_copy(original, DelayedScaling())
+    step(converted, inputs)
+    for model in converted, original:
+        router = router_of(model)
+        count = router.num_experts // 2
+        for part in router, last_block(model).experts:
+            for name, values in part.state_dict().items():
+                if name != "_extra_state":
+                    getattr(part, name).data = values[:count].clone()
+            part.num_experts = count
+        router.num_group = 2
+    converted.load_state_dict(original.state_dict())
+    assert step(converted, inputs)[0].loss == step(te.convert(original, DelayedScaling()), inputs)[0].loss
+
+
+@each("family", ["qwen3_moe", "gpt_oss"])
+@each("place", ["module", "class"])
+def test_an_eager_loop_calls_another_gate_only_if_the_original_does(family, place, monkeypatch):
+    original = mixture(family, "cpu")
+    original.set_experts_implementation("eager")
+    converted = converted_copy(original)
+    if place == "class":
+        monkeypatch.setattr(type(last_block(original).experts), "_apply_gate", lambda _, hidden: hidden[..., ::2])
+    for model in (converted, original) if place == "module" else ():
+        last_block(model).experts._apply_gate = lambda hidden: hidden[..., ::2]
+    assert_same_step(converted, original, batch("whole", "cpu"))
+
+
+@each(("home", "name"), [(torch, "topk"), (torch.nn.functional, "softmax")])
+def test_a_patch_of_the_routers_functions_runs(home, name, monkeypatch):
+    original, own = mixture("qwen3_moe", "cpu"), getattr(home, name)
+    converted = converted_copy(original)
+    monkeypatch.setattr(home, name, lambda x, *arguments, **options: own(-x, *arguments, **options))
+    assert_same_step(converted, original, batch("whole", "cpu"))
+
+
+def test_a_filter_that_reads_weights_leaves_the_experts_alone():
+    model = mixture("mixtral", "cpu")
+    with pytest.raises(AttributeError, match="wieght"):
+        te.convert(model, filter=lambda _, layer: layer.wieght.dim())
+    with pytest.raises(AttributeError, match="lenght"):
+        te.convert(model, filter=lambda name, _: not name.endswith(".experts") or name.lenght)
+    report = te.convert(model, fp8_weights=True, filter=lambda _, layer: len(layer.weight) % 16 == 0).conversion_report
+    assert "model.layers.1.self_attn.q_proj" in report.converted
+    assert "the filter reads its weight" in report.skipped["model.layers.1.mlp.experts"]
+    assert type(last_block(model).experts.down_proj) is torch.nn.Parameter
+
+
+def test_save_fp8_refuses_a_computed_stack(tmp_path):
+    model = te.convert(mixture("qwen3_moe", "cpu"))
+    prune.l1_unstructured(last_block(model).experts, "down_proj", 0.5)
+    with pytest.raises(ValueError, match="down_proj is pruned"):
+        te.save_fp8(model, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@each("family", ["mixtral", "glm4_moe"])
+def test_new_weights_do_not_get_the_scales_of_joined_ones(family):
+    original, inputs = mixture(family, "cpu"), batch("whole", "cpu")
+    used = converted_copy(original, DelayedScaling())
+    step(used, inputs)
+    twin = copy.deepcopy(used)
+    used.load_state_dict({"lm_head.weight": original.lm_head.weight}, strict=False)
+    assert step(used, inputs)[0].loss == step(twin, inputs)[0].loss
+    for name, weight in original.named_parameters():
+        weight.data *= 4 if name.endswith("proj.weight") else 1
+    used.load_state_dict(original.state_dict())
+    assert step(used, inputs)[0].loss == step(te.convert(original, DelayedScaling()), inputs)[0].loss
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:TypedStorage is deprecated")
+@each("way", ["in place", "load_state_dict", "copies", "set_model_state_dict"])
+def test_a_distributed_checkpoint_brings_the_scales_of_joined_weights(way, tmp_path):
+    original, inputs = mixture("glm4_moe", "cpu"), batch("whole", "cpu")
+    first, resumed = (converted_copy(original, DelayedScaling()) for _ in range(2))
+    step(first, batch("whole", "cpu"))
+    dcp.save(first.state_dict(), checkpoint_id=tmp_path)
+    state = get_model_state_dict(resumed) if way == "set_model_state_dict" else resumed.state_dict()
+    state = {key: torch.empty_like(value) for key, value in state.items()} if way == "copies" else state
+    dcp.load(state, checkpoint_id=tmp_path)
+    if way == "set_model_state_dict":
+        set_model_state_dict(resumed, state)
+    elif way != "in place":
+        resumed.load_state_dict(state)
+    assert resumed.state_dict().keys() == first.state_dict().keys()
+    assert step(resumed, inputs)[0].loss == step(first, inputs)[0].loss

@@ -91,6 +91,16 @@ def _refusal_of_layer(module: nn.Module, kind: type[Converted], code: stock.Code
     return None
 
 
+def _filtered(filter: Filter | None, name: str, module: nn.Module, is_stack: bool) -> str | None:
+    """Why the filter does not pass it. One that judges a layer by its `weight` cannot pass a stack of experts."""
+    try:
+        return None if filter is None or filter(name, module) else "the filter left it out"
+    except AttributeError as error:
+        if not (is_stack and error.obj is module):
+            raise
+        return f"the filter reads its {error.name}, which stacked experts do not have"
+
+
 def _fuse(model: nn.Module, recipe: Recipe | None, report: Report, keep_padding: bool) -> None:
     for name, layer in model.named_modules():
         code = subclasses.code_of(layer)
@@ -241,8 +251,9 @@ def convert(
     uncalled = special_layers.uncalled(model)
     left_out: set[nn.Module] = set()  # of those that an earlier call converted
     for name, module in model.named_modules():
-        if isinstance(module, (*_PRODUCTS, ConvertedNorm)) and filter is not None and not filter(name, module):
-            report.skipped[name] = "the filter left it out"
+        is_converted = isinstance(module, (*_PRODUCTS, ConvertedNorm))
+        if is_converted and (reason := _filtered(filter, name, module, isinstance(module, ConvertedExperts))):
+            report.skipped[name] = reason
             left_out.add(module)
         if isinstance(module, Module):
             continue
@@ -257,8 +268,8 @@ def convert(
             report.skipped[name] = "it is a router; pass routers=True to convert it"
         elif kind is not None and module in uncalled:
             report.skipped[name] = "nn.MultiheadAttention reads its weight without calling it"
-        elif kind is not None and filter is not None and not filter(name, module):
-            report.skipped[name] = "the filter left it out"
+        elif kind is not None and (reason := _filtered(filter, name, module, kind is ConvertedExperts)):
+            report.skipped[name] = reason
         elif kind is not None and not is_derivable(module, kind, known):
             report.skipped[name] = "its class refuses a subclass"
         elif kind is not None:

@@ -92,10 +92,20 @@ class ConvertedExperts(Converted):
     """A choice past the last expert is skipped, as under Transformers' expert parallelism."""
 
     _gemms = 2
+    _was_in_fp8 = False  # sharding and offloading leave only a stack's decoded values
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._scale_each_expert()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Pruning and expert parallelism change the count, and nothing tells which experts have stayed.
+        recounts = name == "num_experts" and isinstance(value, int) and value != vars(self).get(name, value)
+        super().__setattr__(name, value)
+        if recounts:
+            self._scale_each_expert()
+        if isinstance(value, QuantizedTensor):
+            self._was_in_fp8 = True
 
     def _scale_each_expert(self: Any) -> None:
         self._scaling = [ScalingState(self.num_experts) for _ in range(self._gemms)]
@@ -126,8 +136,8 @@ class ConvertedExperts(Converted):
     def _adapts_codes(self) -> bool:
         """Whether a parametrization, such as PEFT's LoRA, changes FP8 weights. Rounding would undo a small change."""
         parametrizations = _torch.own_children(self).get("parametrizations")
-        return parametrizations is not None and any(
-            isinstance(each, QuantizedTensor) for each in parametrizations.parameters()
+        return parametrizations is not None and (
+            self._was_in_fp8 or any(isinstance(each, QuantizedTensor) for each in parametrizations.parameters())
         )
 
     def _call(self, request: Request, spec: ops.OpSpec) -> Tensor:

@@ -55,6 +55,7 @@ _GATES = {
     "default": (_EXPERTS, "_default_apply_gate"),
     "clamped": ("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts._apply_gate"),
 }
+_ROUTER_FUNCTIONS = [(_FUNCTIONAL, "linear"), (_FUNCTIONAL, "softmax"), ("torch", "topk")]
 _ROUTERS_KNOWN_SINCE = (5, 17)  # earlier releases share the work otherwise between a router and its block
 
 # Each known class, by its module and name: its role, and the functions that its `forward` looks up when it runs.
@@ -95,7 +96,7 @@ _KNOWN: dict[tuple[str, str], tuple[str, list[tuple[str, str]]]] = {
         for suffix, (role, functions) in _MEMBERS.items()
     },
     **{
-        (family.home, family.class_name(suffix)): (role, [(_FUNCTIONAL, "linear")] * (role == "router"))
+        (family.home, family.class_name(suffix)): (role, _ROUTER_FUNCTIONS * (role == "router"))
         for family in FAMILIES + IN_PART
         if family.mixture
         for suffix, role in ((family.mixture.block, "moe"), (family.mixture.router_class, "router"))
@@ -112,7 +113,7 @@ def is_defined_as(function: object, home: str, name: str, decorators: tuple[str,
     if isinstance(function, nn.Module) and _origin(type(function).forward).startswith("kernels."):
         function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")  # it makes modules of them
     if isinstance(function, BuiltinFunctionType):
-        return home == _FUNCTIONAL and function.__name__ == name
+        return home in (_FUNCTIONAL, "torch") and function.__name__ == name
     while isinstance(function, FunctionType):
         origin = _origin(function)
         if origin == home and function.__code__.co_qualname == name:
@@ -178,7 +179,9 @@ class Code:
         self._slots = [_Slot(self.library, name, _EXPERTS, name, _DECORATORS) for name in parts]
         self._slots.append(_Slot(kind, "forward", _EXPERTS, _EXPERTS_FORWARD, ()))
         self.gates = {name: _Slot(kind, "_apply_gate", *place, _DECORATORS) for name, place in _GATES.items()}
-        self.has_library_loop = _origin(inspect.unwrap(kind.forward)).startswith("transformers.models.")
+        loop = inspect.unwrap(kind.forward)
+        self.has_library_loop = _origin(loop).startswith("transformers.models.")
+        self.loop_calls_gate = self.has_library_loop and "_apply_gate" in loop.__code__.co_names
 
     def add_forward(self, kind: type, source: type, decorators: tuple[str, ...]) -> None:
         definer = _definer(source)
@@ -215,11 +218,16 @@ def learn_experts(kind: type) -> None:
         _CODE[kind] = Code(kind)
 
 
+def _has_library_gate(experts: Any) -> bool:
+    """Most loops spell out their class's gate, and would not call another."""
+    return "_apply_gate" not in experts.__dict__ and _origin(type(experts)._apply_gate).startswith("transformers.")
+
+
 def has_library_experts(experts: Any, code: Code) -> bool:
     """Whether the interface would call one of Transformers' own functions. "eager" is the class's own loop."""
     name = experts.config._experts_implementation
     if name is None or name == "eager":
-        return code.has_library_loop
+        return code.has_library_loop and (code.loop_calls_gate or _has_library_gate(experts))
     own = getattr(code.library, _EXPERTS_FUNCTIONS.get(name, ""), None)
     return own is not None and code.library.ALL_EXPERTS_FUNCTIONS.get(name) is own
 

@@ -38,7 +38,8 @@ def _linears(model: nn.Module, modules: dict[str, nn.Module], state: dict[str, T
         if value.is_meta:
             raise ValueError(f"save_fp8: {key} is offloaded or has no data; load the state dict into a plain model")
     linears = {weight_key(name): module for name, module in modules.items() if isinstance(module, ConvertedLinear)}
-    if transformers_config.has_config(model) and (computed := [key for key in linears if key not in state]):
+    computed = [key for key in (*linears, *stacks.stacks_of(modules)) if key not in state]
+    if transformers_config.has_config(model) and computed:
         raise ValueError(f"save_fp8: {computed[0]} is pruned or parametrized; make that permanent first")
     plain = {id(value) for key, value in state.items() if key not in linears}
     linears = {key: linear for key, linear in linears.items() if key in state and id(state[key]) not in plain}
