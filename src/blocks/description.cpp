@@ -7,6 +7,7 @@
 #include "blocks/attention.h"
 #include "blocks/containers.h"
 #include "blocks/dropout.h"
+#include "blocks/latent_attention.h"
 #include "blocks/linear.h"
 #include "blocks/moe.h"
 #include "blocks/norm.h"
@@ -93,6 +94,7 @@ constexpr std::array kKinds{Kind{"norm", make<NormBlock>},
                             Kind{"activation", make<ActivationBlock>},
                             Kind{"attention", make<AttentionBlock>},
                             Kind{"cross_attention", make<CrossAttentionBlock>, 1, 1},
+                            Kind{"latent_attention", make<LatentAttentionBlock>, 3, 3},
                             Kind{"moe", make<MoeBlock>, 0, 1},
                             Kind{"experts", make<ExpertsBlock>},
                             Kind{"dropout", make<DropoutBlock>},

@@ -207,6 +207,16 @@ Schemas layer_ops() {
              {layer, router(), under("experts", expert_mlp()), activation(), mlp()})};
 }
 
+Fields latent_heads() {
+  return all({option("heads", "integer", "", "Their number"), option("head_size", "integer", "", "That of q and k"),
+              option("rope_size", "integer", "", "Their last channels, which are turned and which all keys share"),
+              option("value_size", "integer", "", "That of v"),
+              optional(input("angles", "[positions, width] of the rotary embedding")),
+              flag("rope_interleaved", "Neighbours are turned together, instead of the halves"),
+              flag("angles_by_token", "The angles are [tokens, width], sequence by sequence"),
+              option("rope_scale", "number", "1", "Multiplies the turned channels"), scores()});
+}
+
 Schemas blocks() {
   const Fields padding = all({lengths("_q"), lengths("_kv"), optional(input("attention_mask", "If it hides keys")),
                               flag("own_tokens", "These describe only this rank's share of the tokens")});
@@ -217,6 +227,8 @@ Schemas blocks() {
       block("attention", "Attention on q, k and v, which lie side by side in x", {heads(), optional(cache())}),
       block("cross_attention", "Attention of x to the keys and values that its branch makes of `encoder_output`",
             {heads(), optional(input("encoder_output", "[tokens..., features]"))}),
+      block("latent_attention", "Attention on what its branches give: the queries, a latent, and its expansion",
+            {latent_heads()}),
       block("moe", "A router and its experts; a branch is the shared expert",
             {router(), under("experts", expert_mlp()), activation()}),
       block("experts", "The sum of each token's chosen experts",

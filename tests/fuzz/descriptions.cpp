@@ -35,7 +35,7 @@ std::string Generator::branch(const Sizes& lines, int64_t width, int64_t& count,
 
 std::string Generator::block(const Sizes& lines, int64_t& width, int64_t& count, int depth) {
   const std::string name = "b" + std::to_string(count++), prefix = name + ".";
-  switch (below(depth < 3 ? 12 : 10)) {
+  switch (below(depth < 3 ? 13 : 10)) {
     case 0:
       norm(prefix, width);
       return "norm:" + name;
@@ -84,6 +84,20 @@ std::string Generator::block(const Sizes& lines, int64_t& width, int64_t& count,
     }
     case 10:
       return pick<std::string>({"residual(", "clear_padding("}) + branch(lines, width, count, depth) + ")";
+    case 11: {
+      const int64_t heads = few(), plain = pick({8, 0, 3}), turned = pick({16, 2, 1});
+      const int64_t value = pick({8, 1, 5}), latent = pick({16, 0, 7});
+      weights(prefix + "q.", times(heads, plain + turned), width);
+      weights(prefix + "down.", latent + turned, width);
+      weights(prefix + "up.", times(heads, plain + value), latent);
+      option(prefix + "heads", heads);
+      option(prefix + "head_size", plain + turned);
+      option(prefix + "rope_size", turned);
+      option(prefix + "value_size", value);
+      lengths(prefix, "_q", lines[0]);
+      width = times(heads, value);
+      return "latent_attention:" + name + "(linear:" + prefix + "q|linear:" + prefix + "down|linear:" + prefix + "up)";
+    }
     default: {
       const std::string first = branch(lines, width, count, depth);
       return "sum(" + first + "|" + branch(lines, width, count, depth) + ")";

@@ -119,6 +119,24 @@ class Attention(NamedTuple):
     kind: str = "attention"
 
 
+class LatentAttention(NamedTuple):
+    """Takes the tokens, and gives the merged heads. Optional input: `angles`."""
+
+    heads: int
+    head_size: int  # of q and k
+    rope_size: int  # their last channels, which are turned, and which all keys of a token share
+    value_size: int
+    scores: Scores
+    query: "Blocks"  # make q of x
+    compression: "Blocks"  # make of x the latent, and then the shared channels
+    expansion: "Blocks"  # make of the latent each head's other channels of k, and then its v
+    name: str = ""
+    rope_interleaved: bool = False
+    angles_by_token: bool = False
+    rope_scale: float = 1.0
+    kind: str = "latent_attention"
+
+
 class Routing(NamedTuple):
     topk: int
     score_function: str = "softmax"
@@ -233,6 +251,7 @@ Block: TypeAlias = (
     | Linear
     | Activation
     | Attention
+    | LatentAttention
     | Moe
     | Experts
     | Dropout
@@ -254,6 +273,8 @@ def branches_of(block: Block) -> tuple[Blocks, ...]:
         return block.branches
     if isinstance(block, Attention) and block.key_value is not None:
         return (block.key_value,)
+    if isinstance(block, LatentAttention):
+        return block.query, block.compression, block.expansion
     if isinstance(block, Moe) and block.shared is not None:
         return (block.shared,)
     return ()

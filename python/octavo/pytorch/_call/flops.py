@@ -101,6 +101,8 @@ class _Count:
                 flows = self._linear(block.name, tokens * (self._gathered if block.split else 1), flows) or any(adapted)
             elif isinstance(block, kinds.Attention):
                 flows = self._attention_block(block, flows)
+            elif isinstance(block, kinds.LatentAttention):
+                flows = self._latent_block(block, tokens, flows)
             elif isinstance(block, kinds.Moe):
                 given, flows = flows, self._linear(within(block.name, "router"), tokens, flows)
                 flows |= self._experts(block.name, tokens * block.routing.topk, given)
@@ -113,6 +115,14 @@ class _Count:
             else:
                 flows |= self._wants_gradient(getattr(block, "name", ""), "gamma", "beta", "residual")
                 flows |= isinstance(block, kinds.Bias) and self._wants_gradient(block.name, "bias")
+        return flows
+
+    def _latent_block(self, block: kinds.LatentAttention, tokens: int, flows: bool) -> bool:
+        flows = self._blocks(block.query, tokens, flows) | self._blocks(
+            block.compression + block.expansion, tokens, flows
+        )
+        axes = self._inputs["x"].shape[:-1]
+        self._attention(block.name, axes, axes, block.heads, block.head_size, block.value_size, flows)
         return flows
 
     def _attention_block(self, block: kinds.Attention, flows: bool) -> bool:
