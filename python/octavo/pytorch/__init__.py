@@ -21,6 +21,7 @@ from octavo.pytorch._layers.cache import InferenceParams
 from octavo.pytorch._layers.cross_entropy import LinearCrossEntropy, parallel_cross_entropy
 from octavo.pytorch._layers.experts.grouped import GroupedLinear, GroupedMLP
 from octavo.pytorch._layers.experts.moe import MoE
+from octavo.pytorch._layers.latent import LatentAttention
 from octavo.pytorch._layers.linear import LayerNormLinear, Linear
 from octavo.pytorch._layers.mlp import LayerNormMLP
 from octavo.pytorch._layers.module import allocate_scaling_state
@@ -90,6 +91,7 @@ __all__ = [
     "GroupedLinear",
     "GroupedMLP",
     "InferenceParams",
+    "LatentAttention",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",

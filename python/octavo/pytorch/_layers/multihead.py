@@ -26,7 +26,7 @@ from octavo.pytorch._layers.padding import clear_own, clear_unseen
 
 Angles = Tensor | tuple[Tensor, Tensor] | None
 
-_HEADS = ("num_attention_heads", "num_gqa_groups", *(f"hidden_size_per_attention_head_{side}" for side in "kv"))
+HEADS = ("num_attention_heads", "num_gqa_groups", *(f"hidden_size_per_attention_head_{side}" for side in "kv"))
 
 
 class _L2Normalization(Module):
@@ -278,7 +278,7 @@ class MultiheadAttention(Composite):
             request.inputs[within(name, "query_angles")] = rotary_pos_emb
         layout, core = self._core.qkv_format, self._part("core_attention")
         if core is not self._core:
-            parts.check_replacement(self, "core_attention", core, self._core, ("attention_type", *_HEADS))
+            parts.check_replacement(self, "core_attention", core, self._core, ("attention_type", *HEADS))
         scores = core._describe(request, name, layout, self._core._handed_on(call, core))
         if key_value is not None:
             key_value = (ClearPadding(key_value, name, "clear_key_padding"),)
