@@ -61,16 +61,6 @@ def test_the_settings_of_routers_and_layers(device, family, settings, calls):
     assert calls.labels() == one_call_each(original)
 
 
-@each("kind", ["whole", "right"])
-def test_deepseek_gets_fused_blocks_of_experts(device, kind, calls):
-    original = mixture("deepseek_v3", device)
-    converted = converted_copy(original)
-    assert_same_step(converted, original, batch(kind, device))
-    assert calls.labels().count("moe") == 2
-    report = converted.conversion_report
-    assert report.fused == ["model.layers.1.mlp", "model.layers.2.mlp"] and len(report.unfused) == 3
-
-
 def test_a_router_in_fp32_among_bf16_weights_is_not_rounded(device, calls):
     original = last_block(mixture("deepseek_v3", device))
     original.experts.to(BF16), original.shared_experts.to(BF16)

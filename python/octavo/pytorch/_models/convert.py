@@ -25,6 +25,7 @@ from octavo.pytorch._models.converted import (
     is_derivable,
 )
 from octavo.pytorch._models.experts import ConvertedExperts
+from octavo.pytorch._models.families.latent import FusedLatentLayer
 from octavo.pytorch._models.families.llama import FusedLayer
 from octavo.pytorch._models.families.moe import FusedMoe
 from octavo.pytorch._models.families.stack import fuse_stacks
@@ -101,7 +102,8 @@ def _fuse(model: nn.Module, recipe: Recipe | None, report: Report, keep_padding:
         elif "forward" in vars(layer):
             report.skipped[name] = "its forward has been replaced"
         else:
-            become(layer, _FUSED[code.role], name, recipe)
+            latent = code.role == "layer" and code.family is not None and code.family.latent
+            become(layer, FusedLatentLayer if latent else _FUSED[code.role], name, recipe)
     fuse_stacks(model, keep_padding)
     fuse_losses(model)
     attention.adopt(model)

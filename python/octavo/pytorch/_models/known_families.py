@@ -37,6 +37,7 @@ class Family(NamedTuple):
     activation: str = "act_fn"
     qk_norm: Literal["each head", "across heads"] | None = None  # `q_norm` and `k_norm`, before the rotation
     qk_norm_switch: str | None = None  # the attention's attribute that says whether it has those
+    latent: bool = False  # its attention is DeepSeek's, which the fields above do not describe
     mixture: Mixture | None = None
     zero_centered_gamma: bool = False  # its norms multiply by 1 + weight
     scaled_embedding: str | None = None  # the class that scales embeddings, which earlier releases did in the stack
@@ -58,6 +59,11 @@ class Family(NamedTuple):
     @property
     def home(self) -> str:
         return f"transformers.models.{self.folder}.modeling_{self.folder}"
+
+    @property
+    def rope_functions(self) -> list[str]:
+        """Those that its attention looks up besides `apply_rotary_pos_emb`."""
+        return [self.rope_function, *["apply_rotary_pos_emb_interleave"] * self.latent]
 
     def class_name(self, suffix: str) -> str:
         return dict(self.renamed).get(suffix, self.prefix + suffix)
@@ -143,6 +149,7 @@ FAMILIES = (
     Family(
         "glm4_moe", "Glm4Moe", qk_norm="each head", qk_norm_switch="use_qk_norm", partial_rope=True, mixture=_GROUPED
     ),
+    Family("deepseek_v3", "DeepseekV3", latent=True, mixture=_GROUPED),
     Family(
         "gpt_oss",
         "GptOss",
@@ -155,5 +162,5 @@ FAMILIES = (
     ),
 )
 
-# Of these only the norms are known, and the mixture with its shared expert if there is one.
-IN_PART = (Family("qwen2_moe", "Qwen2Moe"), Family("deepseek_v3", "DeepseekV3", mixture=_GROUPED))
+# Of these only the norms are known.
+IN_PART = (Family("qwen2_moe", "Qwen2Moe"),)

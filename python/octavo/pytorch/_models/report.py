@@ -11,6 +11,7 @@ from torch import nn
 from octavo.pytorch import _torch
 from octavo.pytorch._models import lora, special_layers, stock, subclasses
 from octavo.pytorch._models.converted import Converted
+from octavo.pytorch._models.families.latent import FusedLatentLayer
 from octavo.pytorch._models.families.moe import FusedMoe
 from octavo.pytorch._quantization import gathered
 from octavo.pytorch._quantization.block_weights import BLOCK
@@ -115,7 +116,8 @@ def _why_in_pieces(name: str, layer: nn.Module, report: Report) -> str | None:
         if stock.role_of(part) is None:
             return f"{path} does not run the code that Octavo knows"
         weight = _torch.own_parameters(part).get("weight")
-        if weight is not None and path.removesuffix(".base_layer").endswith(_JOINED_FIRST):
+        joined = ("gate_proj",) if isinstance(layer, FusedLatentLayer) else _JOINED_FIRST
+        if weight is not None and path.removesuffix(".base_layer").endswith(joined):
             if gathered.travels_quantized(weight):
                 return "FSDP gathers its FP8 weights apart"
             if isinstance(weight, QuantizedTensor) and len(weight) % BLOCK:

@@ -44,6 +44,7 @@ _MEMBERS = {
     "Model": ("stack", []),
     "ForCausalLM": ("language_model", []),
 }
+_METHODS = {"norm": "_norm", "attention": "expand_kv"}  # that the `forward` of Gemma's and of DeepSeek's calls
 _FAMILY_OF_HOME = {family.home: family for family in FAMILIES + IN_PART}
 _EXPERTS = "transformers.integrations.moe"
 _EXPERTS_FORWARD = "use_experts_implementation.<locals>.wrapper.<locals>.forward"
@@ -84,19 +85,18 @@ _KNOWN: dict[tuple[str, str], tuple[str, list[tuple[str, str]]]] = {
     ("peft.tuners.ia3.model", "IA3Model"): ("adapted", []),
     ("peft.tuners.ia3.layer", "Linear"): ("tokenwise", []),
     **{(family.home, family.class_name("RMSNorm")): ("norm", []) for family in IN_PART},
-    **{(family.home, family.class_name("MLP")): ("mlp", []) for family in IN_PART if family.mixture},
     **{(family.home, family.scaled_embedding): ("tokenwise", []) for family in FAMILIES if family.scaled_embedding},
     **{
         (family.home, family.class_name(suffix)): (
             role,
-            [(family.home, name) for name in functions + [family.rope_function] * (role == "attention")],
+            [(family.home, name) for name in functions + family.rope_functions * (role == "attention")],
         )
         for family in FAMILIES
         for suffix, (role, functions) in _MEMBERS.items()
     },
     **{
         (family.home, family.class_name(suffix)): (role, [(_FUNCTIONAL, "linear")] * (role == "router"))
-        for family in FAMILIES + IN_PART
+        for family in FAMILIES
         if family.mixture
         for suffix, role in ((family.mixture.block, "moe"), (family.mixture.router_class, "router"))
     },
@@ -164,8 +164,8 @@ class Code:
         self.role, functions = _KNOWN[kind.__module__, kind.__name__]
         self._slots = [_Slot(sys.modules[home], name, home, name, _DECORATORS) for home, name in functions]
         self.family = _FAMILY_OF_HOME.get(kind.__module__)
-        if self.role == "norm" and hasattr(kind, "_norm"):  # Gemma's
-            self._slots.append(_Slot(kind, "_norm", kind.__module__, f"{kind.__name__}._norm", _DECORATORS))
+        if hasattr(kind, method := _METHODS.get(self.role, "")):
+            self._slots.append(_Slot(kind, method, kind.__module__, f"{kind.__name__}.{method}", _DECORATORS))
         # Some releases compute the rotation under no_grad.
         self.add_forward(
             kind, kind, (*_DECORATORS, "torch.utils._contextlib") if self.role == "rotary" else _DECORATORS
@@ -239,7 +239,7 @@ def gate_of(experts: Any, code: Code) -> str | None:
 def _runs_as_known(module: Any, code: Code) -> bool:
     if code.role == "experts" and not (has_library_experts(module, code) and gate_of(module, code)):
         return False
-    return code.is_stock()
+    return code.is_stock() and _METHODS.get(code.role, "") not in module.__dict__
 
 
 def _checkpoints(call: object) -> bool:

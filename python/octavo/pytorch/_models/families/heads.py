@@ -75,37 +75,43 @@ def count_heads(attention: Any, features: list[int]) -> tuple[int, int] | None:
     return (heads, groups) if features == [heads * size, groups * size, groups * size] else None
 
 
-def describe_heads(
-    request: Request, layer: Any, core: Core, counts: tuple[int, int], norms: dict[str, Norm]
-) -> Attention:
-    """Adds the angles, the lengths or the cache, and a seed."""
-    attention, rotation = layer.self_attn, core.rotation
-    family = stock.family_of(attention)
-    turns = family.rope_switch is None or bool(getattr(attention, family.rope_switch))
-    if turns:
-        request.inputs["query_angles"] = rotation.angles
+def describe_scores(request: Request, layer: Any, core: Core, factor: float = 1.0) -> Scores:
+    """Adds the lengths or the cache, and a seed. `factor` multiplies the attention's own scale."""
+    attention = layer.self_attn
     request.inputs.update(core.inputs)
-    if family.sinks:
+    if stock.family_of(attention).sinks:
         request.inputs["softmax_offset"] = attention.sinks
     dropout = float(attention.attention_dropout) if attention.training and core.cache is None else 0.0
     if core.cache is not None:
         core.cache._add_to(request, layer, attention.layer_idx + 1, core.layout)
     elif dropout:
         request.add_seed()
-    # Transformers scales the sines and cosines. If they turn whole heads, that scales the scores.
-    scale = rotation.scale if turns else 1.0
-    whole = rotation.angles.shape[-1] == attention.head_dim
     masked = "attention_mask" in core.inputs
-    scores = Scores(
+    return Scores(
         window_left=-1 if core.window is None else core.window - 1,
         window_right=-1 if masked else 0,
-        softmax_scale=float(attention.scaling) * (scale**2 if whole else 1.0),
+        softmax_scale=float(attention.scaling) * factor,
         attention_dropout=dropout,
         deterministic=must_be_deterministic(),
         varying_lengths=core.layout != "thd" and core.cache is None,
         softcap=core.softcap,
         trusted_mask=masked,
     )
+
+
+def describe_heads(
+    request: Request, layer: Any, core: Core, counts: tuple[int, int], norms: dict[str, Norm]
+) -> Attention:
+    """Adds the angles, and the inputs of the scores."""
+    attention, rotation = layer.self_attn, core.rotation
+    family = stock.family_of(attention)
+    turns = family.rope_switch is None or bool(getattr(attention, family.rope_switch))
+    if turns:
+        request.inputs["query_angles"] = rotation.angles
+    # Transformers scales the sines and cosines. If they turn whole heads, that scales the scores.
+    scale = rotation.scale if turns else 1.0
+    whole = rotation.angles.shape[-1] == attention.head_dim
+    scores = describe_scores(request, layer, core, scale**2 if whole else 1.0)
     normed = "q_norm" in norms
     return Attention(
         *counts,

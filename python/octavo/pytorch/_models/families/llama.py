@@ -85,6 +85,15 @@ class FusedLayer(Converted):
         assert self._original.family is not None
         return self._original.family
 
+    @property
+    def _head_size(self) -> int:
+        return int(self.self_attn.head_dim)
+
+    @property
+    def _rope_size(self) -> int:
+        """The channels of a head that the rotation is applied to."""
+        return self._head_size
+
     @cached_property
     def _halves(self) -> dict[str, Choice]:
         return {"attention": Choice(), "mlp": Choice()}
@@ -191,7 +200,7 @@ class FusedLayer(Converted):
         family, embeddings = stock.family_of(attention), keywords.get("position_embeddings")
         if family.sinks:  # which SDPA does not have
             return None
-        rotation = rotation_of(embeddings, x.shape[1], attention.head_dim, family.partial_rope, self._rotation_scale)
+        rotation = rotation_of(embeddings, x.shape[1], self._rope_size, family.partial_rope, self._rotation_scale)
         vars(self)["_rotation_scale"] = None if rotation is None else rotation.scale
         return None if rotation is None else Core("bshd", rotation.paired(family.rope_interleaved))
 

@@ -76,7 +76,7 @@ class _Pass:
         self.family = stock.family_of(stack)
         self.x: Tensor = keywords["inputs_embeds"]
         self.rows, self.length = self.x.shape[:2]
-        self.head_size: int = places[0].layer.self_attn.head_dim
+        self.head_size: int = places[0].layer._head_size
 
     def positions(self) -> tuple[Tensor, Tensor | None] | None:
         """The position ids of the rotation, and those in which the original would look for packed sequences."""
@@ -102,7 +102,7 @@ class _Pass:
                 cos, sin = cos.tile(2), sin.tile(2)
             if cos.requires_grad or cos.shape[:-1] != ids.shape[-2:]:
                 return None
-            sizes = {place.layer.self_attn.head_dim for place in self.places}
+            sizes = {place.layer._rope_size for place in self.places}
             if not all(fits_heads(cos.shape[-1], size, self.family.partial_rope) for size in sizes):
                 return None
             found[rotary_type] = torch.atan2(sin, cos)

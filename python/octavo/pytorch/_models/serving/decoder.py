@@ -70,7 +70,9 @@ def _config_of(model: Any) -> Any:
     has_head = hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is not None
     if has_head and any(isinstance(module, Converted) for module in model.modules()):
         for module in model.modules():
-            codes = filter(None, map(stock.code_of, type(module).__mro__))
+            codes = list(filter(None, map(stock.code_of, type(module).__mro__)))
+            if any(code.family and code.family.latent for code in codes):
+                raise ValueError("Decoder: its cache does not take latent attention; use the model's own generate()")
             if any(code.role == "stack" and code.family and not code.family.position_planes for code in codes):
                 return module.config
     expected = "a language model of a fused family, such as Llama, that convert() has converted"
