@@ -235,8 +235,6 @@ def test_a_cache_is_refused():
         layer_of("cpu")(torch.zeros(1, 1, HIDDEN), inference_params=te.InferenceParams(1, 4, HEADS, 24, FP32))
 
 
-
-
 def test_the_block_leaves_its_input_alone(device):
     """With empty branches x is both the queries and the latent. `check` compares the inputs before and after."""
     table = table_of(device, qk_rope_head_dim=4)

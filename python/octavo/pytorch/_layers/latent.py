@@ -182,7 +182,7 @@ class LatentAttention(Composite):
             return tokens
 
         def as_heads(tokens: Tensor, heads: int) -> Tensor:
-            return (tokens.flatten(0, -2) if layout == "thd" else tokens).unflatten(-1, (heads, -1))
+            return torch.unflatten(tokens.flatten(0, -2) if layout == "thd" else tokens, -1, (heads, -1))
 
         layout, ranks = self._core.qkv_format, parts.ranks_of(self, self._core, False)
         for kind, group in ("tensor", ranks.tensor), ("context", ranks.context):
