@@ -222,7 +222,7 @@ def test_a_subclass_that_computes_an_attribute(device, member, plans):
         eps[0] *= 30
 
 
-@each("value", [0.5, property(lambda _: 0.5)])
+@pytest.mark.parametrize("value", [0.5, property(lambda _: 0.5)], ids=["number", "property"])
 def test_an_attribute_of_a_subclass_that_is_replaced(device, value, plans, described):
     case = case_of("mlp", "current", device)
     case.layer.__class__ = type("Subclass", (te.LayerNormMLP,), {"eps": vars(case.layer).pop("eps")})
