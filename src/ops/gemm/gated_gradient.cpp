@@ -10,8 +10,11 @@ using GradientKernel = Kernel<GatedGradientGemmArgs>;
 
 // Only where the product alone would be the Hopper GEMM's too, so that fusing changes no bit.
 bool fuses(const Target& target, const Product& product, const ActivationGradient& wanted) {
-  // With block scales an epilogue was measured to be slower than the cast's own kernel.
-  if (!wanted.gradient.quantizer || wanted.gradient.has_many_scales() || wanted.value.has_many_scales()) return false;
+  // With block scales an epilogue was measured to be slower than the cast's own kernel. Under current scaling it would
+  // have to store the gradient in 16 bits, which takes the memory that FP8 saves and gains at most 2% of the MLP's
+  // time.
+  if (!wanted.gradient.quantizer || !wanted.gradient.scale) return false;
+  if (wanted.gradient.has_many_scales() || wanted.value.has_many_scales()) return false;
   const Tensor& x = wanted.x;
   if (x.dtype != product.epilogue.dtype || x.offset % 8 != 0 || x.strides[0] % 8 != 0) return false;
   if (!fills_two_waves(target, product) || kHopper.refusal(target, product)) return false;
@@ -33,7 +36,7 @@ GradientKernel without_sinks(Builder& builder, const Product& product, const Act
   return kernel;
 }
 
-// Under delayed scaling. It returns at once unless the scale has no history yet.
+// It returns at once unless the scale has no history yet.
 void measure(Builder& builder, const Product& product, const ActivationGradient& wanted, const Tensor& amax) {
   GradientKernel kernel = without_sinks(builder, product, wanted);
   kernel->results.measure = true;
@@ -50,18 +53,14 @@ std::optional<std::pair<Operand, Operand>> try_activation_backward_gemm(Builder&
                                                                         const ActivationGradient& wanted) {
   const Product product = Product::of(name, a, b, spec);
   if (!fuses(builder.target(), product, wanted)) return std::nullopt;
-  const bool delayed = static_cast<bool>(wanted.gradient.scale);
   const Tensor amax = builder.zeros(DType::kFloat32, {1});
-  if (delayed) measure(builder, product, wanted, amax);
+  measure(builder, product, wanted, amax);
 
   GradientKernel kernel = without_sinks(builder, product, wanted);
   ProduceArgs& results = kernel->results;
-  const Quantization gradient = delayed ? wanted.gradient : Quantization{};
-  Operand dx = bind_sink(builder, kernel, results, results.sinks[0], 2 * b.rows, gradient, {}, amax);
+  Operand dx = bind_sink(builder, kernel, results, results.sinks[0], 2 * b.rows, wanted.gradient, {}, amax);
   Operand value = bind_sink(builder, kernel, results, results.sinks[1], b.rows, wanted.value);
-  if (!delayed) kernel.offer(results.sinks[0].amax, amax);
   kernel.record(builder, name + "_activation");
-  if (!delayed) builder.note_amax(dx.plain, amax);
 
   // A bias's gradient is summed by the elementwise kernel, in the order that it has without this one.
   dx.tile_sums = produce(builder, Source::of(dx.plain)).tile_sums;

@@ -423,6 +423,8 @@ def test_a_gradient_for_the_inputs_of_an_earlier_step_is_not_skipped(device, hoo
         (y * torch.ones_like(y, requires_grad=True)).sum().backward()
     assert not step("plain", token).requires_grad
     del prompt, y
+    # A GPU's autograd thread may still be dropping the failed pass's tasks when the error arrives here.
+    torch.ones(1, device=device, requires_grad=True).exp().backward()
     gc.collect()  # the tracebacks hold them
     assert alive() is None
 

@@ -119,7 +119,8 @@ def step(case, layer, plans):
     except Exception as error:
         outcome, outputs = (type(error), str(error).replace(repr(layer), "")), []
     scales = [state.tensor for part in layer.modules() for state in getattr(part, "_scaling", ())]
-    draw = torch.rand(2, device=case.device)
+    # A call that raises may do so before or after it has drawn its seed.
+    draw = torch.rand(2, device=case.device) if isinstance(outcome, type) else None
     facts = outcome, list(plans), [(type(y), y.requires_grad) for y in outputs]
     return facts, [[y.detach().float() for y in outputs], [x.grad for x in leaves], scales, draw]
 

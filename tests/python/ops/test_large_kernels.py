@@ -210,7 +210,7 @@ def test_an_activations_gradient_in_the_gemm_equals_its_parts(device, name, case
         assert_same(fused.fc1.get_extra_state(), parts.fc1.get_extra_state())
     with quantized(recipe):
         names = [each.name for each in te.explain(fused, x.requires_grad_())]
-    assert ("fc2.dgrad_activation" in names) == on_hopper(device)
+    assert ("fc2.dgrad_activation" in names) == (on_hopper(device) and recipe.delayed())
 
 
 @pytest.mark.kernels

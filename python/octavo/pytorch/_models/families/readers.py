@@ -107,7 +107,7 @@ class Reader(StandIn):
     """A model with a head around a fused stack."""
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        original: Any = super()
+        original: Any = super(Reader, self)  # noqa: UP008 (Dynamo of 2.11 needs the arguments)
         if stays_in_graph(keywords):
             return original.forward(*arguments, **keywords)
         before = _tell(self, arguments, keywords)

@@ -290,7 +290,7 @@ class FusedStack(StandIn):
     _keeps_padding = False  # since the user asked for it, or the model around it cannot say what it reads
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        original: Any = super()
+        original: Any = super(FusedStack, self)  # noqa: UP008 (Dynamo of 2.11 needs the arguments)
         named = dict(zip(_POSITIONAL, arguments, strict=False))
         if readers.stays_in_graph(keywords) or len(named) < len(arguments) or named.keys() & keywords.keys():
             return original.forward(*arguments, **keywords)
