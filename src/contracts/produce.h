@@ -85,7 +85,7 @@ struct SourceArgs {
   Dropout dropout;
   RowPart later[kLaterParts];  // for kCopy, or null
   AttentionGradientSource attention;
-  Gate gate;                   // for kCopy
+  Gate gate;  // for kCopy
 
   [[nodiscard]] OCTAVO_PORTABLE RowPart part_of(int64_t row) const {
     RowPart found{x, 0};
