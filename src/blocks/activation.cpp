@@ -95,10 +95,7 @@ Operand ActivationBlock::differentiate(const LazyMatrix& dy, const Quantization&
   }
   const auto& [dx, y] = *results;
   if (use_result_) use_result_(y);
-  if (dx.quantizer || !quantization.quantizer) return dx;
-  // This comes last, so that it can have the result's memory.
-  const Builder::Scope scope(builder_, name_);
-  return produce(builder_, Source::of(dx.plain), quantization);
+  return dx;
 }
 
 LazyMatrix ActivationBlock::backward(const LazyMatrix& dy) {

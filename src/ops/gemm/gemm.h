@@ -42,8 +42,7 @@ struct ActivationGradient {
   Quantization gradient, value;
 };
 
-// Its two results where dy is that product, if one kernel computes them faster. A gradient whose scale must come from
-// its own values is left plain, with its amax noted.
+// Its two results where dy is that product, if one kernel computes them faster.
 std::optional<std::pair<Operand, Operand>> try_activation_backward_gemm(Builder& builder, const std::string& name,
                                                                         const Factor& a, const Factor& b,
                                                                         const GemmSpec& spec,
