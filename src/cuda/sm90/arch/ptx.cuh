@@ -90,6 +90,14 @@ __device__ __forceinline__ T warp_uniform(T value) {
   return __shfl_sync(kFullWarp, value, 0);
 }
 
+// True in one lane of a whole warp. Unlike a test of the lane's number it needs no register, and it tells the compiler
+// that the lane is alone. That would otherwise put each TMA instruction into a loop over the active lanes.
+__device__ __forceinline__ bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, %1; selp.b32 %0, 1, 0, one; }" : "=r"(elected) : "n"(kFullWarp));
+  return elected != 0;
+}
+
 // Hides where a value came from, so that the compiler keeps it instead of computing it again inside a loop.
 __device__ __forceinline__ uint32_t keep_in_register(uint32_t value) {
   return __shfl_sync(kFullWarp, value, threadIdx.x % 32);
