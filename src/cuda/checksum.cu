@@ -1,4 +1,4 @@
-// The checksum and the gated copy. A few thread blocks on each multiprocessor walk over all parts, 16 bytes a thread.
+// The checksum and the gated copy. Each thread block walks over all parts, 16 bytes a thread.
 #include "contracts/checksum.h"
 
 #include "cuda/common/common.cuh"
@@ -8,6 +8,8 @@ namespace {
 
 constexpr int kThreads = 512, kResidentBlocks = 2;
 constexpr int kLoadsInFlight = 4;
+// With one wave of blocks, a multiprocessor that another kernel holds would double the time.
+constexpr int kWaves = 8;
 
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     checksum_kernel(const __grid_constant__ ChecksumArgs args) {
@@ -57,8 +59,8 @@ template <class Args>
 Launch over_parts(Cuda cuda, const Args& args) {
   int64_t largest = 0;
   for (int number = 0; number < args.count; ++number) largest = greater(largest, args.parts[number].size);
-  const int64_t resident = int64_t{kResidentBlocks} * cuda.multiprocessors;
-  return {blocks_for(lesser(ceil_div(largest, int64_t{16} * kThreads), resident)), kThreads};
+  const int64_t most = int64_t{kWaves} * kResidentBlocks * cuda.multiprocessors;
+  return {blocks_for(lesser(ceil_div(largest, int64_t{16} * kLoadsInFlight * kThreads), most)), kThreads};
 }
 
 }  // namespace
