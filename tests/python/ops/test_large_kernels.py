@@ -41,9 +41,12 @@ FORMS = {
     "squares": (E4M3, "block", "square"),
     "columns": (E4M3, "block", "block"),
 }
-# Rows, columns and depth. The last two take wide tiles, two for each block of an H100,
-# in an even and in an odd number of rows.
-SIZES = [(1, 8, 16), (130, 264, 272), (300, 136, 1168), (3001, 2568, 656), (2900, 2568, 272)]
+# Rows, columns and depth.
+SIZES = [(1, 8, 16), (130, 264, 272), (300, 136, 1168)]
+# Wide tiles, two for each block of an H100, in an even and in an odd number of rows.
+SIZES += [(3001, 2568, 656), (2900, 2568, 272)]
+# The ring of squares goes round within a tile, and over tiles of one K block.
+SIZES += [(300, 136, 4624), (6100, 6408, 16)]
 
 
 def on_hopper(device):

@@ -8,7 +8,7 @@ namespace octavo::sm90 {
 
 inline constexpr int kTile = 128;      // rows of a tile, and columns of each of its one or two halves
 inline constexpr int kRowBytes = 128;  // of a row in shared memory, which is the span of the swizzle
-inline constexpr int kBoxRows = 64;    // of one TMA load
+inline constexpr int kBoxRows = 64;    // of a TMA load, unless the Config has taller ones
 inline constexpr int kBoxBytes = kBoxRows * kRowBytes;
 inline constexpr int kConsumerWarps = 8, kThreads = 384;
 inline constexpr int kStoreBufferBytes = kWarpRows * kRowBytes;
@@ -32,6 +32,17 @@ inline constexpr Variant kThreeStages = 16;  // which leaves store buffers for a
 
 constexpr Variant transposing(bool a, bool b) { return (a ? kTransposeA : kUsual) | (b ? kTransposeB : kUsual); }
 
+// A load is at least 16 bytes, so a square's scale comes with those of three more K blocks. These outlive their stage,
+// and have a ring of their own. It needs no mbarriers, since each stage starts at most one slot.
+struct SquareRing {
+  static constexpr unsigned kSlots = 8, kBlocksOfSlot = 4;
+  float scales[kSlots][2][kBlocksOfSlot];  // for each half
+
+  static __device__ __forceinline__ bool starts_slot(int k_block, bool starts_tile) {
+    return starts_tile || k_block % kBlocksOfSlot == 0;
+  }
+};
+
 template <DType kA, DType kB, Promotion kHow, Variant kVariant = kUsual>
 struct Config {
   static constexpr Promotion kPromotion = kHow;
@@ -44,22 +55,25 @@ struct Config {
   static constexpr int kBlockK = is_fp8(kA) ? kRowBytes : kRowBytes / 2;  // values of K in a stage
   static constexpr int kStages = (kVariant & kThreeStages) != 0 ? 3 : (kHalves == 1 ? 6 : 4);
   static constexpr int kStageBytes = (1 + kHalves) * kTile * kRowBytes;
-  // Scales come in loads of 16 bytes, so a half's square comes with those of three more K blocks.
-  static constexpr int kScalesOfB = kHow == Promotion::kSquares ? 2 * 4 : kHalves * kTile;
+  // A producer that also loads scales is ahead with fewer, taller boxes. Each block of a cluster needs one of b's.
+  static constexpr int kBoxRowsOfA = kBlockScaled ? kTile : kBoxRows;
+  static constexpr int kBoxRowsOfB = kBlockScaled && kHalves >= kCluster ? kTile : kBoxRows;
+  static constexpr int kScalesOfB = kHow == Promotion::kColumns ? kHalves * kTile : 0;
   static constexpr int kScales = kBlockScaled ? kTile + kScalesOfB : 4;
   // What the pipeline leaves of the 227 KiB of shared memory goes to the epilogue, as buffers for each warp.
   static constexpr int kPipelineBytes =
-      kStages * (kStageBytes + kScales * sizeof(float) + 2 * sizeof(uint64_t)) + sizeof(TileQueue);
+      kStages * (kStageBytes + kScales * sizeof(float) + 2 * sizeof(uint64_t)) + sizeof(SquareRing) + sizeof(TileQueue);
   static constexpr int kStoreBuffers = (227 * 1024 - kPipelineBytes) / (kConsumerWarps * kStoreBufferBytes);
 
   struct SharedStorage {
     uint8_t stages[kStages][kStageBytes];  // a's boxes, then b's
     uint8_t store_buffers[kConsumerWarps][kStoreBuffers][kStoreBufferBytes];
     float scales[kStages][kScales];  // a's, then b's
+    SquareRing squares;
     uint64_t full[kStages], empty[kStages];
     TileQueue queue;
   };
-  static_assert(kStages < TileQueue::kSlots);
+  static_assert(kStages < TileQueue::kSlots && kStages < SquareRing::kSlots);
 };
 
 // What a tile scheduler gives. With multicast, the tiles of a cluster may differ only in a's fields.

@@ -91,9 +91,9 @@ struct LinearEpilogue {
   }
 };
 
-inline CUtensorMap map_factor(const void* data, const GemmLayout& factor, int64_t rows, int64_t k) {
+inline CUtensorMap map_factor(const void* data, const GemmLayout& factor, int64_t rows, int64_t k, int box_rows) {
   const int64_t outer = factor.transposed ? k : rows, inner = factor.transposed ? rows : k;
-  return make_tensor_map({data, factor.dtype, outer, inner, factor.stride}, kBoxRows);
+  return make_tensor_map({data, factor.dtype, outer, inner, factor.stride}, box_rows);
 }
 
 inline BlockScales block_scales(const void* data, const GemmLayout& factor, int64_t rows, int64_t k) {
@@ -105,8 +105,8 @@ template <class C, class Epilogue>
 void launch_dense(Cuda cuda, const HopperGemmArgs& args, const Epilogue& epilogue, bool paired = false) {
   const int64_t m = args.problem.m, n = args.problem.n, k = args.problem.k;
   const GemmLayout &a = args.problem.a, &b = args.problem.b;
-  const Arguments<OddRowTileScheduler, Epilogue> arguments{map_factor(args.a, a, m, k),
-                                                           map_factor(args.b, b, n, k),
+  const Arguments<OddRowTileScheduler, Epilogue> arguments{map_factor(args.a, a, m, k, C::kBoxRowsOfA),
+                                                           map_factor(args.b, b, n, k, C::kBoxRowsOfB),
                                                            epilogue,
                                                            OddRowTileScheduler::of<C>(m, n, k, paired),
                                                            block_scales(args.a_scale, a, m, k),

@@ -133,10 +133,10 @@ struct GroupedEpilogue {
   }
 };
 
-CUtensorMap map_factor(const GroupedMatrices& factor, int64_t count) {
+CUtensorMap map_factor(const GroupedMatrices& factor, int64_t count, int box_rows) {
   return make_tensor_map({factor.data, factor.dtype, factor.transposed ? factor.depth : factor.rows,
                           factor.transposed ? factor.rows : factor.depth, factor.stride, count, factor.matrix_stride},
-                         kBoxRows);
+                         box_rows);
 }
 
 BlockScales block_scales(const GroupedMatrices& factor) {
@@ -149,8 +149,8 @@ void launch_grouped(Cuda cuda, const HopperGroupedGemmArgs& args) {
   static_assert(C::kCluster == 2);
   const auto dense = DenseTileScheduler::of<C>(args.m, args.n, lesser(args.a.depth, args.b.depth));
   Arguments<GroupedTileScheduler, GroupedEpilogue> arguments{
-      .a = map_factor(args.a, 1),
-      .b = map_factor(args.b, args.by_depth ? 1 : args.groups),
+      .a = map_factor(args.a, 1, C::kBoxRowsOfA),
+      .b = map_factor(args.b, args.by_depth ? 1 : args.groups, C::kBoxRowsOfB),
       .epilogue = {.args = args, .tiles_of_group = dense.down * dense.across},
       .scheduler = {dense, args.by_depth ? nullptr : args.tiles, args.starts, static_cast<unsigned>(args.groups),
                     kTile / C::kBlockK},

@@ -2,25 +2,17 @@
 //
 // The kernel is persistent and warp-specialized. Clusters claim tiles from a counter, a tile scheduler says where each
 // lies, and an epilogue stores its accumulators. In the producer warpgroup one thread fills a pipeline by TMA, with a K
-// block of 128 bytes in each stage, and a thread of another warp loads the block scales. Two consumer warpgroups run
-// wgmma, on 64 rows each; while one promotes its partial sums, the other keeps the tensor cores busy. The blocks of a
-// cluster take tiles with the same columns, and each multicasts a share of b to all.
+// block of 128 bytes and its block scales in each stage. A second thread for the scales was measured to be slower. Two
+// consumer warpgroups run wgmma, on 64 rows each; while one promotes its partial sums, the other keeps the tensor cores
+// busy. The blocks of a cluster take tiles with the same columns, and each multicasts a share of b to all.
 #pragma once
 
 #include "cuda/sm90/arch/pipeline.cuh"
 #include "cuda/sm90/arch/tensor_map.h"
+#include "cuda/sm90/gemm/block_scales.cuh"
 #include "cuda/sm90/gemm/store_pipeline.cuh"
 
 namespace octavo::sm90 {
-
-// The scale of a row's K block is at k_block * stride + row within its matrix, and a square's at row / 128 * stride +
-// k_block. They are loaded 16 bytes at a time, so both strides, `rows` and the rows where tiles start must be multiples
-// of 4.
-struct BlockScales {
-  const float* data;
-  int64_t matrix_stride, stride;
-  int rows;
-};
 
 // A TileScheduler gives the tile of a cluster's block, or false for this and every later index:
 //   bool get_tile(unsigned index, unsigned rank, Tile&) const
@@ -32,7 +24,7 @@ struct BlockScales {
 //   State prepare() const      called once by each consumer, for a last argument of store()
 template <class TileScheduler, class Epilogue>
 struct Arguments {
-  CUtensorMap a, b;  // with boxes of kBoxRows
+  CUtensorMap a, b;  // with the Config's boxes
   Epilogue epilogue;
   TileScheduler scheduler;
   BlockScales a_scales, b_scales;
@@ -53,13 +45,13 @@ __device__ __forceinline__ void for_each_tile(const TileScheduler& scheduler, co
   }
 }
 
-// The producer of a and b. That of a cluster's first block also claims the tiles, of which it has the first already. It
+// The producer. That of a cluster's first block also claims the tiles, of which it has the first already. It
 // claims each while the consumers still work through the last stages of the one before.
 template <class C, class Args>
 __device__ __forceinline__ void load_operands(const Args& args, typename C::SharedStorage& shared,
                                               unsigned first_index) {
-  constexpr int kBoxesOfA = kTile / kBoxRows, kBoxesOfB = C::kHalves * kTile / kBoxRows;
-  constexpr int kOwnBoxes = kBoxesOfB / C::kCluster;
+  constexpr int kRowsOfB = C::kHalves * kTile, kOwnRows = kRowsOfB / C::kCluster;
+  unsigned square_slot = 0;
   PipelineState<C::kStages> write;
   auto index_of = [&](unsigned turn) {
     if (blockIdx.x % C::kCluster != 0) return shared.queue.read(turn);
@@ -68,35 +60,35 @@ __device__ __forceinline__ void load_operands(const Args& args, typename C::Shar
     return index;
   };
   for_each_tile<C>(args.scheduler, index_of, [&](const Tile& tile, unsigned) {
+    const ScaleLoads<C> scales(args.a_scales, args.b_scales, tile);
 #pragma unroll 1
     for (int k = tile.k_start; k < tile.k_start + tile.k_blocks * C::kBlockK; k += C::kBlockK, write.advance()) {
       const uint32_t full = shared_address(&shared.full[write.stage]);
-      const uint32_t stage = shared_address(shared.stages[write.stage]);
+      const uint32_t of_a = shared_address(shared.stages[write.stage]), of_b = of_a + kTile * kRowBytes;
       auto coordinates = [&](bool transposed, int row, int matrix) {
         return transposed ? int3{row, k, matrix} : int3{k, row, matrix};
       };
-      auto box_of_b = [&](int box) {
-        const int row = (box < 2 ? tile.b_rows[0] : tile.b_rows[1]) + box % 2 * kBoxRows;
-        return coordinates(C::kTransposedB, row, tile.b_matrix);
+      auto box_of_b = [&](unsigned row) {
+        const int first = (row < kTile ? tile.b_rows[0] : tile.b_rows[1]) + static_cast<int>(row % kTile);
+        return coordinates(C::kTransposedB, first, tile.b_matrix);
       };
       mbarrier_wait(shared_address(&shared.empty[write.stage]), write.phase ^ 1U);
-      mbarrier_arrive_expect_tx(full, C::kStageBytes);
+      scales.start(shared, write.stage, static_cast<unsigned>(k) / kRowBytes, k == tile.k_start, square_slot);
 #pragma unroll
-      for (int box = 0; box < kBoxesOfA; ++box) {
-        const int3 at = coordinates(C::kTransposedA, tile.a_row + box * kBoxRows, tile.a_matrix);
-        tma_load(stage + box * kBoxBytes, args.a, at, full);
+      for (int row = 0; row < kTile; row += C::kBoxRowsOfA) {
+        tma_load(of_a + row * kRowBytes, args.a, coordinates(C::kTransposedA, tile.a_row + row, tile.a_matrix), full);
       }
       if (tile.no_multicast) {
 #pragma unroll
-        for (int box = 0; box < kBoxesOfB; ++box) {
-          tma_load(stage + (kBoxesOfA + box) * kBoxBytes, args.b, box_of_b(box), full);
+        for (int row = 0; row < kRowsOfB; row += C::kBoxRowsOfB) {
+          tma_load(of_b + row * kRowBytes, args.b, box_of_b(row), full);
         }
         continue;
       }
 #pragma unroll
-      for (int own = 0; own < kOwnBoxes; ++own) {
-        const int box = static_cast<int>(blockIdx.x % C::kCluster) * kOwnBoxes + own;
-        tma_load_multicast<C::kCluster>(stage + (kBoxesOfA + box) * kBoxBytes, args.b, box_of_b(box), full);
+      for (int own = 0; own < kOwnRows; own += C::kBoxRowsOfB) {
+        const unsigned row = blockIdx.x % C::kCluster * kOwnRows + own;
+        tma_load_multicast<C::kCluster>(of_b + row * kRowBytes, args.b, box_of_b(row), full);
       }
     }
   });
@@ -108,68 +100,6 @@ __device__ __forceinline__ void load_operands(const Args& args, typename C::Shar
     mbarrier_wait(shared_address(&shared.empty[write.stage]), write.phase ^ 1U);
   }
 }
-
-// The producer of block scales. Each stage takes one load for a (number 0) and one for each half of b. Scales past the
-// last row are not loaded, and what the stage holds there reaches no result that is stored.
-template <class C, class Args>
-__device__ __forceinline__ void load_scales(const Args& args, typename C::SharedStorage& shared) {
-  constexpr int kLoads = 1 + C::kHalves;
-  auto is_square = [](int load) { return C::kPromotion == Promotion::kSquares && load > 0; };
-  PipelineState<C::kStages> write;
-  auto index_of = [&](unsigned turn) { return shared.queue.read(turn); };
-  for_each_tile<C>(args.scheduler, index_of, [&](const Tile& tile, unsigned) {
-    const float* from[kLoads];
-    uint32_t bytes[kLoads], total = 0;
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const BlockScales& scales = i == 0 ? args.a_scales : args.b_scales;
-      const int row = i == 0 ? tile.a_row : tile.b_rows[i - 1];
-      from[i] = scales.data + (i == 0 ? tile.a_matrix : tile.b_matrix) * scales.matrix_stride +
-                (is_square(i) ? row / kTile * scales.stride : row);
-      bytes[i] = 4 * max(min(scales.rows - row, is_square(i) ? 4 : kTile), 0);
-      total += bytes[i];
-    }
-    const int first = tile.k_start / kRowBytes;
-#pragma unroll 1
-    for (int k_block = first; k_block < first + tile.k_blocks; ++k_block, write.advance()) {
-      const uint32_t full = shared_address(&shared.full[write.stage]);
-      mbarrier_wait(shared_address(&shared.empty[write.stage]), write.phase ^ 1U);
-      mbarrier_arrive_expect_tx(full, total);
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        // A square's load is the aligned four K blocks that hold this one.
-        const int64_t offset = is_square(i) ? k_block & ~3 : k_block * (i == 0 ? args.a_scales : args.b_scales).stride;
-        const float* to = &shared.scales[write.stage][is_square(i) ? kTile + 4 * (i - 1) : i * kTile];
-        if (bytes[i] > 0) tma_load_bulk(shared_address(to), from[i] + offset, bytes[i], full);
-      }
-    }
-  });
-}
-
-// The scales of a thread's columns in one half of a tile. There are no registers for all 32, so the first pairs are
-// read from shared memory while wgmma runs, and the rest as those are used up.
-template <bool kPresent>
-class ColumnScales {
- public:
-  __device__ __forceinline__ ColumnScales(uint32_t of_stage, int half) : address_(of_stage + 4 * half * kTile) {
-#pragma unroll
-    for (int pair = 0; kPresent && pair < kPrefetched; ++pair) read(pair);
-  }
-
-  // That of accumulator number i. Call it for each i in turn.
-  __device__ __forceinline__ float next(int i) {
-    if (i % 4 == 0 && i / 4 + kPrefetched < kPairs) read(i / 4 + kPrefetched);
-    return i % 2 == 0 ? pairs_[i / 4].x : pairs_[i / 4].y;
-  }
-
- private:
-  static constexpr int kPairs = 16, kPrefetched = 6;
-
-  __device__ __forceinline__ void read(int pair) { pairs_[pair] = load_shared_pair(address_ + 32 * pair); }
-
-  uint32_t address_;
-  float2 pairs_[kPairs];
-};
 
 // A consumer warp. Whatever comes between the end of a warpgroup's wgmma and the start of its next one leaves the
 // tensor cores idle. So addresses stay in registers, and the next stage is waited for and its scales are read while
@@ -184,8 +114,7 @@ class Consumer {
         neighbour_empty_(warp_uniform(map_shared_rank(shared_address(shared.empty), (blockIdx.x + 1) % C::kCluster))),
         a_scales_(keep_in_register(shared_address(&shared.scales[0][thread_row()]))),
         b_scales_(kColumns ? keep_in_register(shared_address(&shared.scales[0][kTile + thread_column()]))
-                           : keep_per_lane(shared_address(&shared.scales[0][kTile]))),
-        is_leader_(keep_in_register(threadIdx.x % 32 == 0) != 0) {}
+                           : keep_per_lane(shared_address(shared.squares.scales))) {}
 
   __device__ __forceinline__ void accumulate(const Tile& tile, Accumulators<C>& accumulators) {
     if constexpr (C::kPromotion == Promotion::kNone) {
@@ -206,16 +135,18 @@ class Consumer {
     float row_scales[2], square_scales[2];
   };
 
-  __device__ __forceinline__ FullStage wait_full(int k_block) {
+  __device__ __forceinline__ FullStage wait_full(int k_block, bool starts_tile = false) {
     mbarrier_wait(full_ + kBarrierBytes * read_.stage, read_.phase);
     FullStage stage{read_.stage, warp_uniform(first_descriptor_ + read_.stage * (C::kStageBytes / 16))};
     if constexpr (C::kBlockScaled) {
       const uint32_t offset = kScaleBytes * read_.stage;
+      if (SquareRing::starts_slot(k_block, starts_tile)) square_slot_ = (square_slot_ + 1) % SquareRing::kSlots;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         stage.row_scales[i] = load_shared(a_scales_ + offset + 4 * (8 * i));
         if (!kColumns && i < C::kHalves) {
-          stage.square_scales[i] = load_shared(b_scales_ + offset + 4 * (4 * i + (k_block & 3)));
+          constexpr unsigned kBlocks = SquareRing::kBlocksOfSlot;
+          stage.square_scales[i] = load_shared(b_scales_ + 4 * ((2 * square_slot_ + i) * kBlocks + k_block % kBlocks));
         }
       }
     }
@@ -244,8 +175,9 @@ class Consumer {
   // Arrives on the stage's empty mbarrier, in both blocks of the cluster. Those follow the full ones in memory.
   __device__ __forceinline__ void release(unsigned stage) const {
     __syncwarp();
-    if (kArrivingLanes > 1 || is_leader_) mbarrier_arrive(full_ + kBarrierBytes * (C::kStages + stage));
-    if (C::kCluster == 2 && is_leader_) mbarrier_arrive_cluster(neighbour_empty_ + kBarrierBytes * stage);
+    const bool is_leader = elect_one();
+    if (kArrivingLanes > 1 || is_leader) mbarrier_arrive(full_ + kBarrierBytes * (C::kStages + stage));
+    if (C::kCluster == 2 && is_leader) mbarrier_arrive_cluster(neighbour_empty_ + kBarrierBytes * stage);
   }
 
   __device__ __forceinline__ void accumulate_in_place(int k_blocks, Accumulators<C>& accumulators) {
@@ -288,7 +220,7 @@ class Consumer {
   __device__ __forceinline__ void accumulate_with_promotion(int k_block, int end, Accumulators<C>& accumulators) {
 #pragma unroll
     for (float& value : accumulators) value = 0;
-    FullStage next = wait_full(k_block);
+    FullStage next = wait_full(k_block, true);
     // A narrow tile has registers for the partial sums of two stages, so it promotes one while the other's wgmma runs.
 #pragma unroll 1
     while (C::kHalves == 1 && k_block + 2 <= end) {
@@ -325,8 +257,8 @@ class Consumer {
 
   const uint32_t first_descriptor_, own_box_;                    // in the descriptor's units of 16 bytes
   const uint32_t full_, neighbour_empty_, a_scales_, b_scales_;  // addresses for the first stage
-  const bool is_leader_;
   PipelineState<C::kStages> read_;
+  unsigned square_slot_ = 0;
 };
 
 template <class C, class TileScheduler, class Epilogue>
@@ -335,9 +267,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 #if OCTAVO_SM90A
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<typename C::SharedStorage*>(memory);
-  const bool loads_operands = threadIdx.x == kConsumerWarps * 32;
   unsigned first_index = 0;
-  if (loads_operands) {
+  if (threadIdx.x == kConsumerWarps * 32) {
     if (blockIdx.x % C::kCluster == 0) first_index = atomicAdd(args.tile_counter, 1);
     if constexpr (requires { args.epilogue.is_needless(); }) {
       if (args.epilogue.is_needless()) first_index = kNoTile;
@@ -347,9 +278,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   shared.queue.init();
   if (threadIdx.x < C::kStages) {
-    constexpr int kProducers = C::kBlockScaled ? 2 : 1;
     constexpr int kArrivalsOfWarp = kArrivingLanes + (C::kCluster - 1);  // see Consumer::release()
-    mbarrier_init(shared_address(&shared.full[threadIdx.x]), kProducers);
+    mbarrier_init(shared_address(&shared.full[threadIdx.x]), 1);
     mbarrier_init(shared_address(&shared.empty[threadIdx.x]), kConsumerWarps * kArrivalsOfWarp);
   }
   mbarrier_init_fence_and_cluster_sync();
@@ -357,10 +287,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   const unsigned warp = warp_uniform(threadIdx.x / 32);
   if (warp >= kConsumerWarps) {
     warpgroup_reg_dealloc<40>();
-    if (loads_operands) load_operands<C>(args, shared, first_index);
-    if constexpr (C::kBlockScaled) {
-      if (threadIdx.x == (kConsumerWarps + 1) * 32) load_scales<C>(args, shared);
-    }
+    first_index = warp_uniform(first_index);
+    if (warp == kConsumerWarps && elect_one()) load_operands<C>(args, shared, first_index);
   } else {
     warpgroup_reg_alloc<232>();
     Consumer<C> consumer(shared);

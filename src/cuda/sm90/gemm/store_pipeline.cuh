@@ -23,7 +23,7 @@ class StorePipeline {
                                          CacheHint hint = CacheHint::kEvictNormal) const {
     tma_store_fence();
     __syncwarp();
-    if (threadIdx.x % 32 == 0) tma_store(map, at, shared_address(buffers_ + current_ * kStoreBufferBytes), hint);
+    if (elect_one()) tma_store(map, at, shared_address(buffers_ + current_ * kStoreBufferBytes), hint);
     tma_store_commit();
   }
 
