@@ -32,9 +32,10 @@ MoeBlock::MoeBlock(Call& call, const Description& description, const Shape& shap
 
 LazyMatrix MoeBlock::forward(const LazyMatrix& x) {
   const Tensor tokens = x.plain();
-  const Router& router = router_.emplace(call_, name_, tokens);
-  require(experts_.count() == router.experts(), scoped("router.weight"), " must have a row for each of the ",
-          experts_.count(), " experts, got ", router.experts());
+  const Tensor logits = call_.has(scoped("router.logits")) ? call_.floats(scoped("router.logits")) : Tensor{};
+  const Router& router = router_.emplace(call_, name_, tokens, logits);
+  require(experts_.count() == router.experts(), scoped(logits ? "router.logits" : "router.weight"), " must have a ",
+          logits ? "column" : "row", " for each of the ", experts_.count(), " experts, got ", router.experts());
   experts_.forward(tokens, router.sorted(), router.probs());
   return LazyMatrix::adding(builder_, [this, tokens](Tensor residual) {
     if (shared_expert_) {
@@ -45,7 +46,7 @@ LazyMatrix MoeBlock::forward(const LazyMatrix& x) {
 }
 
 void MoeBlock::add_outputs() {
-  router_->add_outputs(shape_);
+  router_->add_outputs();
   if (shared_expert_) shared_expert_->add_outputs();
 }
 

@@ -45,43 +45,45 @@ Tensor read_expert_bias(Call& call, const std::string& block, const Routing& rou
   return dense(call.builder(), bias, DType::kFloat32);
 }
 
-Router::Router(Call& call, std::string block, const Tensor& x)
-    : call_(call), builder_(call.builder()), block_(std::move(block)) {
+Router::Router(Call& call, std::string block, const Tensor& x, Tensor given)
+    : call_(call), builder_(call.builder()), block_(std::move(block)), given_(std::move(given)) {
   const Builder::Scope scope(builder_, within(block_, "router"));
-  const auto precision = call.options().choice<Precision>(
+  require(!given_ || (given_.rank() > 0 && given_.rows() == x.rows()), within(block_, "router.logits"),
+          " must have a row for each of the ", x.rows(), " tokens, got shape ", given_.shape);
+  logits_ = given_ ? dense(builder_, given_, given_.dtype).reshape({x.rows(), given_.columns()}) : product(x);
+  routing_ = read_routing(call.options(), block_, experts());
+  require(x.rows() < (int64_t{1} << 31) / routing_.topk, "tokens times topk must be less than 2^31, got ", x.rows(),
+          " times ", routing_.topk);
+  routes_ = route(builder_, logits_, read_expert_bias(call, block_, routing_, experts()), routing_);
+  sorted_ = sort_by_expert(builder_, routes_.experts, experts());
+}
+
+Tensor Router::product(const Tensor& x) {
+  const auto precision = call_.options().choice<Precision>(
       within(block_, "router.precision"),
       {{"summed", Precision::kSummed}, {"rounded", Precision::kRounded}, {"float32", Precision::kFloat32}},
       Precision::kSummed);
   auto read = [&](const char* name) {
-    return precision == Precision::kFloat32 ? call.floats(within(block_, name)) : call.operand(within(block_, name));
+    return precision == Precision::kFloat32 ? call_.floats(within(block_, name)) : call_.operand(within(block_, name));
   };
   x_ = precision == Precision::kFloat32 ? dense(builder_, x, DType::kFloat32) : x;
   const Tensor weight = read("router.weight");
   require(weight.rank() == 2 && weight.columns() == x.columns(), within(block_, "router.weight"),
           " must have shape [experts, ", x.columns(), "], got ", weight.shape);
   weight_ = dense(builder_, weight, x_.dtype);
-  const Tensor bias = call.has(within(block_, "router.bias")) ? read("router.bias") : Tensor{};
-  require(!bias || bias.shape == Shape{experts()}, within(block_, "router.bias"), " must have shape ", Shape{experts()},
-          ", got ", bias.shape);
-  routing_ = read_routing(call.options(), block_, experts());
-  require(x.rows() < (int64_t{1} << 31) / routing_.topk, "tokens times topk must be less than 2^31, got ", x.rows(),
-          " times ", routing_.topk);
-  const DType dtype = precision == Precision::kRounded ? call.dtype() : DType::kFloat32;
-  logits_ = gemm(builder_, "fprop", over_columns(x_), over_columns(weight_), {dtype, dense(builder_, bias, dtype)});
-  routes_ = route(builder_, logits_, read_expert_bias(call, block_, routing_, experts()), routing_);
-  sorted_ = sort_by_expert(builder_, routes_.experts, experts());
+  const Tensor bias = call_.has(within(block_, "router.bias")) ? read("router.bias") : Tensor{};
+  require(!bias || bias.shape == Shape{weight.rows()}, within(block_, "router.bias"), " must have shape ",
+          Shape{weight.rows()}, ", got ", bias.shape);
+  const DType dtype = precision == Precision::kRounded ? call_.dtype() : DType::kFloat32;
+  return gemm(builder_, "fprop", over_columns(x_), over_columns(weight_), {dtype, dense(builder_, bias, dtype)});
 }
 
-void Router::add_outputs(Shape shape) {
+void Router::add_outputs() {
   if (call_.options().has(within(block_, "aux_loss_coeff"))) {
-    const auto tokens = static_cast<double>(greater<int64_t>(x_.rows(), 1));
+    const auto tokens = static_cast<double>(greater<int64_t>(logits_.rows(), 1));
     loss_factor_ = call_.options().real(within(block_, "aux_loss_coeff"), 0, kLargestFloat) *
                    static_cast<double>(experts()) / (routing_.topk * tokens * tokens);
     call_.output(within(block_, "aux_loss"), balance_loss(builder_, routes_.scores, sorted_.counts, *loss_factor_), {});
-  }
-  if (call_.options().flag(within(block_, "router.gives_logits"))) {
-    shape.back() = experts();
-    call_.output(within(block_, "logits"), logits_, logits_shape_.emplace(std::move(shape)));
   }
   call_.output(within(block_, "counts"), sorted_.counts, {experts()});
 }
@@ -93,8 +95,10 @@ Tensor Router::backward(const Tensor& d_probs, const Tensor& residual) {
     const Tensor d_loss = builder_.output_gradient(within(block_, "aux_loss"), DType::kFloat32, {});
     gradients.scores = balance_loss_backward(builder_, d_loss, sorted_.counts, *loss_factor_);
   }
-  if (logits_shape_)
-    gradients.logits = builder_.output_gradient(within(block_, "logits"), logits_.dtype, *logits_shape_);
+  if (given_) {
+    call_.gradient(given_, route_backward(builder_, logits_, routing_, gradients, given_.dtype));
+    return residual;
+  }
   const Operand d_logits{x_.rows(), experts(), route_backward(builder_, logits_, routing_, gradients, x_.dtype)};
   if (call_.has(within(block_, "router.bias"))) {
     const Tensor bias = call_.input(within(block_, "router.bias"));

@@ -1,7 +1,7 @@
 // Chooses each token's experts from the logits x * router.weight^T + router.bias, which are never quantized.
 //
-// The option router.precision says how exact they are. Its outputs are `aux_loss` with the option aux_loss_coeff,
-// `logits` with router.gives_logits, and always `counts`. All these names are within the block's.
+// The option router.precision says how exact they are. Its outputs are `aux_loss` with the option aux_loss_coeff, and
+// always `counts`. All these names are within the block's.
 #pragma once
 
 #include <optional>
@@ -18,23 +18,24 @@ Tensor read_expert_bias(Call& call, const std::string& block, const Routing& rou
 
 class Router {
  public:
-  Router(Call& call, std::string block, const Tensor& x);
+  // `given` is an input that holds the logits, and takes the place of their product.
+  Router(Call& call, std::string block, const Tensor& x, Tensor given = {});
 
-  [[nodiscard]] int64_t experts() const { return weight_.shape[0]; }
+  [[nodiscard]] int64_t experts() const { return logits_.columns(); }
   [[nodiscard]] const Tensor& probs() const { return routes_.probs; }
   [[nodiscard]] const Sorted& sorted() const { return sorted_; }
-  // `shape` is that of x before it became a matrix.
-  void add_outputs(Shape shape);
-  // dx + residual.
+  void add_outputs();
+  // dx + residual. With given logits that is the residual, even an absent one.
   Tensor backward(const Tensor& d_probs, const Tensor& residual = {});
 
  private:
+  Tensor product(const Tensor& x);
+
   Call& call_;
   Builder& builder_;
   std::string block_;
-  Tensor x_, weight_, logits_;
+  Tensor given_, x_, weight_, logits_;
   Routing routing_{};
-  std::optional<Shape> logits_shape_;  // if they are an output
   Routes routes_;
   Sorted sorted_;
   std::optional<double> loss_factor_;

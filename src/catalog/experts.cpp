@@ -113,7 +113,7 @@ void plan_router(Call& call) {
   const Shape shape = router.probs().shape;
   call.output("probs", router.probs(), shape);
   call.output("positions", router.sorted().positions, shape);
-  router.add_outputs(x.shape);
+  router.add_outputs();
   call.builder().begin_backward();
   call.gradient(x, router.backward(call.builder().output_gradient("probs", DType::kFloat32, shape)));
 }

@@ -259,8 +259,7 @@ Fields router() {
   return all({input("router.weight", "[experts, in]"), routing(),
               option("router.precision", "summed|rounded|float32", "summed",
                      "The logits are float32 sums, are rounded to the compute dtype, or have float32 factors too"),
-              flag("router.gives_logits", "Asks for the logits"),
-              optional(all({input("router.bias", "[experts]"), output("logits", "[tokens..., experts]"),
+              optional(all({input("router.bias", "[experts]"),
                             option("aux_loss_coeff", "number", "", "Asks for the balancing loss"),
                             output("aux_loss", "A float32 scalar")})),
               output("counts", "int32 [experts]: the tokens of each")});

@@ -175,6 +175,12 @@ Schemas expert_ops() {
 
 Fields projection(const std::string& name) { return under(name, all({linear(), optional(norm())})); }
 
+Fields mixture() {
+  const Fields logits = all({input("router.logits", "[tokens..., experts], which the caller has computed"),
+                             input("router.weight", "[experts, in], unless the logits are given")});
+  return all({optional(logits), router(), under("experts", expert_mlp()), activation()});
+}
+
 Fields mlp() { return all({projection("fc1"), activation(), saves_hidden(), under("fc2", linear())}); }
 
 Fields cross_attention(const std::string& name) {
@@ -204,7 +210,7 @@ Schemas layer_ops() {
               flag("normed_residual", "A branch is added to its norm's output"),
               option("mlp", "flag", "1", "0 stops before the MLP")}),
           op("moe", "A router, its experts, and with `fc1.weight` a shared expert",
-             {layer, router(), under("experts", expert_mlp()), activation(), mlp()})};
+             {layer, mixture(), mlp()})};
 }
 
 Fields latent_heads() {
@@ -230,7 +236,7 @@ Schemas blocks() {
       block("latent_attention", "Attention on what its branches give: the queries, a latent, and its expansion",
             {latent_heads()}),
       block("moe", "A router and its experts; a branch is the shared expert",
-            {router(), under("experts", expert_mlp()), activation()}),
+{mixture()}),
       block("experts", "The sum of each token's chosen experts",
             {input("choices", "int32 [tokens, slots]; one past the last expert is skipped, and a negative one is NaN"),
              input("probs", "Like choices: the weights of the sum"), under("experts", expert_mlp()), activation()}),

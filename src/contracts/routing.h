@@ -170,7 +170,7 @@ struct RouteArgs {
   }
 };
 
-// Each of the four given gradients may be null.
+// Each of the three given gradients may be null.
 struct RouteBackwardArgs {
   int64_t tasks;
   Routing routing;
@@ -182,7 +182,6 @@ struct RouteBackwardArgs {
   const void* d_dense_probs;
   const float* d_scores;
   int64_t d_scores_stride;  // 0 if all tokens have the same
-  const void* d_own;        // of the logits as a result of their own, in their dtype
   void* d_logits;
 
   OCTAVO_PORTABLE void perform(int64_t task, Team team) const {
@@ -214,7 +213,6 @@ struct RouteBackwardArgs {
       if (d_scores != nullptr) {
         gradient += (d_scores[task * d_scores_stride + expert] - through_scores) * token.slope(expert, all);
       }
-      if (d_own != nullptr) gradient += load_element(dtype, d_own, first + expert);
       store_element(result_dtype, d_logits, first + expert, gradient);
     }
   }

@@ -75,7 +75,6 @@ Tensor route_backward(Builder& builder, const Tensor& logits, const Routing& rou
   kernel.read(kernel->d_probs, gradients.probs);
   kernel.read(kernel->d_dense_probs, gradients.dense_probs);
   kernel.read(kernel->d_scores, gradients.scores);
-  kernel.read(kernel->d_own, gradients.logits);
   kernel.write(kernel->d_logits, result);
   kernel.record(builder, "route_backward");
   return result;

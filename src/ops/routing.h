@@ -9,7 +9,6 @@ namespace octavo {
 // The results of RouteArgs, or their gradients. Those that nothing reads are never computed.
 struct Routes {
   Tensor experts, probs, dense_probs, map, scores;
-  Tensor logits;  // only as a gradient, where they are a result themselves
 };
 
 // The logits are a dense matrix. The bias is FP32, or absent.

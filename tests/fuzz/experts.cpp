@@ -28,15 +28,18 @@ void Generator::grouped() {
   const int64_t experts = few(), width = size(), hidden = size();
   recipe();
   if (op == "grouped_quantize") quantizer("", scheme());
-  if (op != "grouped_quantize") operand("x", joined(tokens(), {width}));
+  const Sizes rows = tokens();
+  if (op != "grouped_quantize") operand("x", joined(rows, {width}));
   add("counts", pick({kInt32, kInt64}), {experts});
   if (op == "grouped_quantize" || op == "grouped_linear") return expert_weights("", experts, hidden, width);
   const std::string prefix = op == "moe" ? "experts." : "";
-  if (op != "grouped_mlp") operand("router.weight", {experts, width}), routing(experts);
-  if (op != "grouped_mlp" && rarely()) {
+  const bool routes = op != "grouped_mlp", has_logits = op == "moe" && rarely();
+  if (has_logits) operand("router.logits", joined(rows, {experts}));
+  if (routes && !has_logits) operand("router.weight", {experts, width});
+  if (routes) routing(experts);
+  if (routes && !has_logits && rarely()) {
     operand("router.bias", {experts});
     option("router.precision", {"summed", "rounded", "float32"});
-    flags("router.", {"gives_logits"});
   }
   if (op == "router") return;
   if (op == "moe" && rarely()) mlp_weights(width);

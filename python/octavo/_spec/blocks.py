@@ -150,7 +150,6 @@ class Routing(NamedTuple):
 
 class RouterLogits(NamedTuple):
     precision: str = "summed"  # or rounded, or float32
-    gives_logits: bool = False
 
 
 class ExpertLinear(NamedTuple):
@@ -164,9 +163,9 @@ class ExpertMlps(NamedTuple):
 
 
 class Moe(NamedTuple):
-    """Inputs: `router.weight`, [`router.bias`], and the stacks of `experts.fc1` and `experts.fc2`.
+    """Inputs: `router.weight` and [`router.bias`], or `router.logits`; and the stacks `experts.fc1` and `experts.fc2`.
 
-    Outputs: [`aux_loss`], [`logits`] and `counts`.
+    Outputs: [`aux_loss`] and `counts`.
     """
 
     routing: Routing

@@ -154,6 +154,11 @@ def rearm_gradient_hooks(leaf: Tensor) -> None:
         leaf._post_accumulate_grad_hooks = leaf._post_accumulate_grad_hooks
 
 
+def gradient_hooks(tensor: Tensor) -> Mapping[int, object]:
+    """Those of `register_hook`, for a tensor that has had one. The table shows later ones too."""
+    return tensor._backward_hooks or {}
+
+
 def is_fake(tensor: Tensor) -> bool:
     return type(tensor) not in PLAIN and isinstance(tensor, FakeTensor)
 

@@ -103,6 +103,15 @@ def test_rearm_gradient_hooks():
     assert seen == [[2, 2, 2]]
 
 
+def test_gradient_hooks():
+    x = ones()
+    x.register_hook(print)
+    hooks = _torch.gradient_hooks(x)
+    with x.register_hook(repr):
+        assert list(hooks.values()) == [print, repr]
+    assert list(hooks.values()) == [print]
+
+
 def test_is_batched():
     x, seen = ones(), []
     (y := 2 * x).register_hook(lambda gradient: seen.append(_torch.is_batched(gradient)))

@@ -313,6 +313,37 @@ def test_the_default_cache_is_computed_when_it_is_read(device, calls):
         cache_of(output).get_seq_length()
 
 
+def gradient_of_keys(output, way):
+    keys, seen = cache_of(output).layers[0].keys, []
+    loss = output.loss + keys.square().mean()
+    if way == "grad":
+        return torch.autograd.grad(loss, keys)[0]
+    keys.retain_grad() if way == "retain_grad" else keys.register_hook(seen.append)
+    loss.backward()
+    return seen[0] if seen else keys.grad
+
+
+@each("way", ["grad", "retain_grad", "hook"])
+def test_the_gradient_of_the_default_cache_is_refused_and_that_of_an_asked_one_is_whole(device, way):
+    (converted, original), ids = pair(device), tokens(device)
+    with pytest.raises(RuntimeError, match="pass use_cache=True"):
+        gradient_of_keys(converted(ids, labels=ids), way)
+    gradients = [gradient_of_keys(model(ids, labels=ids, use_cache=True), way) for model in (converted, original)]
+    assert relative_error(*gradients) < EXACT
+
+
+def test_gradients_pass_through_the_default_cache_and_reach_one_whose_call_is_gone(device):
+    ids, results = tokens(device), []
+    for model in pair(device):
+        output = model(ids, labels=ids)
+        (output.loss + cache_of(output).layers[1].keys.square().mean()).backward()
+        cache = cache_of(model(ids[:, :8]))
+        keys = cache.layers[0].keys
+        loss = model(ids[:, 8:], None, None, cache).logits.square().sum()
+        results.append((model.model.embed_tokens.weight.grad, *torch.autograd.grad(loss, keys)))
+    assert max(map(relative_error, *results)) < EXACT
+
+
 @each("mode", [torch.enable_grad, torch.inference_mode])
 def test_a_call_that_reads_the_default_cache_gives_its_own_hidden_states(device, mode):
     ids, results = tokens(device), []

@@ -85,12 +85,64 @@ def test_the_auxiliary_loss_is_the_models_own(device, family, kind, recomputes, 
     if recomputes:
         converted.gradient_checkpointing_enable()
     actual, expected = assert_same_step(converted, original, inputs)
-    assert set(calls.labels()) == {"transformer_layer", "norm"}
+    assert set(calls.labels()) == {"transformer_layer", "mlp", "norm"}
+    assert kind != "right" or calls.tokens() == {40}
     assert relative_error(actual.aux_loss, expected.aux_loss) < 1e-5
     real = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"])).flatten().bool()
     for ours, theirs in zip(actual.router_logits, expected.router_logits, strict=True):
         assert ours.shape == theirs.shape and relative_error(ours[real], theirs[real]) < 1e-4
     assert converted(**inputs, output_router_logits=False).router_logits is None
+
+
+def observed_step(model, inputs):
+    """The gradients of the router's logits, and those of the weights under a hook that changes the former."""
+    torch.manual_seed(0)
+    output = model(**inputs, output_router_logits=True)
+    asked = torch.autograd.grad(output.loss, output.router_logits, retain_graph=True)
+    for logits in output.router_logits:
+        logits.retain_grad()
+    output.router_logits[-1].register_hook(lambda gradient: -3 * gradient)
+    output.loss.backward()
+    retained = [logits.grad for logits in output.router_logits]
+    return [*asked, *retained, *(weight.grad for weight in model.parameters())]
+
+
+@each("family", [*FUSED, "deepseek_v3"])
+@each("kind", ["whole", "right", "packed"])
+@each("recomputes", [False, True])
+def test_the_router_logits_lie_on_the_way_to_the_loss(device, family, kind, recomputes):
+    original, inputs = mixture(family, device), batch(kind, device)
+    converted = converted_copy(original)
+    if recomputes:
+        converted.gradient_checkpointing_enable()
+    for actual, expected in zip(observed_step(converted, inputs), observed_step(original, inputs), strict=True):
+        assert actual.shape == expected.shape and relative_error(actual, expected) < 1e-3
+
+
+@each("change", ["jitter", "filter", "block hook", "attention hook", "compiled"])
+@each("recomputes", [False, True])
+def test_so_do_those_of_a_block_that_runs_otherwise(change, recomputes):
+    original = mixture("mixtral", "cpu", router_jitter_noise=0.3 * (change == "jitter"), **BALANCED)
+    converted = converted_copy(original, filter=lambda name, _: change != "filter" or not name.endswith(".experts"))
+    if change.endswith("hook"):
+        layer = converted.model.layers[-1]
+        (layer.mlp if change == "block hook" else layer.self_attn).register_forward_pre_hook(lambda *_: None)
+    if change == "compiled":
+        torch.compiler.reset()
+        converted.compile(backend="aot_eager")
+    if recomputes:
+        converted.gradient_checkpointing_enable()
+    inputs = batch("right", "cpu")
+    for actual, expected in zip(observed_step(converted, inputs), observed_step(original, inputs), strict=True):
+        assert actual.shape == expected.shape and relative_error(actual, expected) < 1e-3
+
+
+def test_a_layer_is_one_call_again_once_no_logits_are_collected(calls):
+    converted, inputs = converted_copy(mixture("qwen3_moe", "cpu")), batch("right", "cpu")
+    converted(**inputs, output_router_logits=True)
+    before = len(calls.labels())
+    converted(**inputs)
+    assert calls.labels()[before:] == one_call_each(converted)
 
 
 @each("family", FUSED)

@@ -74,12 +74,15 @@ class Converted(Module):
         """Whether the original's `forward` would run stock code alone on this input."""
         return self._original.is_stock() and stock.is_plain(x) and not stock.has_function_modes()
 
-    def _run(self, request: Request, blocks: Blocks, layout: str = "") -> Sequence[Tensor]:
+    def _under_recipe(self, call: Callable[..., Sequence[Tensor]], *arguments: Any) -> Sequence[Tensor]:
         """The model's own recipe yields to an enclosing `autocast`."""
         if self._recipe is None or autocast.local.scope is not None:
-            return self._run_in_scope(request, blocks, layout)
+            return call(*arguments)
         with autocast.autocast(recipe=self._recipe):
-            return self._run_in_scope(request, blocks, layout)
+            return call(*arguments)
+
+    def _run(self, request: Request, blocks: Blocks, layout: str = "") -> Sequence[Tensor]:
+        return self._under_recipe(self._run_in_scope, request, blocks, layout)
 
     def _run_in_scope(self, request: Request, blocks: Blocks, layout: str) -> Sequence[Tensor]:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():

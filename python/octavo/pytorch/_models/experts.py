@@ -16,7 +16,6 @@ from octavo.pytorch._layers.experts.inputs import add_experts
 from octavo.pytorch._layers.experts.permutation import merge_copies, spread_copies
 from octavo.pytorch._models import stock
 from octavo.pytorch._models.converted import Converted, takes
-from octavo.pytorch._quantization import autocast
 from octavo.pytorch._quantization.scaling import ScalingState
 from octavo.pytorch._quantization.tensor import QuantizedTensor
 
@@ -144,10 +143,7 @@ class ConvertedExperts(Converted):
         request.module_name = self.name
         if self._adapts_codes():
             return run(request, spec)[0]
-        if self._recipe is None or autocast.local.scope is not None:
-            return run(request, spec, self._caller)[0]
-        with autocast.autocast(recipe=self._recipe):
-            return run(request, spec, self._caller)[0]
+        return self._under_recipe(run, request, spec, self._caller)[0]
 
     def _in_one_call(self, x: Tensor, choices: Tensor, probs: Tensor, mlps: Mlps) -> Tensor:
         request = Request("experts", "x", x)

@@ -3,6 +3,7 @@
 A call gives the same bits with them and without, so the choice may depend on history.
 """
 
+import functools
 import os
 import resource
 import weakref
@@ -12,12 +13,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from octavo._spec.ops import Quantize
 from octavo._spec.settings import RecipeSpec
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge import native
 from octavo.pytorch._call import kept_weights
 from octavo.pytorch._call.request import LinearLayer, Request
 from octavo.pytorch._layers.module import Module
+from octavo.pytorch._models.choice import Choice
 from octavo.pytorch._quantization import autocast, recompute
 from octavo.pytorch._quantization.scaling import ScalingState
 from octavo.pytorch._quantization.weights import key_of
@@ -38,7 +41,7 @@ class _Weight:
 
 
 _weights: weakref.WeakKeyDictionary[ScalingState, _Weight] = weakref.WeakKeyDictionary()
-_choices: weakref.WeakKeyDictionary[recompute.Caller, recompute.Caller] = weakref.WeakKeyDictionary()
+_choices: weakref.WeakKeyDictionary[recompute.Caller, Choice] = weakref.WeakKeyDictionary()
 
 
 def _memory(device: torch.device) -> tuple[int, float]:
@@ -116,15 +119,15 @@ def add_copies(module: Module, request: Request) -> None:
     may_keep = _may_keep(module, request)
     # A checkpoint that is not reentrant must save the same tensors in both passes.
     checkpoints = [each for each in recompute.enclosing_checkpoints() if not each.is_function]
-    choices = _choices.get(module._caller) or _choices.setdefault(module._caller, recompute.Caller())
+    choice = _choices.get(module._caller) or _choices.setdefault(module._caller, Choice())
+
+    def wants_copies(linear: LinearLayer, spec: Quantize) -> bool:
+        return may_keep and _is_worth_keeping(linear, key_of(linear.weights, spec), request.device)
+
     for linear in frozen:
-        spec, first = kept_weights.spec_of(linear, recipe, training=True), choices.repeat(None, differentiable=False)
+        spec = kept_weights.spec_of(linear, recipe, training=True)
         assert spec is not None
-        if first is not None:
-            keeps = first.training  # which holds the choice
-        else:
-            keeps = may_keep and _is_worth_keeping(linear, key_of(linear.weights, spec), request.device)
-        choices.record(checkpoints, None, keeps, ())
+        keeps, first = choice.make(functools.partial(wants_copies, linear, spec), checkpoints)
         if keeps and first is not None:
             kept_weights.add_again(request, linear, spec, first)
         elif keeps:

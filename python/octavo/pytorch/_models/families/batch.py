@@ -4,10 +4,13 @@ The host works that out from one copy of the batch's masks and positions, the on
 """
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from octavo.pytorch._models.families.padding_guard import guard_padding
 
 _SIZES_PER_DOUBLING = 16  # of the token count: few enough for plans to be reused, at about 3% more tokens
 _FEWEST_SUMS = 16
@@ -57,6 +60,11 @@ class Batch(NamedTuple):
         if self.places is not None:
             kept = kept.new_zeros(count, kept.shape[1]).index_copy(0, self.places, kept)
         return kept.view(self.rows, self.length, -1)
+
+    def guard(self, model: nn.Module, results: Iterable[Tensor]) -> None:
+        """Refuses a gradient for the zeros that `unpack` has put into these."""
+        if self.places is not None and len(self.places) < self.rows * self.length:
+            guard_padding(type(model).__name__, results, self.places)
 
 
 class _Sequences(NamedTuple):

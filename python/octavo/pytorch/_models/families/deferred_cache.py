@@ -5,7 +5,8 @@ This file imports Transformers, so it is imported only once a model of that libr
 
 import dataclasses
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from octavo.pytorch import _torch
 from octavo.pytorch._call.run import autocast_dtype
+from octavo.pytorch._models.families.cache_guard import CacheGuard
 from octavo.pytorch._quantization import autocast
 
 _FIELDS = [field.name for field in dataclasses.fields(BaseModelOutputWithPast)]
@@ -69,16 +71,16 @@ class DeferredCache(DynamicCache):
 
     @classmethod
     def of(
-        cls, model: Any, forward: Callable[..., Any], keywords: dict[str, Any], last: Tensor, repeat: Repeat
+        cls, model: Any, forward: Callable[..., Any], keywords: dict[str, Any], results: Sequence[Tensor], repeat: Repeat
     ) -> "DeferredCache":
-        """`last` is the call's result. It is no constructor, since Transformers calls that to join caches.
+        """`results` are its hidden states. It is no constructor, since Transformers calls that to join caches.
 
         Nothing counts a fused optimizer's step, a write through `.data` or an edit of the configuration, and dropout
         would draw again. So the cache is the call's only if that, when repeated, gives the same bits.
         """
         deferred = cls(config=model.config)
         del deferred.layers
-        device, digest = last.device, _digest(last)
+        device, digest, guard = results[-1].device, _digest(results[-1]), weakref.ref(CacheGuard(results))
         dtype, scope, with_gradients = autocast_dtype(device), autocast.local.scope, torch.is_grad_enabled()
         infers = torch.is_inference_mode_enabled()
         inputs = [each for each in keywords.values() if isinstance(each, Tensor)]
@@ -104,6 +106,11 @@ class DeferredCache(DynamicCache):
                     cache = _cache_of(model, forward(**keywords | {"use_cache": True, "return_dict": True}))
             finally:
                 autocast.local.scope = outer
+            if (alive := guard()) is not None:
+                layers: list[Any] = cache.layers
+                for layer in layers:
+                    alive.watch(layer.keys)
+                    alive.watch(layer.values)
             return cache
 
         at_first, deferred._compute = _Conditions(model, inputs), compute

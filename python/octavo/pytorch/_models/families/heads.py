@@ -13,6 +13,7 @@ from octavo.pytorch._call.request import Request
 from octavo.pytorch._layers.attention import must_be_deterministic
 from octavo.pytorch._layers.cache import InferenceParams
 from octavo.pytorch._models import stock
+from octavo.pytorch._models.families.batch import Batch
 from octavo.pytorch._models.families.rotation import Rotation
 
 
@@ -31,9 +32,10 @@ class Core:
         *,
         inputs: dict[str, Tensor] | None = None,  # the core's lengths, or its mask
         cache: InferenceParams | None = None,
+        batch: Batch | None = None,  # if a router's logits are collected, which have a row for each of its places
     ) -> None:
         self.layout, self.rotation, self.window, self.softcap = layout, rotation, window, softcap
-        self.inputs, self.cache = inputs or {}, cache
+        self.inputs, self.cache, self.batch = inputs or {}, cache, batch
 
 
 def is_plainly_causal(attention: Any) -> bool:

@@ -11,10 +11,12 @@ from octavo._spec.ops import Sequential
 from octavo.pytorch._call.request import Request
 from octavo.pytorch._call.run import run
 from octavo.pytorch._models import stock
+from octavo.pytorch._models.choice import Choice
 from octavo.pytorch._models.families import moe
+from octavo.pytorch._models.families.batch import Batch
 from octavo.pytorch._models.families.heads import Core, count_heads, describe_heads, is_plainly_causal, softcap_of
 from octavo.pytorch._models.families.joining import Joining
-from octavo.pytorch._models.families.parts import Choice, MlpParts, Parts, find_mlp, find_parts
+from octavo.pytorch._models.families.parts import MlpParts, Parts, find_mlp, find_parts
 from octavo.pytorch._models.families.rotation import rotation_of
 from octavo.pytorch._models.known_families import Family, Half
 
@@ -95,11 +97,17 @@ class FusedLayer(Joining):
         return self._head_size
 
     @cached_property
-    def _halves(self) -> dict[str, Choice]:
-        return {"attention": Choice(), "mlp": Choice()}
+    def _choices(self) -> dict[str, Choice]:
+        return {"attention": Choice(), "mlp": Choice(), "logits": Choice()}
 
     def _as_at_first(self, half: str, parts: _Found | None) -> _Found | None:
-        return parts if torch.compiler.is_compiling() else self._halves[half].as_at_first(parts)
+        return parts if torch.compiler.is_compiling() else self._choices[half].as_at_first(parts)
+
+    def _shows_logits(self) -> bool:
+        """Whether its router's logits are collected. Under `torch.compile` the collector's hook keeps it unfused."""
+        if self._family.mixture is None or torch.compiler.is_compiling():
+            return False
+        return self._choices["logits"].make(moe.collects_logits).yes
 
     def _around(self, half: Half, first: str, last: str) -> tuple[dict[str, Any], Any]:
         """The norms of a half, by the names of the projections beside them, and its dropout."""
@@ -135,14 +143,16 @@ class FusedLayer(Joining):
 
     def _from_attention(self, x: Tensor, attention: Parts, core: Core) -> Tensor:
         """No padding needs clearing: what a fused stack adds to a batch is zeros."""
-        mlp = self._as_at_first("mlp", self._mlp_parts(x))
+        mlp, shows_logits = self._as_at_first("mlp", self._mlp_parts(x)), self._shows_logits()
         if mlp is None or not _stream_dtype_is_native(x):
             request = Request("multihead_attention", "x", x)
             blocks = self._describe_attention(request, attention, core).blocks()
-            return self._from_mlp(x + self._run(request, blocks, core.layout)[0], mlp)
+            return self._from_mlp(x + self._run(request, blocks, core.layout)[0], mlp, shows_logits, core.batch)
         request = Request("transformer_layer", "x", x)
-        first, second = self._describe_attention(request, attention, core), mlp.describe(request)
-        return mlp.result(self._run(request, residual(first) + residual(second), core.layout))
+        first = residual(self._describe_attention(request, attention, core))
+        if shows_logits and isinstance(mlp, moe.MoeParts):
+            return self._from_mlp(self._run(request, first, core.layout)[0], mlp, True, core.batch)
+        return self._run(request, first + residual(mlp.describe(request)), core.layout)[0]
 
     def _through(self, x: Tensor, *names: str | None) -> Tensor:
         """Calls these modules in turn, as the original does."""
@@ -150,17 +160,28 @@ class FusedLayer(Joining):
             x = x if name is None else getattr(self, name)(x)
         return x
 
-    def _from_mlp(self, x: Tensor, mlp: _Mlp | None) -> Tensor:
-        if mlp is None:
-            half, mixture = self._family.mlp, self._family.mixture
-            y = self._through(x, half.norm_before, "mlp")
-            return x + self._through(y[0] if mixture and mixture.gives_probs else y, half.norm_after, half.dropout)
-        request = Request("mlp", "x", x)
-        return x + mlp.result(self._run(request, mlp.describe(request).blocks()))
+    def _mlp_piece_by_piece(self, x: Tensor, batch: Batch | None) -> Tensor:
+        """With `batch` the block gets all of its places, for the logits of its own router to have a row for each."""
+        half, mixture = self._family.mlp, self._family.mixture
+        normed = self._through(x, half.norm_before)
+        y = self.mlp(normed if batch is None else batch.unpack(normed))
+        y = y[0] if mixture and mixture.gives_probs else y
+        return self._through(y if batch is None else batch.pack(y), half.norm_after, half.dropout)
 
-    def _after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
+    def _from_mlp(self, x: Tensor, mlp: _Mlp | None, shows_logits: bool, batch: Batch | None) -> Tensor:
+        if mlp is None:
+            return x + self._mlp_piece_by_piece(x, batch)
+        given = x
+        if shows_logits and isinstance(mlp, moe.MoeParts):
+            given = self._through(x, self._family.mlp.norm_before)
+            mlp = mlp.showing_logits(given, batch)
+        request = Request("mlp", "x", given)
+        return x + self._run(request, mlp.describe(request).blocks())[0]
+
+    def _after_attention(self, x: Tensor, attended: Tensor, batch: Batch | None = None) -> Tensor:
         x = x + self._through(attended, self._family.attention.norm_after, self._family.attention.dropout)
-        return self._from_mlp(x, self._as_at_first("mlp", self._mlp_parts(x) if _may_fuse(x) else None))
+        mlp = self._as_at_first("mlp", self._mlp_parts(x) if _may_fuse(x) else None)
+        return self._from_mlp(x, mlp, self._shows_logits(), batch)
 
     def _attend_piece_by_piece(self, x: Tensor, core: Core) -> Tensor:
         """What the attention module gives, with its projections and norms called as they are."""
@@ -186,7 +207,7 @@ class FusedLayer(Joining):
         if parts is not None:
             return self._from_attention(x, parts, core)
         normed = self._through(x, self._family.attention.norm_before)
-        return self._after_attention(x, self._attend_piece_by_piece(normed, core))
+        return self._after_attention(x, self._attend_piece_by_piece(normed, core), core.batch)
 
     def _causal_core(self, x: Tensor, keywords: dict[str, Any]) -> Core | None:
         """Under SDPA no mask means causal. Other implementations find packed sequences in other arguments."""

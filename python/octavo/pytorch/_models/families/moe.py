@@ -1,11 +1,11 @@
 """A family's mixture of experts, with its router and its shared expert, as one block of the core."""
 
-from collections.abc import Sequence
+import sys
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from octavo._spec.blocks import Moe, RouterLogits, Routing, within
 from octavo._spec.layers import Branch
@@ -14,10 +14,12 @@ from octavo.pytorch._bridge import native
 from octavo.pytorch._call.request import Request
 from octavo.pytorch._call.run import autocast_dtype
 from octavo.pytorch._models import stock
+from octavo.pytorch._models.choice import Choice
 from octavo.pytorch._models.converted import takes
 from octavo.pytorch._models.experts import ConvertedExperts, Mlps
+from octavo.pytorch._models.families.batch import Batch
 from octavo.pytorch._models.families.joining import Joining
-from octavo.pytorch._models.families.parts import Choice, MlpParts, Parts, find_mlp
+from octavo.pytorch._models.families.parts import MlpParts, Parts, find_mlp
 from octavo.pytorch._models.known_families import Mixture
 
 NAME = "moe"  # of the block, and of the norm before it
@@ -46,7 +48,7 @@ class Router(NamedTuple):
     module: Any
     inputs: dict[str, Tensor]
     routing: Routing
-    precision: str
+    precision: str = "summed"
 
 
 def _router(x: Tensor, router: Any, mixture: Mixture, experts: int) -> Router | None:
@@ -68,6 +70,13 @@ def _router(x: Tensor, router: Any, mixture: Mixture, experts: int) -> Router | 
     return Router(router, inputs, routing, unrounded if autocast_dtype(x.device) is None else "rounded")
 
 
+def collects_logits() -> bool:
+    """Whether a model that is running has been asked for `output_router_logits`."""
+    library = sys.modules.get("transformers.utils.output_capturing")
+    collector = getattr(library, "_active_collector", None)
+    return library is not None and (collector is None or "router_logits" in (collector.get() or ()))
+
+
 class MoeParts(NamedTuple):
     router: Router
     mlps: Mlps
@@ -80,17 +89,24 @@ class MoeParts(NamedTuple):
         request.inputs.update({within(NAME, name): tensor for name, tensor in router.inputs.items()})
         mlps.add_to(request, NAME)
         shared = None if self.shared is None else self.shared.describe(request).body
-        # Always, so that a recomputation runs the same plan though the logits are no longer collected.
-        logits = RouterLogits(router.precision, gives_logits=True)
+        logits = RouterLogits(router.precision)
         return Branch(norm, (Moe(router.routing, mlps.activation, NAME, None, shared, logits, mlps.options()),))
 
-    def result(self, outputs: Sequence[Tensor]) -> Tensor:
-        """A stock router has no hook but the one by which Transformers collects its logits."""
-        router = self.router.module
-        if _torch.has_call_hooks(router):
-            for hook in _torch.only_forward_hooks(router) or ():
-                hook(router, (), (outputs[1].flatten(0, -2),))
-        return outputs[0]
+    def showing_logits(self, x: Tensor, batch: Batch | None) -> "MoeParts":
+        """The block alone, on logits that Transformers has collected, with a row for every place of the batch.
+
+        The block reads those very logits, so that their gradient is whole and a hook on them reaches the weights.
+        """
+        router, inputs = self.router, dict(self.router.inputs)
+        weight, bias = inputs.pop("router.weight"), inputs.pop("router.bias", None)
+        if router.routing.score_function == "sigmoid":
+            x, weight = x.float(), weight.float()
+        logits = nn.functional.linear(x, weight, bias)
+        shown = (logits if batch is None else batch.unpack(logits)).flatten(0, 1)
+        for hook in _torch.only_forward_hooks(router.module) or ():  # a stock router has no other than the collector's
+            hook(router.module, (), (shown,))
+        inputs["router.logits"] = shown if batch is None else batch.pack(shown.view(batch.rows, batch.length, -1))
+        return MoeParts(Router(router.module, inputs, router.routing), self.mlps, self.shared)
 
 
 class FusedMoe(Joining):
@@ -105,8 +121,8 @@ class FusedMoe(Joining):
         return family.mixture
 
     @cached_property
-    def _choice(self) -> Choice:
-        return Choice()
+    def _choices(self) -> dict[str, Choice]:
+        return {"fusion": Choice(), "logits": Choice()}
 
     def _parts(self: Any, x: Tensor) -> MoeParts | None:
         """None unless every part is converted and stock."""
@@ -129,9 +145,11 @@ class FusedMoe(Joining):
         x = hidden_states
         may_fuse = self._may_stand_in(x) and x.dim() == 3 and not (stock.is_intercepted() or self._mixture.gives_probs)
         parts = self._parts(x) if may_fuse else None
-        if not torch.compiler.is_compiling():
-            parts = self._choice.as_at_first(parts)
+        if not torch.compiler.is_compiling():  # or else the collector's hook has left no parts
+            parts = self._choices["fusion"].as_at_first(parts)
+            if parts is not None and self._choices["logits"].make(collects_logits).yes:
+                parts = parts.showing_logits(x, None)
         if parts is None:
             return super().forward(x)
         request = Request("moe", "x", x)
-        return parts.result(self._run(request, parts.describe(request).blocks())).to(x.dtype)
+        return self._run(request, parts.describe(request).blocks())[0].to(x.dtype)

@@ -1,7 +1,6 @@
 """The stock parts of half a decoder layer, gathered for a native call."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -11,25 +10,10 @@ from octavo.pytorch._call.request import LinearLayer, Request
 from octavo.pytorch._models import lora, stock
 from octavo.pytorch._models.converted import ConvertedLinear, ConvertedNorm, takes
 from octavo.pytorch._models.experts import GATED
-from octavo.pytorch._quantization import block_weights, recompute
+from octavo.pytorch._quantization import block_weights
 from octavo.pytorch._quantization.scaling import ScalingState
 from octavo.pytorch._quantization.tensor import QuantizedTensor
 from octavo.recipe import Recipe
-
-_Found = TypeVar("_Found")
-
-
-class Choice:
-    """Whether something is fused. A recomputation must save what was saved at first, though a hook may have gone."""
-
-    def __init__(self) -> None:
-        self._calls = recompute.Caller()
-
-    def as_at_first(self, parts: _Found | None) -> _Found | None:
-        first = self._calls.repeat(None, differentiable=False)
-        fuses = parts is not None and (first is None or first.training)
-        self._calls.record(recompute.enclosing_checkpoints(), None, fuses, ())  # `training` holds the choice
-        return parts if fuses else None
 
 
 class Projection(NamedTuple):
@@ -123,9 +107,6 @@ class MlpParts(NamedTuple):
 
     def describe(self, request: Request) -> Branch:
         return self.parts.branch(request, self.parts.add_norms(request), (self.activation,))
-
-    def result(self, outputs: Sequence[Tensor]) -> Tensor:
-        return outputs[0]
 
 
 def find_mlp(

@@ -19,7 +19,6 @@ from octavo.pytorch._models.families.derived import StandIn, original_of, stand_
 from octavo.pytorch._models.families.heads import Core
 from octavo.pytorch._models.families.layout import Place, places_of, rotary_setting
 from octavo.pytorch._models.families.llama import IDLE_KEYWORDS, FusedLayer, are_idle
-from octavo.pytorch._models.families.padding_guard import guard_padding
 from octavo.pytorch._models.families.rotation import Rotation, fits_heads
 from octavo.pytorch._quantization import recompute
 
@@ -164,6 +163,7 @@ class _Pass:
             batch = self.batch(mask, positions[1], caches)
         if batch is None:
             return None
+        collects = self.keywords.get("output_router_logits", getattr(self.stack.config, "output_router_logits", False))
         rotations = {name: self.rotation(each, name, batch) for name, each in angles.items()}
         return batch, [
             Core(
@@ -172,6 +172,7 @@ class _Pass:
                 place.window if masks is None else None,
                 place.softcap,
                 inputs=batch.lengths if masks is None else masks[place.layer_type],
+                batch=batch if collects and self.family.mixture and batch.lengths else None,
             )
             for place in self.places
         ]
@@ -190,16 +191,8 @@ class _Pass:
                     self.stack._deepstack_process(batch.unpack(x), self.keywords["visual_pos_masks"], visual[number])
                 )
         last = batch.unpack(self.stack.norm(x))
-        if batch.places is not None and len(batch.places) < self.rows * self.length:
-            guard_padding(type(self.stack).__name__, (*states[1:], last), batch.places)
+        batch.guard(self.stack, (*states[1:], last))
         return last, (*states, last) if gives_states else None
-
-    def router_logits(self, batch: Batch, collected: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """With a row for every place of the batch, as the auxiliary loss takes them."""
-        logits = tuple(batch.unpack(each[None]).flatten(0, 1) for each in collected)
-        if batch.places is not None and len(batch.places) < self.rows * self.length:
-            guard_padding(type(self.stack).__name__, logits, batch.places)
-        return logits
 
 
 def _is_ordinary(stack: Any, keywords: dict[str, Any]) -> bool:
@@ -272,13 +265,14 @@ def _run_fused(stack: Any, keywords: dict[str, Any]) -> Any:
             last, states = call.run(*arranged, gives_states)
         if first is not None:
             forward = functools.partial(original_of(stack, FusedStack).forward, stack)
-            cache = DeferredCache.of(stack, forward, keywords, last, lambda: _repeat(stack, keywords, reading, first))
+            results = (last,) if states is None else states[1:]
+            cache = DeferredCache.of(stack, forward, keywords, results, lambda: _repeat(stack, keywords, reading, first))
         fields: dict[str, Any] = {"last_hidden_state": last, "hidden_states": states, CACHE_KEYWORD: cache}
         return getattr(sys.modules[call.family.home], "MoeModelOutputWithPast", BaseModelOutputWithPast)(**fields)
 
     output = _uncaptured()(stack, run, **{name: keywords[name] for name in keywords.keys() & {"output_router_logits"}})
     if "router_logits" in output:
-        output["router_logits"] = call.router_logits(arranged[0], output["router_logits"])
+        arranged[0].guard(stack, output["router_logits"])
         for name in filter(output.__contains__, stack.can_record_outputs):  # the order of the original's tuple
             output.move_to_end(name)
     return output.to_tuple() if keywords.get("return_dict", stack.config.return_dict) is False else output
