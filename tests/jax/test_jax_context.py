@@ -18,7 +18,7 @@ from octavo.jax.attention import (
     inverse_reorder_causal_load_balancing,
     reorder_causal_load_balancing,
 )
-from octavo.jax.flax import DotProductAttention
+from octavo.jax.flax import DotProductAttention, MultiHeadAttention, TransformerLayer
 from octavo.recipe import Float8CurrentScaling
 from plain import assert_close, normal
 
@@ -204,6 +204,27 @@ def test_a_partial_shard_map_without_shardy_is_refused():
     finally:
         jax.config.update("jax_use_shardy_partitioner", before)
     assert_close(y, jax.jit(plain.attention)(X, X, X, 0.3, plain.future(LENGTH)))
+
+
+@pytest.mark.parametrize("kind", ["function", "multihead", "transformer"])
+def test_a_shard_of_the_cp_resource_is_not_taken_for_a_sequence(kind):
+    def call(x):
+        tokens, key = x.reshape(*x.shape[:2], -1), jax.random.key(0)
+        if kind == "function":
+            return attend(x, x, x)
+        if kind == "multihead":
+            return MultiHeadAttention(8, 4).init_with_output(key, tokens, tokens, deterministic=True)[0][0]
+        return TransformerLayer(32, 32, 4).init_with_output(key, tokens, deterministic=True)[0]
+
+    def mapped(mesh):
+        return jax.jit(jax.shard_map(call, mesh=mesh, in_specs=P(None, "cp"), out_specs=P(None, "cp")))
+
+    with te.autocast(mesh_resource=te.MeshResource(cp_resource="cp")):
+        with pytest.raises(ValueError, match="Pass context_parallel_axis='cp'"):
+            mapped(mesh_of(4)).trace(X)
+        assert_close(mapped(mesh_of(1, 4))(X), jax.jit(call)(X))
+    with te.autocast(mesh_resource=te.MeshResource()):
+        assert_close(mapped(mesh_of(4))(X)[:, : LENGTH // 4], jax.jit(call)(X[:, : LENGTH // 4]))
 
 
 def on_mesh(function, *arrays, spec=(None, "cp"), sizes=(4,)):

@@ -97,6 +97,7 @@ class Multihead(NamedTuple):
         def add(layer: str, linear: Linear) -> None:
             linear.add_to(request, within(name, layer), (), linear.split(request.placement, split)[1])
 
+        request.placement.require_whole_sequences()
         shapes = _line_shapes(x, memory, tokens)
         self.scores.add_to(request, name, shapes, sum(split, ()), ())
         first = "query" if self.of_memory else "qkv"

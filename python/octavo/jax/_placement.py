@@ -73,6 +73,16 @@ class Placement:
         own = {name: _names(axes) for name, axes in reversed(linen.get_logical_axis_rules())} if linen else {}
         self._rules = own | (logical_rules(resource) if resource else {})
 
+    def require_whole_sequences(self) -> None:
+        """For attention that exchanges nothing. Inside a `shard_map`, XLA cannot bring a sequence together for it."""
+        for name in self._rules.get(SEQUENCE_CP, ()):
+            if name not in self.free and self.sizes.get(name, 1) > 1:
+                raise ValueError(
+                    f"attention: inside a shard_map over {name!r}, which is the cp_resource, it would see only its own "
+                    f"part of each sequence. Pass context_parallel_axis={name!r} to fused_attn or DotProductAttention, "
+                    "leave that axis out of the shard_map, or name no cp_resource if each device has whole sequences."
+                )
+
     def size(self, names: Names) -> int:
         return math.prod(self.mesh.shape[name] for name in names) if self.mesh is not None else 1
 

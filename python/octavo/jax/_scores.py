@@ -206,6 +206,8 @@ def attend(
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"attention: q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
     placement = Placement(q, k)
+    if context is None:
+        placement.require_whole_sequences()
     batch, heads, split = _split_heads(placement, q, k.shape[2], sequence_first, context)
     request = _blocks.start("attention", placement, q)
     request.saved_names = request.output_names = (name,)
