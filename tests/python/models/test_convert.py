@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -187,6 +188,22 @@ def test_generate_save_pretrained_and_pickle(device, family, tmp_path):
     assert_same(transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(device).state_dict(), model.state_dict())
     torch.save(converted, file := io.BytesIO())
     assert_same(torch.load(io.BytesIO(file.getvalue()), weights_only=False)(ids).logits, converted(ids).logits)
+
+
+def test_a_pickle_of_joined_fp8_weights_loads_and_follows_writes(device):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=100, **sizes)).to(device).eval()
+    ids = tokens(device)
+    before = te.convert(model, fp8_weights=True)(ids, use_cache=False).logits
+    loaded = pickle.loads(pickle.dumps(model))
+    assert_same(loaded(ids, use_cache=False).logits, before)
+    for each_model in model, loaded:
+        for _ in range(2):  # the second keeps unrounded values
+            each_model.model.layers[0].mlp.up_proj.weight.data.add_(0.01)
+    loaded = pickle.loads(pickle.dumps(loaded))
+    assert_same(loaded.state_dict(), model.state_dict())
+    assert_same(*(each_model(ids, use_cache=False).logits for each_model in (loaded, model)))
+    assert not torch.equal(loaded(ids, use_cache=False).logits, before)
 
 
 @each("family", ["llama", "gpt2"])

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import io
+import pickle
 
 import numpy as np
 import pytest
@@ -72,6 +73,18 @@ def test_gradients_pass_straight_through_and_ops_see_the_values(device):
     assert_same(x.grad, 3 * dy)
     assert_same(torch.cat([tensor, tensor]), tensor.dequantize().repeat(2, 1))
     assert_same(tensor[2:, 5], tensor.dequantize()[2:, 5])
+
+
+@each("name", QUANTIZERS)
+def test_a_pickle_and_a_shallow_copy_keep_the_codes_and_their_aliases(device, name):
+    x = uneven((20, 40), BF16, device)
+    tensor = QUANTIZERS[name][0](x)
+    loaded, alias = pickle.loads(pickle.dumps((tensor, tensor.detach())))
+    assert loaded.rowwise.dtype == tensor.rowwise.dtype and loaded.device == tensor.device
+    assert_same(loaded.dequantize(), tensor.dequantize())
+    for written, other in (loaded, alias), (tensor, copy.copy(tensor)):
+        written.zero_()
+        assert not other.dequantize().any()
 
 
 @each("name", ["current", "block", "nvfp4"])

@@ -14,7 +14,7 @@ from octavo._spec.quantizers import Decoding
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge import native
 from octavo.pytorch._bridge.native import FLOATS
-from octavo.pytorch._quantization import gradients, history, masters, replays, unrounded, views, writes
+from octavo.pytorch._quantization import gradients, history, masters, pickling, replays, unrounded, views, writes
 from octavo.pytorch._quantization.views import Decodable, View
 
 if TYPE_CHECKING:
@@ -371,6 +371,12 @@ class QuantizedTensor(Decodable):
         torch.utils.swap_tensors(self, plain.requires_grad_(self.requires_grad))
         _torch.rearm_gradient_hooks(self)
         self.grad = gradient.to(values) if gradient is not None and gradient.shape == values.shape else None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: pickling.packed(value) for name, value in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({name: pickling.unpacked(value) for name, value in state.items()})
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedTensor(shape={list(self.shape)}, dtype={self.dtype}, device={self.device}, {self.quantizer})"
