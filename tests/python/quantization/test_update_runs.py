@@ -461,12 +461,28 @@ def test_a_hand_written_optimizer_resumes_bit_for_bit_after_its_first_step(devic
         assert_same(*([go(each_run, number) for number in (1, 2, 3)] for each_run in (resumed, run)))
 
 
+@each("dtype", [FP32, BF16])
+@each("place", ["data", "entry"])
+def test_an_average_by_lerp_resumes_bit_for_bit_after_one_update(device, dtype, place, tmp_path):
+    run, resumed = (Run(recipes.Float8BlockScaling, dtype, device) for _ in range(2))
+    target = random(SHAPE, dtype, device, 0.02)
+
+    def go(each_run):
+        average = each_run.layer.weight.data if place == "data" else each_run.layer.state_dict()["weight"]
+        torch._foreach_lerp_([average], [target.to(average.dtype)], 0.01)
+        return values(each_run.layer.weight)
+
+    go(run)
+    through_a_file(run, resumed, tmp_path)
+    assert_same(*([go(each_run) for _ in range(3)] for each_run in (resumed, run)))
+
+
 @each("route", [through_a_file, by_a_deep_copy])
 def test_an_average_that_is_saved_after_one_update_resumes_as_near_to_the_exact_one(device, route, tmp_path):
     run, resumed = (Run(recipes.Float8BlockScaling, FP32, device) for _ in range(2))
     exact, target = values(run.layer.weight), random(SHAPE, FP32, device, 0.02)
     for weight in exact, run.layer.weight.data:
-        weight.lerp_(target, 0.01)
+        weight.copy_(weight.lerp(target, 0.01))
     route(run, resumed, tmp_path)
     for weight in [exact, run.layer.weight.data, resumed.layer.weight.data] * 20:
         weight.lerp_(target, 0.01)

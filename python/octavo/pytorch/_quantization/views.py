@@ -88,7 +88,7 @@ class Snapshot:
         if self._version != _torch.writes_to(self.owner._codes()):
             self.values.copy_(decoded.exact_values(self.owner))
 
-    def end_write(self, kind: writes.Kind) -> None:
+    def end_write(self, kind: writes.Kind, averages: bool) -> None:
         """The values stay unrounded, so a load can pass through them in pieces, and an average can build up."""
         is_in_a_run = unrounded.values_of(self.owner) is not None
         exact = writes.exact_values(self.owner)
@@ -96,7 +96,8 @@ class Snapshot:
         if not is_update and (stored := decoded.restored(self.owner, self.values)) is not None:
             self.owner._assign(stored)
         else:
-            writes.write(self.owner, self.values, kind, exact, self.values.float() if is_in_a_run else None)
+            precise = self.values.float() if is_in_a_run else None
+            writes.write(self.owner, self.values, kind, exact, precise, averages=averages)
             if kind is writes.Kind.ARITHMETIC and (kept := unrounded.values_of(self.owner)) is not None:
                 self.values.copy_(kept)
         self._version = _torch.writes_to(self.owner._codes())
@@ -229,6 +230,10 @@ def _kind_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], reads_itself:
     return writes.Kind.COPY if name in ("copy", "index_put", "index_copy") or not reads_itself else writes.Kind.OTHER
 
 
+def _averages(op: Any, kind: writes.Kind) -> bool:
+    return kind is writes.Kind.ARITHMETIC and _plain_name(op) == "lerp"
+
+
 def _plain_name(op: Any) -> str:
     return _torch.op_name(op).removeprefix("_foreach_").strip("_")
 
@@ -269,7 +274,7 @@ def _write_through_snapshots(op: Any, args: Sequence[Any], kwargs: dict[str, Any
     args, kwargs = _torch.pytree.tree_map_only(View, unlinked, (args, kwargs))
     result = _write(op, args, kwargs, others)
     for snapshot in snapshots:
-        snapshot.end_write(kind)
+        snapshot.end_write(kind, _averages(op, kind))
     return result
 
 
@@ -318,7 +323,7 @@ def _write(op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: list[A
         if key in direct:
             owner._assign(wholes[key])
         else:
-            writes.write(owner, wholes[key], kind, exact[key], precise.get(key))
+            writes.write(owner, wholes[key], kind, exact[key], precise.get(key), averages=_averages(op, kind))
         if key in drawn and name != _TRUNCATED_NORMAL[-1]:
             _drawn.clear()  # most draws end here, and only one shall hold memory
             _drawn[owner._codes()] = drawn[key][0] + 1, wholes[key]

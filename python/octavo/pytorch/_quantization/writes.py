@@ -2,8 +2,8 @@
 
 New values are rounded to nearest, as a quantizer would. That would drop an update, a change of the present values by
 less than a step of the format, so a lone update is rounded in a way that keeps it, and can be taken back exactly.
-The errors of many roundings would add up. So further updates, and those of a weight that has a gradient or a master, go
-to unrounded values, from which the codes are derived again.
+The errors of many roundings would add up. So further updates, averages, and the updates of a weight that has a gradient
+or a master go to unrounded values, from which the codes are derived again.
 """
 
 import functools
@@ -43,11 +43,13 @@ def write(
     exact: Tensor | None,
     precise: Tensor | None = None,
     replaced: "QuantizedTensor | None" = None,
+    averages: bool = False,
 ) -> None:
     """`exact` are the tensor's `exact_values`.
 
     `precise` is the result of the same write in FP32, on those or else on the decoded values, if that could be had.
     `replaced` is the tensor of which this one is a copy, and whose place it will take.
+    `averages` starts a run at once, since no state dict tells that a lone update has been made.
     """
     if tensor._is_capturing() and kind is Kind.ARITHMETIC:
         raise RuntimeError("QuantizedTensor: a CUDA graph cannot round an update; step an optimizer, or copy_ a master")
@@ -69,8 +71,8 @@ def write(
         dtype = values.dtype if precise is None else torch.float32
         result = history.of(tensor).taken_back(tensor, old, change, dtype)
         if result is None:
-            has_gradient = gradients.exists(tensor if replaced is None else replaced)
-            result = _Write(tensor, values, kind, old, change, exact, precise, has_gradient).result()
+            repeats = averages or gradients.exists(tensor if replaced is None else replaced)
+            result = _Write(tensor, values, kind, old, change, exact, precise, repeats).result()
         replays.assign(tensor, result)
 
 
@@ -94,11 +96,11 @@ class _Write:
     change: Tensor
     exact: Tensor | None
     precise: Tensor | None
-    has_gradient: bool
+    repeats: bool  # more updates are to come, as for a weight that has a gradient
 
     def __post_init__(self) -> None:
         self.past = history.of(self.tensor)
-        self.is_in_a_run = self.has_gradient or self.exact is not None or unrounded.had_lone_update(self.tensor)
+        self.is_in_a_run = self.repeats or self.exact is not None or unrounded.had_lone_update(self.tensor)
         self.new = self.old + self.change
         self.pruned = (self.values == 0) & (self.old != 0)
         self.is_small = self.kind is not Kind.OTHER and changes.is_small(self.old, self.change)
@@ -125,7 +127,7 @@ class _Write:
         if self._are_decoded_values():
             return self._remembered(self.plain, is_update=factors is not None)
         # Values cannot tell a large step from new values, but a gradient says that one is due.
-        if factors is not None or (self.has_gradient and self.exact is None and not self.is_partial):
+        if factors is not None or (self.repeats and self.exact is None and not self.is_partial):
             return self._update(factors)
         if not changes.crowds_around_codes(self.tensor, self.old, self.change):
             return self._next_update(None) if self._ignores_error() else self._replacement()
