@@ -209,8 +209,7 @@ Schemas layer_ops() {
               rate("hidden_dropout"), rate("drop_path"), flag("parallel", "Attention and the MLP both read x"),
               flag("normed_residual", "A branch is added to its norm's output"),
               option("mlp", "flag", "1", "0 stops before the MLP")}),
-          op("moe", "A router, its experts, and with `fc1.weight` a shared expert",
-             {layer, mixture(), mlp()})};
+          op("moe", "A router, its experts, and with `fc1.weight` a shared expert", {layer, mixture(), mlp()})};
 }
 
 Fields latent_heads() {
@@ -235,8 +234,7 @@ Schemas blocks() {
             {heads(), optional(input("encoder_output", "[tokens..., features]"))}),
       block("latent_attention", "Attention on what its branches give: the queries, a latent, and its expansion",
             {latent_heads()}),
-      block("moe", "A router and its experts; a branch is the shared expert",
-{mixture()}),
+      block("moe", "A router and its experts; a branch is the shared expert", {mixture()}),
       block("experts", "The sum of each token's chosen experts",
             {input("choices", "int32 [tokens, slots]; one past the last expert is skipped, and a negative one is NaN"),
              input("probs", "Like choices: the weights of the sum"), under("experts", expert_mlp()), activation()}),

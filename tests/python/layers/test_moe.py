@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import octavo.pytorch as te
+from octavo.pytorch._bridge import native
 from octavo.pytorch._training import graph
 from support import ranks, reference, simulated_graphs
 from support.checks import BF16, FP32, NO_DROPOUT, assert_same, build, check, each, leaf, quantized, random, step
@@ -71,6 +72,25 @@ def test_aux_loss_and_counts(device, function):
     for actual, wanted in zip(ours, (expected, *torch.autograd.grad(3 * expected, exact)), strict=True):
         # The gradient is what is left of sums that nearly cancel.
         assert (actual.cpu() - wanted).norm() <= 2.0**-15 * wanted.norm()
+
+
+@each("tokens", [0, 1, 37])
+def test_given_logits_take_the_place_of_the_routers_product(device, tokens):
+    x, logits = random((tokens, 16), FP32, device), random((6, tokens), BF16, device).T
+    fc1, fc2 = random((6, 24, 16), FP32, device), random((6, 16, 24), FP32, device)
+    inputs = {"x": x, "experts.fc1.weight": fc1, "experts.fc2.weight": fc2}
+
+    def run(given):
+        return native.run("moe", "topk=2 activation=relu", inputs | {"router.logits": given})[0]
+
+    every = torch.einsum("teh,efh->tef", torch.einsum("tf,ehf->teh", x.double(), fc1.double()).relu(), fc2.double())
+    best, chosen = (part[:, :2] for part in logits.double().sort(descending=True, stable=True))
+    expected = (every.take_along_dim(chosen[..., None], 1) * best.softmax(1)[..., None]).sum(1)
+    assert (run(logits) - expected).norm() <= 2.0**-20 * expected.norm()
+    with pytest.raises(ValueError, match="must have a column for each of the 6 experts"):
+        run(logits[:, :5])
+    with pytest.raises(ValueError, match=f"must have a row for each of the {tokens} tokens"):
+        run(logits.new_zeros(tokens + 1, 6))
 
 
 def test_a_nan_token_spoils_only_itself(device):

@@ -15,7 +15,7 @@ from octavo.pytorch._models.families import batch as batches
 from octavo.recipe import DelayedScaling
 from support.checks import BF16, assert_same, each
 from support.every_recipe import RECIPES
-from support.families import LENGTH, ROWS, assert_same_step, batch, family_model, step
+from support.families import LENGTH, ROWS, assert_same_step, batch, cache_of, family_model, step
 from support.models import VOCABULARY, converted_copy, relative_error, small_model, tokens
 
 FUSED = ["transformer_layer", "transformer_layer", "norm"]
@@ -26,10 +26,6 @@ EXACT = 1e-4
 def pair(device, family="qwen2"):
     original = family_model(family, device)
     return converted_copy(original), original
-
-
-def cache_of(output):
-    return next(value for value in output.values() if isinstance(value, transformers.Cache))
 
 
 @each("kind", KINDS)

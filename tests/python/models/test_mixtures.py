@@ -14,8 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import octavo.pytorch as te
 from octavo.pytorch._models.serving import own_forward
 from octavo.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
-from support.checks import BF16, each
-from support.families import assert_same_step, batch, step
+from support.checks import BF16, assert_same, each
+from support.families import assert_same_step, batch, cache_of, step
 from support.fp8_files import read_by_transformers, tensors_in, values_of
 from support.mixtures import FUSED, SETTINGS, WHOLE_BLOCKS, mixture
 from support.models import converted_copy, relative_error, tokens
@@ -135,6 +135,27 @@ def test_so_do_those_of_a_block_that_runs_otherwise(change, recomputes):
     inputs = batch("right", "cpu")
     for actual, expected in zip(observed_step(converted, inputs), observed_step(original, inputs), strict=True):
         assert actual.shape == expected.shape and relative_error(actual, expected) < 1e-3
+
+
+@each("family", ["glm4_moe", "gpt_oss"])
+def test_collected_logits_have_the_originals_dtype_under_autocast(device, family):
+    original, inputs = mixture(family, device), batch("right", device) | {"output_router_logits": True}
+    original.set_experts_implementation("eager")
+    with torch.autocast(device, BF16):
+        actual, expected = (step(model, inputs)[0].router_logits[0] for model in (converted_copy(original), original))
+    real = inputs["attention_mask"].flatten().bool()
+    assert actual.dtype == expected.dtype and relative_error(actual[real], expected[real]) < 0.1
+
+
+@each("family", ["glm4_moe", "qwen3_moe"])
+def test_a_step_that_collects_logits_is_repeated_with_its_delayed_scales(family):
+    original, inputs = mixture(family, "cpu"), batch("right", "cpu") | {"output_router_logits": True}
+    plain, recomputing = (converted_copy(original, DelayedScaling()) for _ in range(2))
+    recomputing.gradient_checkpointing_enable()
+    for _ in range(2):
+        (output, expected), (_, actual) = step(plain, inputs | {"use_cache": None}), step(recomputing, inputs)
+        assert_same(actual, expected)
+    assert cache_of(output).get_seq_length() == inputs["input_ids"].shape[1]
 
 
 def test_a_layer_is_one_call_again_once_no_logits_are_collected(calls):

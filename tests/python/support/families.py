@@ -108,3 +108,7 @@ def vision_model(name, device):
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
     return model.to(device).train(), {key: value.to(device) for key, value in inputs.items()}
+
+
+def cache_of(output):
+    return next(value for value in output.values() if isinstance(value, transformers.Cache))

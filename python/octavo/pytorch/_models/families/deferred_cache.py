@@ -71,7 +71,12 @@ class DeferredCache(DynamicCache):
 
     @classmethod
     def of(
-        cls, model: Any, forward: Callable[..., Any], keywords: dict[str, Any], results: Sequence[Tensor], repeat: Repeat
+        cls,
+        model: Any,
+        forward: Callable[..., Any],
+        keywords: dict[str, Any],
+        results: Sequence[Tensor],
+        repeat: Repeat,
     ) -> "DeferredCache":
         """`results` are its hidden states. It is no constructor, since Transformers calls that to join caches.
 

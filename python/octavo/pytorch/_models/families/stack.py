@@ -266,7 +266,9 @@ def _run_fused(stack: Any, keywords: dict[str, Any]) -> Any:
         if first is not None:
             forward = functools.partial(original_of(stack, FusedStack).forward, stack)
             results = (last,) if states is None else states[1:]
-            cache = DeferredCache.of(stack, forward, keywords, results, lambda: _repeat(stack, keywords, reading, first))
+            cache = DeferredCache.of(
+                stack, forward, keywords, results, lambda: _repeat(stack, keywords, reading, first)
+            )
         fields: dict[str, Any] = {"last_hidden_state": last, "hidden_states": states, CACHE_KEYWORD: cache}
         return getattr(sys.modules[call.family.home], "MoeModelOutputWithPast", BaseModelOutputWithPast)(**fields)
 
