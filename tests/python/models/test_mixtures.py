@@ -94,6 +94,13 @@ def test_the_auxiliary_loss_is_the_models_own(device, family, kind, recomputes, 
     assert converted(**inputs, output_router_logits=False).router_logits is None
 
 
+def with_router_logits(family, device):
+    model = mixture(family, device)
+    if "router_logits" not in model.model.can_record_outputs:
+        pytest.skip(f"this release of Transformers collects no router logits of {family}")
+    return model
+
+
 def observed_step(model, inputs):
     """The gradients of the router's logits, and those of the weights under a hook that changes the former."""
     torch.manual_seed(0)
@@ -111,7 +118,7 @@ def observed_step(model, inputs):
 @each("kind", ["whole", "right", "packed"])
 @each("recomputes", [False, True])
 def test_the_router_logits_lie_on_the_way_to_the_loss(device, family, kind, recomputes):
-    original, inputs = mixture(family, device), batch(kind, device)
+    original, inputs = with_router_logits(family, device), batch(kind, device)
     converted = converted_copy(original)
     if recomputes:
         converted.gradient_checkpointing_enable()
@@ -139,7 +146,7 @@ def test_so_do_those_of_a_block_that_runs_otherwise(change, recomputes):
 
 @each("family", ["glm4_moe", "gpt_oss"])
 def test_collected_logits_have_the_originals_dtype_under_autocast(device, family):
-    original, inputs = mixture(family, device), batch("right", device) | {"output_router_logits": True}
+    original, inputs = with_router_logits(family, device), batch("right", device) | {"output_router_logits": True}
     original.set_experts_implementation("eager")
     with torch.autocast(device, BF16):
         actual, expected = (step(model, inputs)[0].router_logits[0] for model in (converted_copy(original), original))
