@@ -14,8 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import octavo.pytorch as te
 from octavo.pytorch._models.serving import own_forward
 from octavo.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
-from support.checks import BF16, each
-from support.families import assert_same_step, batch, step
+from support.checks import BF16, assert_same, each
+from support.families import assert_same_step, batch, cache_of, step
 from support.fp8_files import read_by_transformers, tensors_in, values_of
 from support.mixtures import FUSED, SETTINGS, WHOLE_BLOCKS, mixture
 from support.models import converted_copy, relative_error, tokens
@@ -85,12 +85,92 @@ def test_the_auxiliary_loss_is_the_models_own(device, family, kind, recomputes, 
     if recomputes:
         converted.gradient_checkpointing_enable()
     actual, expected = assert_same_step(converted, original, inputs)
-    assert set(calls.labels()) == {"transformer_layer", "norm"}
+    assert set(calls.labels()) == {"transformer_layer", "mlp", "norm"}
+    assert kind != "right" or calls.tokens() == {40}
     assert relative_error(actual.aux_loss, expected.aux_loss) < 1e-5
     real = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"])).flatten().bool()
     for ours, theirs in zip(actual.router_logits, expected.router_logits, strict=True):
         assert ours.shape == theirs.shape and relative_error(ours[real], theirs[real]) < 1e-4
     assert converted(**inputs, output_router_logits=False).router_logits is None
+
+
+def with_router_logits(family, device):
+    model = mixture(family, device)
+    if "router_logits" not in model.model.can_record_outputs:
+        pytest.skip(f"this release of Transformers collects no router logits of {family}")
+    return model
+
+
+def observed_step(model, inputs):
+    """The gradients of the router's logits, and those of the weights under a hook that changes the former."""
+    torch.manual_seed(0)
+    output = model(**inputs, output_router_logits=True)
+    asked = torch.autograd.grad(output.loss, output.router_logits, retain_graph=True)
+    for logits in output.router_logits:
+        logits.retain_grad()
+    output.router_logits[-1].register_hook(lambda gradient: -3 * gradient)
+    output.loss.backward()
+    retained = [logits.grad for logits in output.router_logits]
+    return [*asked, *retained, *(weight.grad for weight in model.parameters())]
+
+
+@each("family", [*FUSED, "deepseek_v3"])
+@each("kind", ["whole", "right", "packed"])
+@each("recomputes", [False, True])
+def test_the_router_logits_lie_on_the_way_to_the_loss(device, family, kind, recomputes):
+    original, inputs = with_router_logits(family, device), batch(kind, device)
+    converted = converted_copy(original)
+    if recomputes:
+        converted.gradient_checkpointing_enable()
+    for actual, expected in zip(observed_step(converted, inputs), observed_step(original, inputs), strict=True):
+        assert actual.shape == expected.shape and relative_error(actual, expected) < 1e-3
+
+
+@each("change", ["jitter", "filter", "block hook", "attention hook", "compiled"])
+@each("recomputes", [False, True])
+def test_so_do_those_of_a_block_that_runs_otherwise(change, recomputes):
+    original = mixture("mixtral", "cpu", router_jitter_noise=0.3 * (change == "jitter"), **BALANCED)
+    converted = converted_copy(original, filter=lambda name, _: change != "filter" or not name.endswith(".experts"))
+    if change.endswith("hook"):
+        layer = converted.model.layers[-1]
+        (layer.mlp if change == "block hook" else layer.self_attn).register_forward_pre_hook(lambda *_: None)
+    if change == "compiled":
+        torch.compiler.reset()
+        converted.compile(backend="aot_eager")
+    if recomputes:
+        converted.gradient_checkpointing_enable()
+    inputs = batch("right", "cpu")
+    for actual, expected in zip(observed_step(converted, inputs), observed_step(original, inputs), strict=True):
+        assert actual.shape == expected.shape and relative_error(actual, expected) < 1e-3
+
+
+@each("family", ["glm4_moe", "gpt_oss"])
+def test_collected_logits_have_the_originals_dtype_under_autocast(device, family):
+    original, inputs = with_router_logits(family, device), batch("right", device) | {"output_router_logits": True}
+    original.set_experts_implementation("eager")
+    with torch.autocast(device, BF16):
+        actual, expected = (step(model, inputs)[0].router_logits[0] for model in (converted_copy(original), original))
+    real = inputs["attention_mask"].flatten().bool()
+    assert actual.dtype == expected.dtype and relative_error(actual[real], expected[real]) < 0.1
+
+
+@each("family", ["glm4_moe", "qwen3_moe"])
+def test_a_step_that_collects_logits_is_repeated_with_its_delayed_scales(family):
+    original, inputs = mixture(family, "cpu"), batch("right", "cpu") | {"output_router_logits": True}
+    plain, recomputing = (converted_copy(original, DelayedScaling()) for _ in range(2))
+    recomputing.gradient_checkpointing_enable()
+    for _ in range(2):
+        (output, expected), (_, actual) = step(plain, inputs | {"use_cache": None}), step(recomputing, inputs)
+        assert_same(actual, expected)
+    assert cache_of(output).get_seq_length() == inputs["input_ids"].shape[1]
+
+
+def test_a_layer_is_one_call_again_once_no_logits_are_collected(calls):
+    converted, inputs = converted_copy(mixture("qwen3_moe", "cpu")), batch("right", "cpu")
+    converted(**inputs, output_router_logits=True)
+    before = len(calls.labels())
+    converted(**inputs)
+    assert calls.labels()[before:] == one_call_each(converted)
 
 
 @each("family", FUSED)
