@@ -17,6 +17,8 @@ bool can_load(const Factor& factor) {
 
 bool can_run(const Target& target, const Product& product) {
   if constexpr (kWithCuda) {
+    const Tensor& residual = product.epilogue.residual;
+    if (residual && residual.offset * size_of(residual.dtype) % 16 != 0) return false;
     return target.capability == 90 && product.preference != Preference::kCublas && can_load(product.a) &&
            can_load(product.b) && has_hopper_gemm(product.problem());
   }

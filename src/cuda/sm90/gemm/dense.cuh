@@ -45,7 +45,7 @@ struct LinearEpilogue {
     apply_scales<C>(tile, accumulators, rows);
     if (dtype == DType::kBFloat16) return add_and_store<__nv_bfloat16>(tile, accumulators, rows, stores);
     if (dtype == DType::kFloat16) return add_and_store<__half>(tile, accumulators, rows, stores);
-    add_and_store<float>(tile, accumulators, rows, stores);
+    add_and_store_fp32<C>(tile, accumulators, rows);
   }
 
   __device__ __forceinline__ WarpRows rows_of(const Tile& tile) const {
@@ -62,31 +62,42 @@ struct LinearEpilogue {
     for (int i = 0; i < 2 * C::kHalves; ++i) scale(Subtile::of(tile, accumulators, i, n), scales);
   }
 
-  // One loop that is not unrolled adds both, to keep the kernel small.
-  template <class T>
-  __device__ __forceinline__ void add_bias_and_residual(const Subtile& subtile, const WarpRows& rows) const {
-    if (bias == nullptr && residual == nullptr) return;
-#pragma unroll 1
-    for (int turn = 0; turn < 2; ++turn) {
-      const T* addend = static_cast<const T*>(turn == 0 ? bias : residual);
-      if (addend != nullptr) add(subtile, rows, addend, turn == 0 ? 0 : n);
+  template <class T, class C>
+  __device__ __forceinline__ void add_bias_and_residual(const Tile& tile, float* accumulators, const WarpRows& rows,
+                                                        StorePipeline<C>& stores) const {
+#pragma unroll
+    for (int i = 0; i < 2 * C::kHalves; ++i) {
+      if (bias != nullptr) add(Subtile::of(tile, accumulators, i, n), rows, static_cast<const T*>(bias), 0);
     }
+    if (residual != nullptr) add_staged(tile, accumulators, rows, static_cast<const T*>(residual), n, stores);
   }
 
   template <class T, class C>
   __device__ __forceinline__ void add_and_store(const Tile& tile, float* accumulators, const WarpRows& rows,
                                                 StorePipeline<C>& stores) const {
+    add_bias_and_residual<T>(tile, accumulators, rows, stores);
 #pragma unroll
     for (int i = 0; i < 2 * C::kHalves; ++i) {
       const Subtile subtile = Subtile::of(tile, accumulators, i, n);
-      add_bias_and_residual<T>(subtile, rows);
-      if constexpr (sizeof(T) == 4) {
-        store_fp32(subtile, rows, static_cast<float*>(d));
-      } else {
-        Pairs pairs;
-        round<T>(subtile, pairs);
-        store_16bit(pairs, rows, subtile.column, map, stores);
+      Pairs pairs;
+      round<T>(subtile, pairs);
+      store_16bit(pairs, rows, subtile.column, map, stores);
+    }
+  }
+
+  // One loop that is not unrolled adds both addends, to keep the kernel small.
+  template <class C>
+  __device__ __forceinline__ void add_and_store_fp32(const Tile& tile, float* accumulators,
+                                                     const WarpRows& rows) const {
+#pragma unroll
+    for (int i = 0; i < 2 * C::kHalves; ++i) {
+      const Subtile subtile = Subtile::of(tile, accumulators, i, n);
+#pragma unroll 1
+      for (int turn = 0; turn < 2; ++turn) {
+        const auto* addend = static_cast<const float*>(turn == 0 ? bias : residual);
+        if (addend != nullptr) add(subtile, rows, addend, turn == 0 ? 0 : n);
       }
+      store_fp32(subtile, rows, static_cast<float*>(d));
     }
   }
 };

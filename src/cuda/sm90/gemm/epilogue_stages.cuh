@@ -183,17 +183,68 @@ __device__ __forceinline__ void store_fp32(const Subtile& subtile, const WarpRow
   }
 }
 
+// What a lane gives stmatrix or ldmatrix for the four pairs from number i on, in a store buffer.
+__device__ __forceinline__ uint32_t address_of_pairs(const uint8_t* buffer, int i) {
+  const unsigned lane = threadIdx.x % 32;
+  return shared_address(buffer) + swizzled_offset(lane % 16, i / 2 + lane / 16);
+}
+
 // Puts a subtile into the warp's next store buffer, which the caller then commits.
 template <class C>
 __device__ __forceinline__ const uint8_t* fill_buffer(const Pairs& pairs, StorePipeline<C>& stores) {
   const uint8_t* buffer = stores.acquire();
-  const unsigned lane = threadIdx.x % 32;
 #pragma unroll
   for (int i = 0; i < kPairsOfSubtile; i += 4) {
-    const uint32_t to = shared_address(buffer) + swizzled_offset(lane % 16, i / 2 + lane / 16);
-    stmatrix_x4(to, pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]);
+    stmatrix_x4(address_of_pairs(buffer, i), pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]);
   }
   return buffer;
+}
+
+// Adds what the warp has just written to a store buffer, which is then free again.
+template <class T>
+__device__ __forceinline__ void add_buffer(const Subtile& subtile, const uint8_t* buffer) {
+  __syncwarp();
+#pragma unroll
+  for (int first = 0; first < kPairsOfSubtile; first += 4) {
+    uint32_t pairs[4];
+    ldmatrix_x4(address_of_pairs(buffer, first), pairs);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) subtile.accumulators[2 * first + i] += Pack<T>::decode(pairs[i / 2] >> (i % 2 * 16));
+  }
+  __syncwarp();
+}
+
+// Adds a dense 16-bit matrix to a whole tile. With add(), each of a warp's loads would touch eight cache lines. Here
+// eight lanes load a row, 16 bytes each, and a store buffer turns that into the accumulators' layout.
+template <class T, class C>
+__device__ __forceinline__ void add_staged(const Tile& tile, float* accumulators, const WarpRows& rows, const T* addend,
+                                           int n, StorePipeline<C>& stores) {
+  constexpr int kLoads = 4;
+  const int piece = static_cast<int>(threadIdx.x % 8), top = static_cast<int>(threadIdx.x % 32 / 8);
+  uint8_t* buffer = stores.acquire();
+#pragma unroll
+  for (int half = 0; half < C::kHalves; ++half) {
+    auto subtile = [&](int i) { return Subtile::of(tile, accumulators, 2 * half + i, n); };
+    uint4 pieces[2][kLoads];
+#pragma unroll
+    for (int load = 0; load < kLoads; ++load) {
+      // Places past the end read the last ones, and are never stored.
+      const T* row = addend + int64_t{rows.first + min(top + 4 * load, rows.count - 1)} * n;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        pieces[i][load] = *reinterpret_cast<const uint4*>(row + min(subtile(i).column + 8 * piece, n - 8));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+#pragma unroll
+      for (int load = 0; load < kLoads; ++load) {
+        *reinterpret_cast<uint4*>(buffer + swizzled_offset(top + 4 * load, piece)) = pieces[i][load];
+      }
+      add_buffer<T>(subtile(i), buffer);
+    }
+  }
+  stores.commit_nothing();
 }
 
 // By TMA, which drops what lies outside the tensor map. The map's box is one subtile.

@@ -23,13 +23,11 @@ struct GatedEpilogue {
     const WarpRows rows = linear.rows_of(tile);
     if (rows.count <= 0) return;
     linear.apply_scales<C>(tile, accumulators, rows);
+    linear.add_bias_and_residual<T>(tile, accumulators, rows, stores);
     auto subtile = [&](int i) { return Subtile::of(tile, accumulators, i, linear.n); };
     Pairs d[4], results[2];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      linear.add_bias_and_residual<T>(subtile(i), rows);
-      round<T>(subtile(i), d[i]);
-    }
+    for (int i = 0; i < 4; ++i) round<T>(subtile(i), d[i]);
     const CastState state = CastState::load(cast);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
