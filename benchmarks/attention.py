@@ -36,6 +36,7 @@ class Case:
     window: int | None = None
     document: int | None = None  # the length of each, which Octavo gets as a boolean mask
     softcap: float | None = None
+    bias: bool = False  # a constant one for each head, which PyTorch gets with the causal mask in it
     dropout: float = 0.0
     deterministic: bool = False
     fp8: bool = False
@@ -52,6 +53,12 @@ class Case:
             seen = seen & (query - key <= self.window)
         return seen & (query // self.document == key // self.document) if self.document else seen
 
+    def draw_bias(self, device: str) -> Tensor | None:
+        if not self.bias:
+            return None
+        shape, generator = (1, self.heads, self.length, self.length), torch.Generator(device).manual_seed(0)
+        return torch.randn(shape, dtype=torch.bfloat16, device=device, generator=generator)
+
 
 CASES = {
     "causal": Case(),
@@ -60,6 +67,7 @@ CASES = {
     "odd-length": Case(1, 4097),
     "heads-192-128": Case(1, groups=32, sizes=(192, 128)),
     "heads-256": Case(heads=16, sizes=(256, 256)),
+    "bias": Case(bias=True),
     "dropout": Case(dropout=0.1),
     "deterministic": Case(deterministic=True),
     "documents": Case(document=700),
@@ -69,6 +77,9 @@ CASES = {
 
 
 def by_pytorch(case: Case, device: str) -> Attention:
+    bias, places = case.draw_bias(device), torch.arange(case.length, device=device)
+    if bias is not None:
+        bias.masked_fill_(~case.sees(places[:, None], places), -torch.inf)
     if case.baseline == "flex":
         blocks = create_block_mask(lambda _b, _h, i, j: case.sees(i, j), None, None, case.length, case.length, device)
         flex, cap = torch.compile(flex_attention, dynamic=False), case.softcap
@@ -82,7 +93,9 @@ def by_pytorch(case: Case, device: str) -> Attention:
         else:
             backend = SDPBackend.FLASH_ATTENTION if case.baseline == "flash" else SDPBackend.CUDNN_ATTENTION
             with sdpa_kernel(backend if q.is_cuda else SDPBackend.MATH):
-                y = torch.nn.functional.scaled_dot_product_attention(q, k, v, None, case.dropout, True, enable_gqa=True)
+                y = torch.nn.functional.scaled_dot_product_attention(
+                    q, k, v, bias, case.dropout, bias is None, enable_gqa=True
+                )
         return y.transpose(1, 2)
 
     return attend
@@ -92,13 +105,14 @@ def by_octavo(case: Case, device: str) -> Attention:
     window, places = (case.window, 0) if case.window else None, torch.arange(case.length, device=device)
     hidden = ~case.sees(places[:, None], places)[None, None] if case.document else None
     mask_type, recipe = "arbitrary" if case.document else "causal", Float8CurrentScaling(fp8_dpa=True)
+    bias, bias_type = case.draw_bias(device), "post_scale_bias" if case.bias else "no_bias"
     module = te.DotProductAttention(
         case.heads, case.sizes, case.groups, case.dropout, "bshd", mask_type, window, softcap=case.softcap
     )
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with te.autocast(enabled=case.fp8, recipe=recipe):
-            y: Tensor = module(q, k, v, hidden)
+            y: Tensor = module(q, k, v, hidden, core_attention_bias_type=bias_type, core_attention_bias=bias)
         return y.unflatten(-1, (case.heads, -1))  # type: ignore[no-any-return, no-untyped-call]
 
     return attend

@@ -35,7 +35,7 @@ def draw(seed, longest):
     def sometimes(*values):
         return rng.choice(values) if rng.random() < 0.2 else None
 
-    case = SimpleNamespace(rng=rng, dtype=rng.choice([torch.bfloat16, torch.bfloat16, torch.float16]))
+    case = SimpleNamespace(rng=rng, dense_bias=False, dtype=rng.choice([torch.bfloat16, torch.bfloat16, torch.float16]))
     case.sizes, (case.mask_type, case.window) = SIZES[seed % len(SIZES)], rng.choice(BANDS)
     case.groups = rng.choice([1, 2, 3])
     case.heads, case.batch = case.groups * rng.choice([1, 2, 4]), rng.randint(1, 3)
@@ -152,7 +152,44 @@ def assert_near(name, found, expected, eps):
 def test_a_random_attention_matches_float64(device, seed):
     if device == "cpu" and seed % 4 != 0:
         pytest.skip("the CPU has one kernel for all sizes")
-    case = draw(seed, 700 if device == "cuda" else 150)
+    check_against_float64(draw(seed, 700 if device == "cuda" else 150), device)
+
+
+@pytest.mark.parametrize("seed", range(45))
+def test_a_random_attention_with_a_dense_bias_matches_float64(device, seed):
+    """In the heads' dtype and with aligned rows, a bias reaches Hopper's kernels in whole tiles."""
+    if device == "cpu" and seed % 8 != 0:
+        pytest.skip("the CPU has one kernel for all biases")
+    case = draw(1000 + seed, 500 if device == "cuda" else 150)
+    case.bias, case.dense_bias, case.softcap = case.rng.choice(["post_scale_bias", "pre_scale_bias"]), True, None
+    if case.layout == "thd":
+        case.layout = "bshd"
+    if not case.ragged:
+        case.keys = [-(-length // 8) * 8 for length in case.keys]
+    check_against_float64(case, device)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_random_attention_with_wider_keys_than_values_matches_float64(device, seed):
+    if device == "cpu" and seed % 8 != 0:
+        pytest.skip("the CPU has one kernel for all sizes")
+    case = draw(2000 + seed, 700 if device == "cuda" else 150)
+    case.sizes = [(192, 128), (192, 128), (136, 72), (168, 128)][seed % 4]
+    case.bias = case.softcap = case.dropout = case.scale = None
+    check_against_float64(case, device)
+
+
+def draw_bias(case, queries, keys, device):
+    shape = [case.rng.choice([size, size, 1]) for size in (case.batch, case.heads, queries.size)]
+    if not case.dense_bias:
+        dtype = case.rng.choice([case.dtype, torch.float32])
+        return torch.randn(*shape, keys.size, dtype=dtype, device=device, requires_grad=True)
+    bias = torch.randn(*shape[:2], queries.size, -(-keys.size // 8) * 8, dtype=case.dtype, device=device)
+    bias[..., keys.size :] = math.nan
+    return bias[..., : keys.size].requires_grad_()
+
+
+def check_against_float64(case, device):
     queries, keys = Side(case, case.queries), Side(case, case.keys)
     inputs = {
         name: side.filled((heads, size), device, case.dtype, torch.randn_like).requires_grad_()
@@ -165,9 +202,7 @@ def test_a_random_attention_matches_float64(device, seed):
     lengths = queries.keywords("q", device) | keys.keywords("kv", device)
     mask, bias = draw_mask(case, queries, keys, device), None
     if case.bias and case.bias != "alibi":
-        shape = [case.rng.choice([size, size, 1]) for size in (case.batch, case.heads, queries.size)]
-        dtype = case.rng.choice([case.dtype, torch.float32])
-        bias = inputs["bias"] = torch.randn(*shape, keys.size, dtype=dtype, device=device, requires_grad=True)
+        bias = inputs["bias"] = draw_bias(case, queries, keys, device)
     options = {"softmax_type": "off-by-one" if case.sink else "vanilla", "softcap": case.softcap}
     module = te.DotProductAttention(
         case.heads, case.sizes, case.groups, case.dropout or 0, case.layout, case.mask_type, case.window,
