@@ -280,7 +280,8 @@ def test_attention_shares_cudnn_with_a_framework(start, order):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("cuDNN's attention needs compute capability 8.0")
     calls = ", ".join(f"with_{name}()" for name in order)
-    code = f"{start}\n{ATTENTION}\nprint(json.dumps([{calls}]))"
+    # Hopper's own kernels would take the call from cuDNN.
+    code = f"import octavo; octavo.limit_capability(80)\n{start}\n{ATTENTION}\nprint(json.dumps([{calls}]))"
     first, *others = torch.tensor(python(code, XLA_PYTHON_CLIENT_PREALLOCATE="false"))
     for other in others:
         assert (other - first).norm() < 0.01 * first.norm()
