@@ -2,7 +2,7 @@
 //
 // The gradients of keys and values are in x. That of the queries still lies in the FP32 sums of Hopper's attention, and
 // is in x only for the tokens that attention leaves out. The producer scales and rounds the sums, and turns queries and
-// keys back as contracts/rope.h says. Only CUDA has it, for 16-bit heads whose size divides 128.
+// keys back as contracts/rope.h says. Only CUDA has it, for 16-bit heads whose size is a power of two.
 #pragma once
 
 #include "contracts/sequences.h"

@@ -20,11 +20,18 @@ struct AttentionTiling {
     if (qk <= 192 && v <= 128) return {false, qk <= 128 ? 128 : 192, 128, 128, 128};
     return {false, 256, 256, 128, 64};
   }
-  static constexpr AttentionTiling backward(int64_t qk, int64_t v) {
+  // Heads of 192 leave registers for plain scores only.
+  static constexpr AttentionTiling backward(int64_t qk, int64_t v, bool plain_scores) {
     if (qk <= 64 && v <= 64) return {true, 64, 64, 128, 128};
     if (qk <= 128 && v <= 128) return {true, 128, 128, 128, 64};
+    if (qk <= 192 && v <= 128 && plain_scores) return {true, 192, 128, 128, 64};
     return {true, 256, 256, 64, 64};
   }
+  // A block owns a tile of the bias, and takes heads of any size 64 columns at a time.
+  static constexpr AttentionTiling bias_gradient() { return {false, 64, 64, 128, 128}; }
+
+  // Whether shared memory has room for tiles of a bias.
+  [[nodiscard]] constexpr bool can_stage_bias() const { return qk_size <= 128; }
 };
 
 // Numbers the tiles of all sequences, with no count of the earlier ones': packed sequence b takes the slots from
@@ -82,12 +89,21 @@ enum class ScoreVariant : uint8_t {
   kPlain,    // a positive multiple of the products, which is only masked
   kDropout,  // the same, with dropout
   kGeneral,
+  kStagedBias,  // general scores whose only term is a bias, which TMA loads
 };
+
+OCTAVO_PORTABLE constexpr bool is_general(ScoreVariant variant) { return variant >= ScoreVariant::kGeneral; }
+
+OCTAVO_PORTABLE ScoreVariant unstaged_variant(const AttentionProblem& p) {
+  if (!(p.scale > 0) || p.softcap != 0 || p.biased || p.alibi) return ScoreVariant::kGeneral;
+  return p.dropout > 0 ? ScoreVariant::kDropout : ScoreVariant::kPlain;
+}
 
 struct TiledInputs : AttentionInputs {
   AttentionTiling tiling;
   int heads_of_work;  // the query heads that a block takes together: 1 in the forward pass, and else a share of a group
   bool deterministic;
+  bool stages_bias;
   float scale_over_cap;
   Pages pages;
   MaskBits bits;
@@ -107,8 +123,7 @@ struct TiledInputs : AttentionInputs {
     return 1 + (static_cast<int>(other_slots().map.length) + tiling.other_rows - 1) / tiling.other_rows;
   }
   [[nodiscard]] OCTAVO_PORTABLE ScoreVariant variant() const {
-    if (!(problem.scale > 0) || problem.softcap != 0 || problem.biased || problem.alibi) return ScoreVariant::kGeneral;
-    return problem.dropout > 0 ? ScoreVariant::kDropout : ScoreVariant::kPlain;
+    return stages_bias ? ScoreVariant::kStagedBias : unstaged_variant(problem);
   }
 };
 
@@ -172,7 +187,18 @@ struct RoundDqArgs : TiledInputs {
   void* dq;
 };
 
-// Tells that producer where each token's sums and angles are.
+// What BiasGradientArgs says. Its sequences are not packed.
+struct HopperBiasGradientArgs : TiledInputs {
+  const void* d_o;
+  const float* lse;
+  const float* deltas;
+  int bias_batch, bias_heads;
+  ScoreStrides strides;
+  bool rounds;  // to the heads' dtype, into aligned rows; or else it is FP32
+  void* d_bias;
+};
+
+// Tells the producer of contracts/attention_gradient.h where each token's sums and angles are.
 struct PlaceTokensArgs {
   TileSlots slots;  // of the queries
   const Span* key_spans;
@@ -197,6 +223,7 @@ void run(Cuda, const OpenAttentionBackwardArgs& args);
 void run(Cuda, const HopperAttentionBackwardArgs& args);
 void run(Cuda, const SumPartialsArgs& args);
 void run(Cuda, const RoundDqArgs& args);
+void run(Cuda, const HopperBiasGradientArgs& args);
 void run(Cuda, const PlaceTokensArgs& args);
 
 }  // namespace octavo

@@ -321,7 +321,7 @@ __device__ __forceinline__ void stage_tile(const SourceArgs& args, int64_t row, 
 }
 
 template <class Make, class T, bool kNv>
-constexpr int kResidentBlocks = sizeof(T) == 4 || Make::kParts > 1 || kNv ? 2 : 4;
+constexpr int kResidentBlocks = sizeof(T) == 4 || kHoldsPatches<Make> || kNv ? 2 : 4;
 
 template <class Make, class T, bool kNv>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Make, T, kNv>)
@@ -380,6 +380,8 @@ void run(Cuda cuda, const BlockArgs& args) {
     case Producer::kActivationGradient:
       return launch_activation<true>(cuda, args);
     case Producer::kAttentionGradient:
+      if (FarAttentionGradientProducer::is_needed(args.attention))
+        return launch_fused<FarAttentionGradientProducer>(cuda, args);
       return launch_fused<AttentionGradientProducer>(cuda, args);
     case Producer::kCombine:
       fail(OCTAVO_FAILED, "block scaling is not fused with combine");

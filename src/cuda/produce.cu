@@ -115,7 +115,7 @@ struct Tiling {
 };
 
 template <class Make, class T>
-constexpr int kResidentBlocks = sizeof(T) == 4 ? 1 : (Make::kParts > 1 ? 2 : 4);
+constexpr int kResidentBlocks = sizeof(T) == 4 ? 1 : (kHoldsPatches<Make> ? 2 : 4);
 
 template <class Make, class T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Make, T>)
@@ -180,6 +180,15 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Make, T>)
   if (amax_target != nullptr) amax.fold_into(amax_target, amax_seen);
 }
 
+template <class Make, class Body>
+void with_type_for(DType dtype, const Body& body) {
+  if constexpr (std::is_base_of_v<AttentionGradientProducer, Make>) {
+    dtype == DType::kFloat16 ? body.template operator()<__half>() : body.template operator()<__nv_bfloat16>();
+  } else {
+    with_float_type(dtype, body);
+  }
+}
+
 template <class Make>
 void launch_produce(Cuda cuda, const ProduceArgs& args) {
   const int64_t across = ceil_div(args.columns, kTile), tiles = ceil_div(args.rows, kTile) * across;
@@ -190,7 +199,7 @@ void launch_produce(Cuda cuda, const ProduceArgs& args) {
   const bool may_be_done = args.cast_early && !staged && first.plain == nullptr;
   const size_t shared_bytes =
       (staged ? Make::kParts * sizeof(Stage) : 0) + (summed ? Make::kMainParts * sizeof(Sums) : 0);
-  with_float_type(args.dtype, [&]<class T>() {
+  with_type_for<Make>(args.dtype, [&]<class T>() {
     // Such a pass often has nothing to do, which a grid that the device holds at once finds out soonest.
     const int64_t blocks =
         args.measure || may_be_done ? lesser<int64_t>(tiles, cuda.multiprocessors * kResidentBlocks<Make, T>) : tiles;
@@ -221,6 +230,8 @@ void run(Cuda cuda, const ProduceArgs& args) {
     case Producer::kActivationGradient:
       return launch_activation<true>(cuda, args);
     case Producer::kAttentionGradient:
+      if (FarAttentionGradientProducer::is_needed(args.attention))
+        return launch_produce<FarAttentionGradientProducer>(cuda, args);
       return launch_produce<AttentionGradientProducer>(cuda, args);
   }
 }

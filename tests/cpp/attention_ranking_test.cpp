@@ -69,6 +69,18 @@ TEST(AttentionRanking, LeavesCudnnThePaddedBackwardPassesOnHopper) {
     }
   }
   EXPECT_EQ(chosen(on_hopper(264), OCTAVO_FORWARD), "octavo");
+
+  AttentionFacts latent = on_hopper(192);
+  latent.problem.v_size = 128;
+  EXPECT_EQ(chosen(latent, OCTAVO_BACKWARD), "hopper");
+
+  for (const int64_t size : {64, 128, 192, 256}) {
+    AttentionFacts biased = on_hopper(size);
+    biased.problem.biased = biased.whole_bias = true;
+    biased.problem.bias_dtype = DType::kBFloat16;
+    for (const octavo_pass pass : {OCTAVO_FORWARD, OCTAVO_BACKWARD})
+      EXPECT_EQ(chosen(biased, pass), size == 192 ? "cudnn" : "hopper");
+  }
 }
 
 TEST(AttentionRanking, ReportsNoFallbackOnTheCpu) {

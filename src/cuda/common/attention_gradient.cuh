@@ -1,6 +1,6 @@
 // The producer of contracts/attention_gradient.h. With a the angles, and p the partner of channel c,
 //   y[c] = x[c] cos a[c] + x[p] sin a[p] if c < p, and with a minus otherwise.
-// Sixteen lanes span 128 columns, which are whole heads, so the partner's term comes by a shuffle.
+// Sixteen lanes span 128 columns. Where those hold the partner, its term comes by a shuffle.
 #pragma once
 
 #include "cuda/common/producers.cuh"
@@ -10,7 +10,7 @@ namespace octavo {
 struct AttentionGradientProducer {
   static constexpr int kParts = 1, kMainParts = 1;
 
-  template <class T>
+  template <class T, bool kFarPartners = false>
   static __device__ __forceinline__ void compute(const SourceArgs& args, const Place& place, Patch<T>* out) {
     const AttentionGradientSource& source = args.attention;
     const auto column = static_cast<unsigned>(place.read_column());
@@ -22,16 +22,31 @@ struct AttentionGradientProducer {
 #pragma unroll
     for (int i = 0; i < kPatchRows; ++i) tokens[i] = source.places[place.read_row(i)];
 
-    if (of_queries) load_sums(source, tokens, run * queries + head, channel, out[0]);
+    auto load = [&](int further, Patch<T>& patch) {
+      if (of_queries) load_sums(source, tokens, run * queries + head, channel + further, patch);
 #pragma unroll
-    for (int i = 0; i < kPatchRows; ++i) {
-      const T* from = static_cast<const T*>(args.x) + place.read_row(i) * args.x_stride + column;
-      if (!of_queries || tokens[i].query < 0) out[0][i] = Pack<T>::load(from);
-    }
+      for (int i = 0; i < kPatchRows; ++i) {
+        const T* from = static_cast<const T*>(args.x) + place.read_row(i) * args.x_stride + (column + further);
+        if (!of_queries || tokens[i].query < 0) patch[i] = Pack<T>::load(from);
+      }
+    };
+    load(0, out[0]);
 
     const bool turned = head < queries + source.run_keys && static_cast<int>(channel) < source.width;
     if (!__any_sync(kFullWarp, turned)) return;
     const float* angles = (of_queries ? source.query_angles : source.key_angles) + (turned ? channel : 0);
+    if constexpr (kFarPartners) {
+      if (!turned) return;
+      const int distance = static_cast<int>(channel) < source.width / 2 ? source.width / 2 : -source.width / 2;
+      Patch<T> partners;
+      load(distance, partners);
+#pragma unroll
+      for (int i = 0; i < kPatchRows; ++i) {
+        const float* own_angles = angles + int64_t{tokens[i].angles_row} * source.width;
+        out[0][i] = turn_back_with(source, out[0][i], partners[i], own_angles, distance);
+      }
+      return;
+    }
     // There are registers for the angles of two rows only.
 #pragma unroll
     for (int i = kPatchRows / 2; i < kPatchRows; ++i) {
@@ -77,6 +92,21 @@ struct AttentionGradientProducer {
     return fmaf(turns, -kRestOfTurn, fmaf(turns, -kTurn, angle));
   }
 
+  // For a partner that lies `distance` channels further on.
+  template <class T>
+  static __device__ __forceinline__ Pack<T> turn_back_with(const AttentionGradientSource& source, const Pack<T>& x,
+                                                           const Pack<T>& partner, const float* angles, int distance) {
+    const auto own_angles = Pack<float>::load(angles), partner_angles = Pack<float>::load(angles + distance);
+    const float partner_scale = distance > 0 ? source.rope_scale : -source.rope_scale;
+    float y[kPack];
+#pragma unroll
+    for (int j = 0; j < kPack; ++j) {
+      y[j] = x[j] * source.rope_scale * __cosf(reduced(own_angles[j])) +
+             partner[j] * partner_scale * __sinf(reduced(partner_angles[j]));
+    }
+    return Pack<T>::round(y);
+  }
+
   // The whole warp calls this.
   template <class T>
   static __device__ __forceinline__ Pack<T> turn_back(const AttentionGradientSource& source, const Pack<T>& x,
@@ -102,5 +132,19 @@ struct AttentionGradientProducer {
     return Pack<T>::round(y);
   }
 };
+
+// The same for partners beyond a shuffle's reach. It loads them, which takes more registers.
+struct FarAttentionGradientProducer : AttentionGradientProducer {
+  static bool is_needed(const AttentionGradientShape& shape) { return shape.width > 128 && !shape.rope_interleaved; }
+
+  template <class T>
+  static __device__ __forceinline__ void compute(const SourceArgs& args, const Place& place, Patch<T>* out) {
+    AttentionGradientProducer::compute<T, true>(args, place, out);
+  }
+};
+
+// Whether a producer holds more than one patch at a time.
+template <class Make>
+inline constexpr bool kHoldsPatches = Make::kParts > 1 || std::is_same_v<Make, FarAttentionGradientProducer>;
 
 }  // namespace octavo

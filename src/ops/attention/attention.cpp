@@ -5,6 +5,7 @@
 #include "contracts/attention_rows.h"
 #include "contracts/cudnn_attention.h"
 #include "ops/attention/cudnn.h"
+#include "ops/attention/hopper.h"
 #include "ops/attention/rows.h"
 #include "ops/attention/tiled.h"
 #include "ops/copy.h"
@@ -226,18 +227,15 @@ Tensor Attention::bias_gradient() {
   const int64_t size = count_elements(shape);
   const int64_t query_copies = shape[2] == 1 ? facts_.problem.queries : 1;
   const int64_t key_copies = shape[3] == 1 ? facts_.problem.keys : 1;
-  const Tensor parts = builder_.temporary(DType::kFloat32, {count_elements({query_copies, key_copies}), size});
-  Kernel<BiasGradientArgs> kernel;
-  operands_.bind(kernel);
-  kernel->bias_batch = shape[0];
-  kernel->bias_heads = shape[1];
-  kernel->strides = {dense[0], dense[1], shape[2] == 1 ? key_copies * size : dense[2], shape[3] == 1 ? size : 1};
-  kernel.read(kernel->d_o, operands_.output_gradient);
-  kernel.read(kernel->lse, operands_.lse);
-  kernel.read(kernel->deltas, operands_.deltas);
-  kernel.write(kernel->d_bias, parts);
-  kernel.record(builder_, "attention_bias_gradient");
-  return parts.rows() == 1 ? parts : sum_rows(builder_, parts, DType::kFloat32);
+  const int64_t copies = count_elements({query_copies, key_copies});
+  const ScoreStrides strides{dense[0], dense[1], shape[2] == 1 ? key_copies * size : dense[2],
+                             shape[3] == 1 ? size : 1};
+  const bool on_hopper = !hopper_refusal(facts_, OCTAVO_BACKWARD);
+  const DType dtype = operands_.spec.bias.dtype;
+  const bool rounds = on_hopper && copies == 1 && dtype == facts_.problem.dtype && shape[3] % 8 == 0;
+  const Tensor parts = builder_.temporary(rounds ? dtype : DType::kFloat32, {copies, size});
+  (on_hopper ? record_hopper_bias_gradient : record_tiled_bias_gradient)(builder_, operands_, strides, parts);
+  return copies == 1 ? parts : sum_rows(builder_, parts, DType::kFloat32);
 }
 
 Attention::Gradients Attention::backward(Tensor output_gradient) {

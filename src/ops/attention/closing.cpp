@@ -28,7 +28,7 @@ bool can_close(const PackedHeads& gradients) {
     return angles.shape == of_queries.shape && angles.columns() % 16 == 0 && angles.has_aligned_rows();
   };
   const bool can_turn = !of_queries || (fits(of_queries) && fits(of_keys));
-  return can_turn && kTileRows % gradients.size == 0;
+  return can_turn && std::has_single_bit(static_cast<uint64_t>(gradients.size));
 }
 
 Source closing_source(Builder& builder, const PackedHeads& gradients, const DqSums& dq) {

@@ -22,6 +22,10 @@ int heads_of_work(const Target& target, const AttentionProblem& p, int64_t key_t
   return static_cast<int>(per_group / parts);
 }
 
+AttentionTiling backward_tiling(const AttentionProblem& p) {
+  return AttentionTiling::backward(p.qk_size, p.v_size, unstaged_variant(p) == ScoreVariant::kPlain);
+}
+
 // A page must hold whole boxes of a tile, unless it is a sequence's only one.
 Pages pages_of(const AttentionOperands& operands, const Tensor& table) {
   const Shape &k = operands.inputs.k.shape, &v = operands.inputs.v.shape;
@@ -38,22 +42,25 @@ AttentionProblem problem_over_pages(const AttentionOperands& operands, const Ten
   return problem;
 }
 
+// Whether TMA can load the bias, and it is the scores' only term.
+bool can_stage_bias(const AttentionProblem& p, const Tensor& bias, const AttentionTiling& tiling) {
+  if (!p.biased || p.alibi || p.softcap != 0 || !tiling.can_stage_bias()) return false;
+  const bool has_rows = p.bias.query > 0 && p.bias.key == 1 && bias.has_aligned_rows();
+  return has_rows && p.bias_dtype == p.dtype && p.bias.at(p.batch - 1, p.heads - 1, p.queries, 0) <= kMostSpan;
+}
+
 class HopperRecorder : public AttentionRecorder {
  public:
   explicit HopperRecorder(Builder& builder, Tensor table = {}) : builder_(builder), table_(std::move(table)) {}
 
   void record(const AttentionOperands& operands, octavo_pass pass, const StepLabel& label) override {
     const AttentionProblem p = table_ ? problem_over_pages(operands, table_) : operands.problem();
-    inputs_ = {};
-    inputs_.problem = p;
-    inputs_.heads_of_work = 1;
-    inputs_.scale_over_cap = p.softcap != 0 ? p.scale / p.softcap : 0;
     if (pass == OCTAVO_FORWARD) {
-      inputs_.tiling = AttentionTiling::forward(p.qk_size, p.v_size);
+      begin(operands, p, AttentionTiling::forward(p.qk_size, p.v_size));
       list_tiles(operands);
       forward(operands, label);
     } else {
-      inputs_.tiling = AttentionTiling::backward(p.qk_size, p.v_size);
+      begin(operands, p, backward_tiling(p));
       const int64_t key_tiles = operands.keys.lines() * ceil_div(p.keys, inputs_.tiling.own_rows);
       inputs_.heads_of_work = heads_of_work(builder_.target(), p, key_tiles);
       inputs_.deterministic = operands.spec.deterministic;
@@ -64,7 +71,34 @@ class HopperRecorder : public AttentionRecorder {
 
   [[nodiscard]] std::optional<DqSums> dq_sums() const override { return dq_sums_; }
 
+  void bias_gradient(const AttentionOperands& operands, const ScoreStrides& strides, const Tensor& result) {
+    begin(operands, operands.problem(), AttentionTiling::bias_gradient());
+    const Tensor cells = pack_mask(operands);
+    auto kernel = kernel_for<HopperBiasGradientArgs>(operands);
+    operands.bind_scores(kernel);
+    kernel->bias_batch = static_cast<int>(operands.spec.bias.shape[0]);
+    kernel->bias_heads = static_cast<int>(operands.spec.bias.shape[1]);
+    kernel->strides = strides;
+    kernel->rounds = result.dtype != DType::kFloat32;
+    kernel.read(kernel->bits.hidden, bits_);
+    kernel.read(kernel->bits.cells, cells);
+    kernel.read(kernel->d_o, operands.output_gradient);
+    kernel.read(kernel->lse, operands.lse);
+    kernel.read(kernel->deltas, operands.deltas);
+    kernel.write(kernel->d_bias, result);
+    kernel.record(builder_, "attention_bias_gradient", "hopper");
+  }
+
  private:
+  void begin(const AttentionOperands& operands, const AttentionProblem& p, const AttentionTiling& tiling) {
+    inputs_ = {};
+    inputs_.problem = p;
+    inputs_.tiling = tiling;
+    inputs_.heads_of_work = 1;
+    inputs_.stages_bias = can_stage_bias(p, operands.spec.bias, tiling);
+    inputs_.scale_over_cap = p.softcap != 0 ? p.scale / p.softcap : 0;
+  }
+
   // A kernel that knows the tiling and the sequences.
   template <class Args>
   Kernel<Args> kernel_for(const AttentionOperands& operands) const {
@@ -86,21 +120,26 @@ class HopperRecorder : public AttentionRecorder {
     return kernel;
   }
 
-  void list_tiles(const AttentionOperands& operands) {
+  // Gives the cells, or nothing without a mask.
+  Tensor pack_mask(const AttentionOperands& operands) {
     const Tensor& hidden = operands.spec.mask.hidden;
-    if (!hidden) return;
+    if (!hidden) return {};
     auto size = [&](size_t axis) { return static_cast<int>(hidden.shape[axis]); };
     const bool owns_keys = inputs_.tiling.owns_keys;
     const MaskBits bits = inputs_.bits = {size(0), size(1), size(owns_keys ? 3 : 2), size(owns_keys ? 2 : 3)};
     bits_ = builder_.temporary(DType::kInt32, {bits.batch, bits.heads, bits.own, bits.words()});
-    const Tensor cells =
-        builder_.temporary(DType::kUInt8, {bits.batch, bits.heads, bits.cells_down(), bits.cells_across()});
+    Tensor cells = builder_.temporary(DType::kUInt8, {bits.batch, bits.heads, bits.cells_down(), bits.cells_across()});
     auto pack = kernel_for<PackMaskArgs>(operands);
     pack.read(pack->mask.hidden, hidden);
     pack.write(pack->new_hidden, bits_);
     pack.write(pack->new_cells, cells);
     pack.record(builder_, "pack_mask");
+    return cells;
+  }
 
+  void list_tiles(const AttentionOperands& operands) {
+    const Tensor cells = pack_mask(operands);
+    if (!cells) return;
     lists_ =
         builder_.temporary(DType::kInt64, {inputs_.own_slots().count(), inputs_.list_heads(), inputs_.list_length()});
     auto list = kernel_for<ListTilesArgs>(operands);
@@ -195,13 +234,15 @@ bool is_too_large(const AttentionProblem& p) {
          spans_too_much(p.v, p.keys, p.groups);
 }
 
-// From benchmarks/attention.py. The kernels read a bias one value at a time. The backward kernel pads heads above 128
-// up to 256, and gives the sums of dq a whole tile for each packed sequence, however short.
+// From benchmarks/attention.py. Beside heads of 136 to 192 the kernels read a bias one value at a time, and the
+// backward kernel may have to pad them up to 256. It also gives the sums of dq a whole tile for each packed sequence,
+// however short.
 bool is_behind_cudnn(const AttentionProblem& p, octavo_pass pass) {
-  if (p.biased || pass == OCTAVO_FORWARD) return p.biased;
   const int64_t widest = std::max(p.qk_size, p.v_size);
+  const bool between_sizes = widest > 128 && widest <= 192;
+  if (pass == OCTAVO_FORWARD) return between_sizes && p.biased;
   const bool mostly_padding = p.is_packed() && p.batch * p.heads >= 8192 && p.queries < 32 * p.batch;
-  return (widest > 128 && widest <= 192) || mostly_padding;
+  return (between_sizes && backward_tiling(p).qk_size == 256) || mostly_padding;
 }
 
 }  // namespace
@@ -226,6 +267,11 @@ std::optional<Refusal> hopper_first_refusal(const AttentionFacts& facts, octavo_
 
 std::unique_ptr<AttentionRecorder> hopper_recorder(Builder& builder, const AttentionFacts& /*facts*/) {
   return std::make_unique<HopperRecorder>(builder);
+}
+
+void record_hopper_bias_gradient(Builder& builder, const AttentionOperands& operands, const ScoreStrides& strides,
+                                 const Tensor& result) {
+  HopperRecorder(builder).bias_gradient(operands, strides, result);
 }
 
 bool hopper_takes_pages(const Target& target, const AttentionOperands& operands, const Tensor& table) {

@@ -42,6 +42,20 @@ class TiledRecorder : public AttentionRecorder {
 
 }  // namespace
 
+void record_tiled_bias_gradient(Builder& builder, const AttentionOperands& operands, const ScoreStrides& strides,
+                                const Tensor& result) {
+  Kernel<BiasGradientArgs> kernel;
+  operands.bind(kernel);
+  kernel->bias_batch = operands.spec.bias.shape[0];
+  kernel->bias_heads = operands.spec.bias.shape[1];
+  kernel->strides = strides;
+  kernel.read(kernel->d_o, operands.output_gradient);
+  kernel.read(kernel->lse, operands.lse);
+  kernel.read(kernel->deltas, operands.deltas);
+  kernel.write(kernel->d_bias, result);
+  kernel.record(builder, "attention_bias_gradient");
+}
+
 std::unique_ptr<AttentionRecorder> tiled_recorder(Builder& builder, const AttentionFacts& /*facts*/) {
   return std::make_unique<TiledRecorder>(builder);
 }

@@ -10,4 +10,7 @@ std::unique_ptr<AttentionRecorder> tiled_recorder(Builder& builder, const Attent
 
 inline constexpr AttentionImplementation kTiledAttention{"octavo", true, tiled_refusal, tiled_recorder};
 
+void record_tiled_bias_gradient(Builder& builder, const AttentionOperands& operands, const ScoreStrides& strides,
+                                const Tensor& result);
+
 }  // namespace octavo

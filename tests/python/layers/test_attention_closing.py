@@ -29,11 +29,11 @@ pytestmark = pytest.mark.kernels
 WIDTH, LENGTHS, ROOMS = 48, [70, 0, 131, 1], [70, 3, 140, 1]
 
 
-def attention(device, seed, dtype=BF16, **options):
+def attention(device, seed, dtype=BF16, size=None, **options):
     rng = draws.Random(seed)
     heads, groups, interleaved = rng.choice([(3, 3, True), (3, 3, False), (6, 2, False), (3, 1, True)])
     options |= {"num_gqa_groups": groups, "qkv_weight_interleaved": interleaved, "fuse_qkv_params": True}
-    options |= {"kv_channels": (16, 32, 64, 128)[seed % 4], "rotary_pos_interleaved": rng.random() < 0.5}
+    options |= {"kv_channels": size or (16, 32, 64, 128)[seed % 4], "rotary_pos_interleaved": rng.random() < 0.5}
     module = build(te.MultiheadAttention, WIDTH, heads, attention_dropout=0.0, dtype=dtype, device=device, **options)
     return module, heads, options
 
@@ -48,13 +48,15 @@ def batch(layout, ragged, device):
 
 
 @each("layout", ["sbhd", "bshd", "thd"])
-@each("seed", range(6))
-def test_gradients_through_a_rotation_match_float64(device, layout, seed):
+@each("seed,wide", [*((seed, False) for seed in range(6)), *((seed, True) for seed in range(4))])
+def test_gradients_through_a_rotation_match_float64(device, layout, seed, wide):
     dtype, recipe = [(BF16, "plain"), (FP16, "plain"), (BF16, "current")][seed % 3]
-    module, heads, options = attention(device, seed, dtype, qkv_format=layout)
+    module, heads, options = attention(device, seed, dtype, 256 if wide else None, qkv_format=layout)
     size = options["kv_channels"]
     # Unrelated angles tell a channel's from its partner's, and large ones are those of a long context.
     width = max(16, size // 32 * 16 if seed % 2 else size) if size < 128 else (48, 128)[layout == "bshd"]
+    if wide:
+        width = {"sbhd": 256, "bshd": 160, "thd": (64, 256)[seed % 2]}[layout]
     tables = tuple(random((2, 140, 1, 1, width), FP32, device, (1, 1e6)[seed > 2]))
     shape, lengths = batch(layout, False, device)
     known = {"rotary_pos_emb": tables} | ({"spans": [spans(LENGTHS, ROOMS)] * 2} if lengths else {})
@@ -74,19 +76,19 @@ def test_gradients_through_a_rotation_match_float64(device, layout, seed):
 
 @each("layout,ragged", [("sbhd", True), ("bshd", True), ("bshd", False), ("thd", True)])
 @each("recipe", ["plain", "current", "delayed", "row", "block", "mxfp8"])
-@each("turned", [False, True])
-def test_the_cast_has_the_bytes_of_separate_kernels(device, layout, ragged, recipe, turned):
+@each("turned,size", [(0, None), (16, None), (0, 256), (256, 256)])
+def test_the_cast_has_the_bytes_of_separate_kernels(device, layout, ragged, recipe, turned, size):
     """The first 128 queries see no key under the mask, so whole tiles of their sums are never written."""
     shape, arguments = batch(layout, ragged, device)
     if not ragged:
         arguments["attention_mask"] = (torch.arange(140, device=device) < 128)[:, None].expand(1, 1, 140, 140)
     if turned:
-        arguments["rotary_pos_emb"] = random((140, 1, 1, 16), FP32, device)
+        arguments["rotary_pos_emb"] = random((140, 1, 1, turned), FP32, device)
     x, dy = random(shape, BF16, device), random(shape, BF16, device)
 
     def gradients(hooked):
         torch.manual_seed(0)
-        module, *_ = attention(device, len(recipe), qkv_format=layout)
+        module, *_ = attention(device, len(recipe), size=size, qkv_format=layout)
         hook_parts(module, hooked)
         found = step(module, x, dy, RECIPES[recipe], lambda x: module(x, **arguments))
         return found["x"], found["qkv.weight"]

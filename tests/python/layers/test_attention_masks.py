@@ -436,7 +436,7 @@ def test_the_chosen_path_and_the_reason_can_be_read(device, kind):
         assert [name == "octavo" for name, _ in found] == [bool(reason) for _, reason in found]
         assert kind != "alibi" or all("cuDNN" in reason for _, reason in found)
     else:
-        assert found == [("cudnn" if kind == "bias" else "hopper", "")] * 2
+        assert found == [("hopper", "")] * 2
 
 
 @each(

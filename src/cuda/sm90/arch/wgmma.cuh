@@ -107,6 +107,13 @@ __device__ __forceinline__ void wgmma(float (&d)[kCount], uint32_t a, uint32_t b
         " wgmma.mma_async.sync.aligned.m64n64%35 {" OCTAVO_FIRST_30 "%30,%31}, %32, %33, add, 1, 1%36; }"
         : OCTAVO_D_16(0), OCTAVO_D_16(16)
         : OCTAVO_INPUTS);
+  } else if constexpr (kCount == 48) {
+    asm volatile(
+        "{ .reg .pred add; setp.ne.b32 add, %50, 0;"
+        " wgmma.mma_async.sync.aligned.m64n96%51 {" OCTAVO_FIRST_30 OCTAVO_TEN(
+            3) "%40,%41,%42,%43,%44,%45,%46,%47}, %48, %49, add, 1, 1%52; }"
+        : OCTAVO_D_16(0), OCTAVO_D_16(16), OCTAVO_D_16(32)
+        : OCTAVO_INPUTS);
   } else if constexpr (kCount == 64) {
     asm volatile(
         "{ .reg .pred add; setp.ne.b32 add, %66, 0;"
@@ -145,6 +152,13 @@ __device__ __forceinline__ void wgmma(float (&d)[kCount], const uint32_t* a, uin
         " wgmma.mma_async.sync.aligned.m64n128%70 {" OCTAVO_FIRST_60
         "%60,%61,%62,%63}, {%64,%65,%66,%67}, %68, add, 1, 1%71; }"
         : OCTAVO_D_64(0)
+        : OCTAVO_INPUTS);
+  } else if constexpr (kCount == 96) {
+    asm volatile(
+        "{ .reg .pred add; setp.ne.b32 add, %101, 0;"
+        " wgmma.mma_async.sync.aligned.m64n192%102 {" OCTAVO_FIRST_60 OCTAVO_TEN(6) OCTAVO_TEN(7)
+            OCTAVO_TEN(8) "%90,%91,%92,%93,%94,%95}, {%96,%97,%98,%99}, %100, add, 1, 1%103; }"
+        : OCTAVO_D_64(0), OCTAVO_D_16(64), OCTAVO_D_16(80)
         : OCTAVO_INPUTS);
   } else {
     static_assert(kCount == 128);

@@ -8,9 +8,10 @@ namespace {
 template <class T>
 void launch_for_size(Cuda cuda, const BackwardArguments& arguments) {
   const int size = arguments.args.tiling.qk_size;
-  if (size == 64) return launch_backward<T, 64>(cuda, arguments);
-  if (size == 128) return launch_backward<T, 128>(cuda, arguments);
-  launch_backward<T, 256>(cuda, arguments);
+  if (size == 64) return launch_backward<T, 64, 64>(cuda, arguments);
+  if (size == 128) return launch_backward<T, 128, 128>(cuda, arguments);
+  if (size == 192) return launch_backward<T, 192, 128>(cuda, arguments);
+  launch_backward<T, 256, 256>(cuda, arguments);
 }
 
 // q, do and dq reach memory once for all the blocks that meet them at about the same time. So a section is two waves of

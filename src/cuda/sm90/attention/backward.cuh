@@ -6,6 +6,9 @@
 // take 64 keys each, and feed dv and dk from registers. For dq they meet: ds goes through shared memory, and each
 // computes a piece. Two more threads take turns to add those pieces to global memory.
 //
+// Heads of 192 and 128 leave few registers beside dk and dv, so there a warpgroup's products run one after the other,
+// and the other warpgroup fills the gaps.
+//
 // Wide heads leave registers for 64 keys only. There each warpgroup takes half the queries for p and ds, which both go
 // through shared memory, and half the columns of dv and dk.
 #pragma once
@@ -24,29 +27,34 @@ struct Addition {
   uint32_t turn, next_turn;
 };
 
-template <class Element, int kHeadSize, ScoreVariant kVariant>
+template <class Element, int kQk, int kV, ScoreVariant kVariant>
 struct BackwardConfig : VariantTraits<kVariant> {
   using T = Element;
   static constexpr bool kOwnsKeys = true;
   static constexpr __host__ __device__ AttentionTiling tiling() {
-    return AttentionTiling::backward(kHeadSize, kHeadSize);
+    return AttentionTiling::backward(kQk, kV, kVariant == ScoreVariant::kPlain);
   }
-  static constexpr int kSize = kHeadSize, kKeys = tiling().own_rows, kQueries = tiling().other_rows;
+  static constexpr int kQkSize = kQk, kVSize = kV, kKeys = tiling().own_rows, kQueries = tiling().other_rows;
   static constexpr bool kWide = kKeys == 64;
-  static constexpr int kRounds = kQueries * kSize / (2 * DqPiece::kFloats);
-  static constexpr int kQStages = kWide ? 2 : 3, kDoStages = kWide ? 1 : (kSize == 64 ? 2 : 3);
-  static constexpr int kKeyBytes = 2 * kKeys * kSize, kQueryBytes = 2 * kQueries * kSize;
+  static constexpr bool kSerial = kQk == 192;
+  static constexpr int kRounds = kWide ? 2 : 1, kRoundFloats = kQueries * kQk / kRounds;  // of dq
+  static constexpr int kBiasStages = BackwardConfig::kStagesBias ? 128 / kQueries : 0;
+  static constexpr int kQStages = kQk > 128 || kBiasStages > 0 ? 2 : 3,
+                       kDoStages = kQk > 128 ? 1 : (kQk == 64 ? 2 : kQStages);
+  static constexpr int kKBytes = 2 * kKeys * kQk, kVBytes = 2 * kKeys * kV;
+  static constexpr int kQBytes = 2 * kQueries * kQk, kDoBytes = 2 * kQueries * kV;
   static constexpr int kStatisticsBytes = 2 * kQueries * sizeof(float);
 
   struct SharedStorage {
-    uint8_t k[kKeyBytes], v[kKeyBytes], q[kQStages][kQueryBytes], d_o[kDoStages][kQueryBytes];
+    uint8_t k[kKBytes], v[kVBytes], q[kQStages][kQBytes], d_o[kDoStages][kDoBytes];
     // For even and odd steps, since one warpgroup may write while the other's wgmma still reads: ds, and if wide p.
     uint8_t weights[2][kWide ? 2 : 1][2 * kKeys * kQueries];
-    float dq[2][DqPiece::kFloats];
-    float statistics[kQStages][2][kQueries];
-    Barriers<1, 2 * kKeyBytes> own_barriers;
-    Barriers<kQStages, kQueryBytes + kStatisticsBytes> q_barriers;
-    Barriers<kDoStages, kQueryBytes> do_barriers;
+    float dq[kRoundFloats];
+    BiasRing<kBiasStages, kQueries, kKeys> bias;
+    alignas(16) float statistics[kQStages][2][kQueries];
+    Barriers<1, kKBytes + kVBytes> own_barriers;
+    Barriers<kQStages, kQBytes + kStatisticsBytes> q_barriers;
+    Barriers<kDoStages, kDoBytes> do_barriers;
     uint64_t dq_full[2], dq_empty;  // a full one for each adding thread
     Addition additions[Addition::kSlots];
     Step steps[kQStages];
@@ -75,8 +83,8 @@ __device__ __forceinline__ void load_backward(const BackwardArguments& arguments
     const int first_head = work.head * args.heads_of_work;
     const int group = first_head / (static_cast<int>(args.problem.heads) / static_cast<int>(args.problem.groups));
     const uint32_t own_full = shared.own_barriers.expect(own_write);
-    maps.k.load<C::kKeys, C::kSize>(shared.k, work.sequence, work.seen_keys(true), group, work.first, own_full);
-    maps.v.load<C::kKeys, C::kSize>(shared.v, work.sequence, work.seen_keys(true), group, work.first, own_full);
+    maps.k.load<C::kKeys, C::kQkSize>(shared.k, work.sequence, work.seen_keys(true), group, work.first, own_full);
+    maps.v.load<C::kKeys, C::kVSize>(shared.v, work.sequence, work.seen_keys(true), group, work.first, own_full);
 
     const int steps = work.tiles * args.heads_of_work;
     if (steps <= WorkQueue::kStepsAhead) shared.queue.ask();
@@ -96,13 +104,17 @@ __device__ __forceinline__ void load_backward(const BackwardArguments& arguments
       shared.additions[all_steps++ % Addition::kSlots] = {query_tile, tile.turn,
                                                           static_cast<unsigned>(work.first) / C::kKeys + 1};
       const uint32_t q_full = shared.q_barriers.expect(q_write);
-      maps.q.load<C::kQueries, C::kSize>(shared.q[q_write.stage], work.sequence, work.other, step.head, step.first,
-                                         q_full);
+      maps.q.load<C::kQueries, C::kQkSize>(shared.q[q_write.stage], work.sequence, work.other, step.head, step.first,
+                                           q_full);
       tma_load_bulk(shared_address(shared.statistics[q_write.stage]),
                     args.buffers.statistics + int64_t{query_tile} * (2 * C::kQueries), C::kStatisticsBytes, q_full);
       shared.do_barriers.wait_empty(do_write);
-      d_o.load<C::kQueries, C::kSize>(shared.d_o[do_write.stage], work.sequence, work.other, step.head, step.first,
-                                      shared.do_barriers.expect(do_write));
+      d_o.load<C::kQueries, C::kVSize>(shared.d_o[do_write.stage], work.sequence, work.other, step.head, step.first,
+                                       shared.do_barriers.expect(do_write));
+      if constexpr (C::kStagesBias) {
+        shared.bias.load(all_steps - 1, maps.bias, args.problem, work.sequence, work.other, step.head, step.first,
+                         work.first);
+      }
     }
   }
   for (unsigned adder = 0; adder < 2; ++adder) shared.additions[(all_steps + adder) % Addition::kSlots].tile = -1;
@@ -131,7 +143,7 @@ __device__ __forceinline__ void add_dq(const HopperAttentionBackwardArgs& args, 
       }
       tma_global_fence();
     }
-    float* sums = args.buffers.dq_sums + (int64_t{addition.tile} * C::kRounds + round) * (2 * DqPiece::kFloats);
+    float* sums = args.buffers.dq_sums + (int64_t{addition.tile} * C::kRounds + round) * C::kRoundFloats;
     if (first) {
       tma_store_bulk(sums, shared_address(shared.dq), sizeof(shared.dq));
     } else {
@@ -159,15 +171,22 @@ class BackwardConsumer {
       shared_.own_barriers.wait_full({0, turn % 2});
       const Work& work = shared_.queue.at(turn);
       if (warp_uniform(work.head) < 0) break;
-      Sums dk = {}, dv = {};
+      KeySums dk = {};
+      ValueSums dv = {};
       const int steps = warp_uniform(work.tiles) * args_.heads_of_work;
 #pragma unroll 1
-      for (int done = 0; done < steps; ++done) take_step(work, done > 0, dk, dv);
+      for (int done = 0; done < steps; ++done) {
+        if constexpr (C::kSerial) {
+          take_serial_step(work, dk, dv);
+        } else {
+          take_step(work, done > 0, dk, dv);
+        }
+      }
       shared_.own_barriers.release(0);
       wgmma_wait<0>();
       wgmma_fence_operand(dk);
       wgmma_fence_operand(dv);
-      if (steps > 0) release_earlier_queries();
+      if (!C::kSerial && steps > 0) release_earlier_queries();
       const AttentionProblem& p = args_.problem;
       store(work, dk, p.scale, args_.dk, p.dk, p.qk_size);
       store(work, dv, C::kMayDrop ? args_.dropout.gain : 1, args_.dv, p.dv, p.v_size);
@@ -182,9 +201,10 @@ class BackwardConsumer {
   using KeyTile = TilePlace<C::kKeys>;
   using QueryTile = TilePlace<C::kQueries>;
   static constexpr int kStrip = 64;  // queries whose scores there are registers for
-  static constexpr int kCount = C::kKeys * kStrip / kConsumerThreads, kColumns = C::kWide ? C::kSize / 2 : C::kSize;
-  static constexpr int kPieceAccumulators = DqPiece::kFloats / 128;
-  using Sums = float[kColumns / 2];
+  static constexpr int kCount = C::kKeys * kStrip / kConsumerThreads, kColumns = C::kWide ? C::kQkSize / 2 : C::kQkSize;
+  static constexpr int kDqAccumulators = C::kRoundFloats / kConsumerThreads;
+  using KeySums = float[kColumns / 2];
+  using ValueSums = float[kColumns * C::kVSize / C::kQkSize / 2];
   using Pairs = uint32_t[kCount / 2];
 
   __device__ __forceinline__ KeyTile key_tile(const uint8_t* data) const { return origin_.tile<C::kKeys>(data); }
@@ -197,7 +217,7 @@ class BackwardConsumer {
 
   // Every wait leaves a later product running, so that the tensor cores have work while the threads compute. The last,
   // that for dk, ends in the next step.
-  __device__ __forceinline__ void take_step(const Work& work, bool follows_a_step, Sums& dk, Sums& dv) {
+  __device__ __forceinline__ void take_step(const Work& work, bool follows_a_step, KeySums& dk, ValueSums& dv) {
     const QueryTile q = query_tile(shared_.q[q_read_.stage]), d_o = query_tile(shared_.d_o[do_read_.stage]);
     const KeyTile k = key_tile(shared_.k), v = key_tile(shared_.v);
     const Step& step = shared_.steps[q_read_.stage];
@@ -212,27 +232,26 @@ class BackwardConsumer {
       const unsigned flags = step.flags;
       Statistics lse, deltas;
       load_statistics(kLse, query, 0, kEarlyLse, lse);
-      start_dot_products<T, C::kSize>(s, k.down(first_key()), q.down(query));
+      start_dot_products<T, C::kQkSize>(s, k.down(first_key()), q.down(query));
       auto start_dp = [&] {
         if (strip == 0) shared_.do_barriers.wait_full(do_read_);
-        start_dot_products<T, C::kSize>(dp, v.down(first_key()), d_o.down(query));
+        start_dot_products<T, C::kVSize>(dp, v.down(first_key()), d_o.down(query));
       };
       if constexpr (!kTight) start_dp();
-      const Scores<C, kCount> scores{args_, work, step, static_cast<int>(first_key()) + row_in_warpgroup(),
-                                     static_cast<int>(query)};
+      Scores<C, kCount> scores{args_, work, step, static_cast<int>(first_key()) + row_in_warpgroup(),
+                               static_cast<int>(query)};
       const bool partial = warp_uniform(flags) != 0;
       Flags<kCount> visible, kept;
-      memset(&visible, 0xFF, sizeof visible);
-      if (partial) visible = scores.visible();
-      memset(&kept, 0xFF, sizeof kept);
-      if (C::drops(args_)) kept = scores.kept();
+      find_flags(scores, partial, visible, kept);
       wgmma_wait<kTight ? 0 : 1>();
       wgmma_fence_operand(s);
       load_statistics(kLse, query, kEarlyLse, kCount, lse);
       if (strip == 0 && follows_a_step) release_earlier_queries();
 
       Pairs p;
+      scores.bias_tile = shared_.bias.wait_full(steps_ - 1);
       exponentiate(scores, partial, visible, kept, lse, s, p);
+      if (strip + kStrip == C::kQueries) shared_.bias.release(steps_ - 1);
       if constexpr (kEarlyDeltas) load_statistics(kDeltas, query, 0, kCount, deltas);
       const KeptFlags still_kept(kept);
       if constexpr (kTight) start_dp();
@@ -251,7 +270,7 @@ class BackwardConsumer {
     tma_store_fence();
     named_barrier_sync<kConsumerThreads>(1);
 
-    float dq[C::kRounds][kPieceAccumulators];
+    float dq[C::kRounds][kDqAccumulators];
     if constexpr (C::kWide) start_weighted_rows<T, false>(dv, key_tile(weights[1]), d_o.across(first_column()), true);
 #pragma unroll
     for (int round = 0; round < C::kRounds; ++round) {
@@ -275,14 +294,83 @@ class BackwardConsumer {
     do_read_.advance();
   }
 
+  // For plain scores. Beside dk and dv there are registers for 48 operands of wgmma: s with p or half of dp, or dq.
+  __device__ __forceinline__ void take_serial_step(const Work& work, KeySums& dk, ValueSums& dv) {
+    const QueryTile q = query_tile(shared_.q[q_read_.stage]), d_o = query_tile(shared_.d_o[do_read_.stage]);
+    const KeyTile k = key_tile(shared_.k), v = key_tile(shared_.v);
+    const Step& step = shared_.steps[q_read_.stage];
+    uint8_t* weights = shared_.weights[steps_++ % 2][0];
+    float s[kCount];
+    Statistics lse, deltas;
+    shared_.q_barriers.wait_full(q_read_);
+    const unsigned flags = step.flags;
+    load_statistics(kLse, 0, 0, kCount, lse);
+    start_dot_products<T, C::kQkSize>(s, k.down(first_key()), q);
+    const Scores<C, kCount> scores{args_, work, step, static_cast<int>(first_key()) + row_in_warpgroup(), 0};
+    const bool partial = warp_uniform(flags) != 0;
+    Flags<kCount> visible, kept;
+    find_flags(scores, partial, visible, kept);
+    wgmma_wait<0>();
+    wgmma_fence_operand(s);
+
+    Pairs p, ds;
+    exponentiate(scores, partial, visible, kept, lse, s, p);
+    shared_.do_barriers.wait_full(do_read_);
+    start_weighted_rows<T>(dv, p, d_o, true);
+#pragma unroll
+    for (int first = 0; first < kCount; first += kCount / 2) {
+      load_statistics(kDeltas, 0, first, first + kCount / 2, deltas);
+      if (first == 0) {
+        wgmma_wait<0>();
+        wgmma_fence_operand(p);
+      }
+      // The product adds to -delta, which then needs no registers of its own.
+      float dp[kCount / 2];
+#pragma unroll
+      for (int i = 0; i < kCount / 2; ++i) dp[i] = -deltas.of(first + i);
+      wgmma_fence_operand(dp);
+      start_dot_products<T, C::kVSize>(dp, v.down(first_key()), d_o.down(column_of_accumulator(first)), true);
+      wgmma_wait<0>();
+      wgmma_fence_operand(dp);
+      if (first > 0) shared_.do_barriers.release(do_read_.stage);
+#pragma unroll
+      for (int i = 0; i < kCount / 2; ++i) s[first + i] *= dp[i];
+    }
+    round_pairs<T>(s, ds);
+    share(ds, 0, weights);
+    tma_store_fence();
+    start_weighted_rows<T>(dk, ds, q, true);
+    named_barrier_sync<kConsumerThreads>(1);
+    wgmma_wait<0>();
+    wgmma_fence_operand(ds);
+    shared_.q_barriers.release(q_read_.stage);
+
+    float dq[kDqAccumulators];
+    const KeyTile half_piece = k.across(2 * DqPiece::kSide + DqPiece::kSide / 2 * warpgroup_);
+    start_weighted_rows<T, true>(dq, key_tile(weights), k.across(DqPiece::kSide * warpgroup_).continued_at(half_piece),
+                                 false);
+    wgmma_wait<0>();
+    hand_over(dq);
+    q_read_.advance();
+    do_read_.advance();
+  }
+
+  __device__ __forceinline__ void find_flags(const Scores<C, kCount>& scores, bool partial, Flags<kCount>& visible,
+                                             Flags<kCount>& kept) const {
+    memset(&visible, 0xFF, sizeof visible);
+    if (partial) visible = scores.visible();
+    memset(&kept, 0xFF, sizeof kept);
+    if (C::drops(args_)) kept = scores.kept();
+  }
+
   // Such heads leave general scores no registers for dp, so it starts after the exponentials, and dv after ds.
-  static constexpr bool kTight = C::kGeneral && C::kSize == 128;
+  static constexpr bool kTight = C::kGeneral && C::kQkSize == 128;
   using KeptFlags = std::conditional_t<kTight, PackedFlags<kCount>, Flags<kCount>>;
   static constexpr bool kEarlyDv = !kTight && !C::kWide;
 
   // As many as there are registers for.
-  static constexpr int kEarlyLse = C::kSize != 128 ? kCount : (C::kMayDrop ? 0 : 8);
-  static constexpr bool kEarlyDeltas = C::kSize != 128 || !C::kMayDrop;
+  static constexpr int kEarlyLse = C::kQkSize != 128 ? kCount : (C::kMayDrop ? 0 : 8);
+  static constexpr bool kEarlyDeltas = C::kQkSize != 128 || !C::kMayDrop;
 
   enum Statistic : uint8_t { kLse, kDeltas };
   // Those of the columns of a thread's accumulators.
@@ -305,7 +393,7 @@ class BackwardConsumer {
   __device__ __forceinline__ void exponentiate(const Scores<C, kCount>& scores, bool partial,
                                                const Flags<kCount>& visible, const Flags<kCount>& kept,
                                                const Statistics& lse, float (&s)[kCount], Pairs& p) const {
-    if constexpr (C::kGeneral) {
+    if constexpr (C::kGeneral && !C::kStagesBias) {
 #pragma unroll
       for (int first = 0; first < kCount; first += 8) {
         float derivatives[8];
@@ -327,7 +415,11 @@ class BackwardConsumer {
     } else {
       const float to_exponent = args_.problem.scale * kLog2E;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) s[i] = power_of_two(fmaf(s[i], to_exponent, -lse.of(i)));
+      for (int i = 0; i < kCount; ++i) {
+        float unused[8];
+        if (C::kStagesBias && i % 8 == 0) scores.finish(s, i, unused);
+        s[i] = power_of_two(C::kStagesBias ? (s[i] - lse.of(i)) * kLog2E : fmaf(s[i], to_exponent, -lse.of(i)));
+      }
       if (partial) {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) s[i] = visible.has(i) ? s[i] : 0;
@@ -358,14 +450,18 @@ class BackwardConsumer {
     }
   }
 
-  __device__ __forceinline__ void hand_over(float (&dq)[kPieceAccumulators]) {
+  // A warpgroup has a piece of its own, and half of the third if there is one.
+  __device__ __forceinline__ void hand_over(float (&dq)[kDqAccumulators]) {
     wgmma_fence_operand(dq);
     wait_for_adder();
     const unsigned first = DqPiece::offset_in_piece(row_in_warpgroup(), thread_column());
 #pragma unroll
-    for (int i = 0; i < kPieceAccumulators; i += 2) {
-      const unsigned offset = DqPiece::moved(first, 8 * row_of_accumulator(i), column_of_accumulator(i));
-      *reinterpret_cast<float2*>(shared_.dq[warpgroup_] + offset) = {dq[i], dq[i + 1]};
+    for (int i = 0; i < kDqAccumulators; i += 2) {
+      const int column = column_of_accumulator(i);
+      const unsigned start = column < DqPiece::kSide ? DqPiece::kFloats * warpgroup_
+                                                     : 2 * DqPiece::kFloats + DqPiece::kSide / 2 * warpgroup_;
+      const unsigned offset = DqPiece::moved(first, 8 * row_of_accumulator(i), column % DqPiece::kSide);
+      *reinterpret_cast<float2*>(shared_.dq + start + offset) = {dq[i], dq[i + 1]};
     }
     tma_store_fence();
     arrive_at_adder(additions_++ % 2);
@@ -384,6 +480,7 @@ class BackwardConsumer {
     shared_.q_barriers.release(q_read_.stage == 0 ? C::kQStages - 1 : q_read_.stage - 1);
   }
 
+  template <class Sums>
   __device__ __forceinline__ void store(const Work& work, const Sums& sums, float factor, void* data,
                                         const HeadStrides& strides, int64_t size) const {
 #pragma unroll
@@ -413,6 +510,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     shared.own_barriers.init();
     shared.q_barriers.init();
     shared.do_barriers.init();
+    shared.bias.init();
     for (uint64_t& full : shared.dq_full) mbarrier_init(shared_address(&full), kConsumerWarps * kArrivingLanes);
     mbarrier_init(shared_address(&shared.dq_empty), 1);
     shared.queue.init();
@@ -438,14 +536,19 @@ __global__ void __launch_bounds__(kThreads, 1)
 #endif
 }
 
-template <class T, int kSize>
+template <class T, int kQk, int kV>
 void launch_backward(Cuda cuda, const BackwardArguments& arguments) {
-  with_variant(arguments.args.variant(), [&]<ScoreVariant kVariant>() {
-    using C = BackwardConfig<T, kSize, kVariant>;
+  auto launch = [&]<ScoreVariant kVariant>() {
+    using C = BackwardConfig<T, kQk, kV, kVariant>;
     static_assert(sizeof(typename C::SharedStorage) <= 227 * 1024);
     launch_clusters(cuda, reinterpret_cast<const void*>(attention_backward_kernel<C>), &arguments,
                     arguments.scheduler.count(), 1, kThreads, sizeof(typename C::SharedStorage));
-  });
+  };
+  if constexpr (kQk == 192) {
+    launch.template operator()<ScoreVariant::kPlain>();
+  } else {
+    with_variant<AttentionTiling::backward(kQk, kV, false).can_stage_bias()>(arguments.args.variant(), launch);
+  }
 }
 
 }  // namespace octavo::sm90::attention

@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kConsumerThreads)
       const int query = first + r * kApart, place = QueryTileBuffers::place_of_statistic(query);
       // A query that sees no key, or lies past the end, gets probabilities of 0.
       const bool attends = tile.has(query) && lse[r] != -kInfinity;
-      statistics[place] = attends ? lse[r] * (args.variant() == ScoreVariant::kGeneral ? 1 : kLog2E) : kInfinity;
+      statistics[place] = attends ? lse[r] * (is_general(args.variant()) ? 1 : kLog2E) : kInfinity;
       statistics[queries + place] = tile.has(query) ? deltas[r] : 0;
     }
   }

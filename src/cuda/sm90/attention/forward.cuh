@@ -19,11 +19,14 @@ struct ForwardConfig : VariantTraits<kVariant> {
   static constexpr bool kOwnsKeys = false;
   static constexpr __host__ __device__ AttentionTiling tiling() { return AttentionTiling::forward(kQk, kV); }
   static constexpr int kQkSize = kQk, kVSize = kV, kQueries = tiling().own_rows, kKeys = tiling().other_rows;
-  static constexpr int kQueryStages = kQk <= 128 ? 2 : 1, kStages = kQk == 64 ? 4 : 2;
+  static constexpr int kBiasStages = ForwardConfig::kStagesBias ? 2 : 0;
+  static constexpr int kQueryStages = kQk == 64 || (kQk == 128 && kBiasStages == 0) ? 2 : 1,
+                       kStages = kQk == 64 ? 4 : 2;
   static constexpr int kQBytes = 2 * kQueries * kQk, kKBytes = 2 * kKeys * kQk, kVBytes = 2 * kKeys * kV;
 
   struct SharedStorage {
     uint8_t q[kQueryStages][kQBytes], k[kStages][kKBytes], v[kStages][kVBytes];
+    BiasRing<kBiasStages, kQueries, kKeys> bias;
     Barriers<kQueryStages, kQBytes> q_barriers;
     Barriers<kStages, kKBytes> k_barriers;
     Barriers<kStages, kVBytes> v_barriers;
@@ -45,6 +48,7 @@ __device__ __forceinline__ void load_forward(const ForwardArguments& arguments, 
   const auto& [maps, args, scheduler] = arguments;
   PipelineState<C::kQueryStages> q_write;
   PipelineState<C::kStages> k_write, v_write;
+  [[maybe_unused]] unsigned bias_tiles = 0;
   shared.v_barriers.expect(v_write, 0);
   v_write.advance();
   for (unsigned turn = 0;; ++turn, q_write.advance()) {
@@ -70,6 +74,11 @@ __device__ __forceinline__ void load_forward(const ForwardArguments& arguments, 
       shared.steps[k_write.stage] = step;
       maps.k.load<C::kKeys, C::kQkSize>(shared.k[k_write.stage], args.pages, work.first + work.low, work.sequence,
                                         work.seen_keys(false), group, step.first, shared.k_barriers.expect(k_write));
+      if constexpr (C::kStagesBias) {
+        const int first_key = work.tiles > 0 ? step.first : 0;  // TMA needs an aligned one
+        shared.bias.load(bias_tiles++, maps.bias, args.problem, work.sequence, work.own, work.head, work.first,
+                         first_key);
+      }
       shared.v_barriers.wait_empty(v_write);
       maps.v.load<C::kKeys, C::kVSize>(shared.v[v_write.stage], args.pages, work.first + work.low, work.sequence,
                                        work.seen_keys(false), group, step.first, shared.v_barriers.expect(v_write));
@@ -169,7 +178,7 @@ __device__ __forceinline__ void attend(const HopperAttentionArgs& args, typename
   Softmax<C::kGeneral> softmax;
   PipelineState<C::kQueryStages> q_read;
   PipelineState<C::kStages> read;  // v's stages run one tile behind k's
-  unsigned turn = 0;
+  unsigned turn = 0, bias_tiles = 0;
   bool starts_work = true, p_starts_work = true;
   for (;; read.advance()) {
     if (starts_work) shared.q_barriers.wait_full(q_read);
@@ -184,8 +193,8 @@ __device__ __forceinline__ void attend(const HopperAttentionArgs& args, typename
 
     const Step step = shared.steps[read.stage];
     const unsigned flags = warp_uniform(step.flags);
-    const Scores<C, kCount> scores{args, shared.queue.at(turn), step,
-                                   static_cast<int>(threadIdx.x / 32) * kWarpRows + row_in_warp(), 0};
+    Scores<C, kCount> scores{args, shared.queue.at(turn), step,
+                             static_cast<int>(threadIdx.x / 32) * kWarpRows + row_in_warp(), 0};
     Flags<kCount> visible{}, kept{};
     if ((flags & Step::kPartial) != 0) visible = scores.visible();
     if (drops) kept = scores.kept();
@@ -198,9 +207,11 @@ __device__ __forceinline__ void attend(const HopperAttentionArgs& args, typename
     }
 
     if (C::kGeneral && (flags & Step::kEnd) == 0) {
+      scores.bias_tile = shared.bias.wait_full(bias_tiles);
       float unused[scores.kChunk];
 #pragma unroll
       for (int i = 0; i < kCount; i += scores.kChunk) scores.finish(s, i, unused);
+      shared.bias.release(bias_tiles++);
     }
     if ((flags & Step::kPartial) != 0) {
 #pragma unroll
@@ -245,6 +256,7 @@ __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_con
     shared.q_barriers.init();
     shared.k_barriers.init();
     shared.v_barriers.init();
+    shared.bias.init();
     shared.queue.init();
     SharedOrigin(&shared).check();
   }
@@ -263,11 +275,13 @@ __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_con
 
 template <class T, int kQk, int kV>
 void launch_forward(Cuda cuda, const ForwardArguments& arguments) {
-  with_variant(arguments.args.variant(), [&]<ScoreVariant kVariant>() {
-    using C = ForwardConfig<T, kQk, kV, kVariant>;
-    launch_clusters(cuda, reinterpret_cast<const void*>(attention_kernel<C>), &arguments, arguments.scheduler.count(),
-                    1, kThreads, sizeof(typename C::SharedStorage));
-  });
+  with_variant<AttentionTiling::forward(kQk, kV).can_stage_bias()>(
+      arguments.args.variant(), [&]<ScoreVariant kVariant>() {
+        using C = ForwardConfig<T, kQk, kV, kVariant>;
+        static_assert(sizeof(typename C::SharedStorage) <= 227 * 1024);
+        launch_clusters(cuda, reinterpret_cast<const void*>(attention_kernel<C>), &arguments,
+                        arguments.scheduler.count(), 1, kThreads, sizeof(typename C::SharedStorage));
+      });
 }
 
 }  // namespace octavo::sm90::attention

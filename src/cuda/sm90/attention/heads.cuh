@@ -41,15 +41,16 @@ struct HeadMap {
             static_cast<int>(tokens.lines() > 1 ? strides.batch / kPack : 0), static_cast<int>(position / kPack)};
   }
 
-  // The rows from `first` on, into a tile from its row `offset` on.
+  // The rows from `first` on, into a tile from its row `offset` on. They start at their column `left`.
   template <int kTileRows, int kSize>
   __device__ __forceinline__ void load(uint8_t (&tile)[kTileRows * kSize * 2], int line, Span span, int head, int first,
-                                       uint32_t barrier, int offset = 0) const {
+                                       uint32_t barrier, int offset = 0, int left = 0) const {
     const int4 at{kRows - span.length + first, head, line * line_step + (span.start + span.length) * position_step,
                   kRows};
 #pragma unroll
     for (int box = 0; box < kSize / kBoxColumns; ++box) {
-      tma_load(shared_address(tile) + (box * kTileRows + offset) * kRowBytes, map, box * kBoxColumns, at, barrier);
+      tma_load(shared_address(tile) + (box * kTileRows + offset) * kRowBytes, map, left + box * kBoxColumns, at,
+               barrier);
     }
   }
 
@@ -73,6 +74,7 @@ struct HeadMap {
 
 struct HeadMaps {
   HeadMap q, k, v;
+  HeadMap bias;  // if it is staged: with a row for each query, and a column for each key
 
   static HeadMaps of(const TiledInputs& args) {
     const AttentionProblem& p = args.problem;
@@ -80,9 +82,14 @@ struct HeadMaps {
     const Pages& pages = args.pages;
     const TokenMap keys = pages.table != nullptr ? TokenMap{nullptr, pages.count, pages.size} : args.key_map();
     const int key_rows = pages.table != nullptr ? pages.box_rows : (owns_keys ? own_rows : other_rows);
-    return {HeadMap::of(args.q, p.dtype, p.q, args.query_map(), p.heads, p.qk_size, owns_keys ? other_rows : own_rows),
+    const int query_rows = owns_keys ? other_rows : own_rows;
+    const HeadStrides bias{p.bias.batch, p.bias.query, p.bias.head};
+    const int64_t bias_heads = bias.head != 0 ? p.heads : 1;
+    return {HeadMap::of(args.q, p.dtype, p.q, args.query_map(), p.heads, p.qk_size, query_rows),
             HeadMap::of(args.k, p.dtype, p.k, keys, p.groups, p.qk_size, key_rows),
-            HeadMap::of(args.v, p.dtype, p.v, keys, p.groups, p.v_size, key_rows)};
+            HeadMap::of(args.v, p.dtype, p.v, keys, p.groups, p.v_size, key_rows),
+            args.stages_bias ? HeadMap::of(args.bias, p.dtype, bias, args.query_map(), bias_heads, p.keys, query_rows)
+                             : HeadMap{}};
   }
 };
 
@@ -117,6 +124,43 @@ struct Barriers {
   }
 };
 
+// The ring of a bias's tiles. They go by their numbers in a block's stream, which spares registers for a pipeline
+// state.
+template <int kStages, int kQueries, int kKeys>
+struct BiasRing {
+  static constexpr int kBytes = 2 * kQueries * kKeys;
+  uint8_t tiles[kStages][kBytes];
+  Barriers<kStages, kBytes> barriers;
+
+  static __device__ __forceinline__ PipelineState<kStages> state_of(unsigned number) {
+    return {number % kStages, number / kStages % 2};
+  }
+
+  __device__ __forceinline__ void init() { barriers.init(); }
+
+  __device__ __forceinline__ void load(unsigned number, const HeadMap& map, const AttentionProblem& p, int sequence,
+                                       Span queries, int head, int first_query, int first_key) {
+    barriers.wait_empty(state_of(number));
+    map.load<kQueries, kKeys>(tiles[number % kStages], sequence, queries, p.bias.head != 0 ? head : 0, first_query,
+                              barriers.expect(state_of(number)), 0, first_key);
+  }
+
+  // Gives the tile's address.
+  __device__ __forceinline__ uint32_t wait_full(unsigned number) {
+    barriers.wait_full(state_of(number));
+    return shared_address(tiles[number % kStages]);
+  }
+  __device__ __forceinline__ void release(unsigned number) { barriers.release(number % kStages); }
+};
+
+// For the variants that stage none.
+template <int kQueries, int kKeys>
+struct BiasRing<0, kQueries, kKeys> {
+  __device__ __forceinline__ void init() {}
+  __device__ __forceinline__ uint32_t wait_full(unsigned /*number*/) { return 0; }
+  __device__ __forceinline__ void release(unsigned /*number*/) {}
+};
+
 // A place in a tile of kRows, as a wgmma descriptor.
 template <int kRows>
 struct TilePlace {
@@ -126,6 +170,10 @@ struct TilePlace {
   // `columns` is a multiple of 16.
   __device__ __forceinline__ TilePlace across(unsigned columns) const {
     return {descriptor + columns / kBoxColumns * (kRows * kRowBytes / 16) + columns % kBoxColumns / 8};
+  }
+  // For a product across the columns: those after this place's box continue at `next`, and not in the box beside it.
+  __device__ __forceinline__ TilePlace continued_at(TilePlace next) const {
+    return {descriptor + ((next.descriptor - across(kBoxColumns).descriptor) << 16U)};
   }
 };
 
@@ -149,13 +197,14 @@ class SharedOrigin {
   const uint8_t* start_;
 };
 
-// Each of these starts one group of wgmma. The first gives d = a * b^T over kDepth columns.
+// Each of these starts one group of wgmma. The first gives d (+)= a * b^T over kDepth columns.
 template <class T, int kDepth, int kCount, int kRowsOfA, int kRowsOfB>
-__device__ __forceinline__ void start_dot_products(float (&d)[kCount], TilePlace<kRowsOfA> a, TilePlace<kRowsOfB> b) {
+__device__ __forceinline__ void start_dot_products(float (&d)[kCount], TilePlace<kRowsOfA> a, TilePlace<kRowsOfB> b,
+                                                   bool accumulate = false) {
   wgmma_arrive();
 #pragma unroll
   for (int k = 0; k < kDepth; k += 16) {
-    wgmma<WgmmaTypes<kDTypeOf<T>, kDTypeOf<T>>>(d, a.across(k).descriptor, b.across(k).descriptor, k > 0);
+    wgmma<WgmmaTypes<kDTypeOf<T>, kDTypeOf<T>>>(d, a.across(k).descriptor, b.across(k).descriptor, accumulate || k > 0);
   }
   wgmma_commit();
 }
@@ -195,8 +244,11 @@ __device__ __forceinline__ void round_pairs(const float (&values)[kCount], uint3
 }
 
 // Calls body.operator()<kVariant>().
-template <class Body>
+template <bool kCanStageBias, class Body>
 void with_variant(ScoreVariant variant, const Body& body) {
+  if constexpr (kCanStageBias) {
+    if (variant == ScoreVariant::kStagedBias) return body.template operator()<ScoreVariant::kStagedBias>();
+  }
   if (variant == ScoreVariant::kPlain) return body.template operator()<ScoreVariant::kPlain>();
   if (variant == ScoreVariant::kDropout) return body.template operator()<ScoreVariant::kDropout>();
   body.template operator()<ScoreVariant::kGeneral>();

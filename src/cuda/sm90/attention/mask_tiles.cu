@@ -82,26 +82,6 @@ __global__ void __launch_bounds__(kItemThreads) pack_mask_kernel(const __grid_co
   if (lane == 0) args.new_cells[cell] = (shows ? MaskBits::kShows : 0) | (hides ? MaskBits::kHides : 0);
 }
 
-// What the cells do that lie under a pair of tiles, in any head of the work.
-__device__ unsigned effect_on(const TiledInputs& args, const OwnTile& tile, int number, int work_head) {
-  const MaskBits& bits = args.bits;
-  auto cells_under = [&](Span span, int first, int rows, int size) {
-    const int start = args.mask.by_token ? span.start : 0, last = min(first + rows, span.length) - 1;
-    return int2{min(start + first, size - 1) / kCell, min(start + last, size - 1) / kCell};
-  };
-  const int2 down = cells_under(tile.own, tile.first, args.tiling.own_rows, bits.own);
-  const int2 across = cells_under(tile.other, number * args.tiling.other_rows, args.tiling.other_rows, bits.other);
-  unsigned effect = 0;
-  for (int head = 0; head < (bits.heads > 1 ? args.heads_of_work : 1); ++head) {
-    const int64_t matrix = bits.matrix(tile.sequence, work_head * args.heads_of_work + head);
-    for (int row = down.x; row <= down.y; ++row) {
-      const uint8_t* cells = bits.cells + (matrix * bits.cells_down() + row) * bits.cells_across();
-      for (int column = across.x; column <= across.y; ++column) effect |= cells[column];
-    }
-  }
-  return effect;
-}
-
 __device__ uint32_t turn_at(const TiledInputs& args, OwnTile tile, int number, int work_head) {
   for (tile = tile.before(args.tiling); number < tile.band_tiles(args.tiling).end; tile = tile.before(args.tiling)) {
     if ((effect_on(args, tile, number, work_head) & MaskBits::kShows) != 0)

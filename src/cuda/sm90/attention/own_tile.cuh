@@ -13,9 +13,13 @@ struct OwnTile {
   int low, high;  // own row i meets the other rows from i + low to i + high
 
   static __device__ __forceinline__ OwnTile in_slot(const TiledInputs& args, int slot) {
-    constexpr int64_t kFar = 1 << 29;  // past the end of any sequence
     const TileSlots slots = args.own_slots();
-    const int b = slots.sequence_of(slot), first = (slot - slots.first_of(b)) * slots.rows;
+    const int b = slots.sequence_of(slot);
+    return of(args, b, (slot - slots.first_of(b)) * slots.rows);
+  }
+
+  static __device__ __forceinline__ OwnTile of(const TiledInputs& args, int b, int first) {
+    constexpr int64_t kFar = 1 << 29;  // past the end of any sequence
     const Sequence sequence = args.sequence(b);
     const auto left = static_cast<int>(min(sequence.band.left, kFar));
     const auto right = static_cast<int>(min(sequence.band.right, kFar));
@@ -58,5 +62,25 @@ struct OwnTile {
            (tiling.owns_keys && own_end > own.length);
   }
 };
+
+// What the mask's cells do that lie under a pair of tiles, in any head of the work.
+__device__ __forceinline__ unsigned effect_on(const TiledInputs& args, const OwnTile& tile, int number, int work_head) {
+  const MaskBits& bits = args.bits;
+  auto cells_under = [&](Span span, int first, int rows, int size) {
+    const int start = args.mask.by_token ? span.start : 0, last = min(first + rows, span.length) - 1;
+    return int2{min(start + first, size - 1) / MaskBits::kCell, min(start + last, size - 1) / MaskBits::kCell};
+  };
+  const int2 down = cells_under(tile.own, tile.first, args.tiling.own_rows, bits.own);
+  const int2 across = cells_under(tile.other, number * args.tiling.other_rows, args.tiling.other_rows, bits.other);
+  unsigned effect = 0;
+  for (int head = 0; head < (bits.heads > 1 ? args.heads_of_work : 1); ++head) {
+    const int64_t matrix = bits.matrix(tile.sequence, work_head * args.heads_of_work + head);
+    for (int row = down.x; row <= down.y; ++row) {
+      const uint8_t* cells = bits.cells + (matrix * bits.cells_down() + row) * bits.cells_across();
+      for (int column = across.x; column <= across.y; ++column) effect |= cells[column];
+    }
+  }
+  return effect;
+}
 
 }  // namespace octavo::sm90::attention

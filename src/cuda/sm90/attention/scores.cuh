@@ -1,10 +1,10 @@
 // What turns the products of a pair of tiles into scores: masks, soft-capping, biases and ALiBi; and dropout.
 //
-// A thread holds kCount products of two own rows, in wgmma's layout. All variants but the general one
-// leave the scale to their exponentials. That one branches on what the problem asks for.
+// A thread holds kCount products of two own rows, in wgmma's layout. All variants but the general ones
+// leave the scale to their exponentials. Those branch on what the problem asks for.
 #pragma once
 
-#include "cuda/sm90/arch/wgmma.cuh"
+#include "cuda/sm90/attention/heads.cuh"
 #include "cuda/sm90/attention/tile_scheduler.cuh"
 
 namespace octavo::sm90::attention {
@@ -19,7 +19,8 @@ __device__ __forceinline__ float power_of_two(float x) {
 
 template <ScoreVariant kVariant>
 struct VariantTraits {
-  static constexpr bool kGeneral = kVariant == ScoreVariant::kGeneral, kMayDrop = kVariant != ScoreVariant::kPlain;
+  static constexpr bool kGeneral = is_general(kVariant), kMayDrop = kVariant != ScoreVariant::kPlain;
+  static constexpr bool kStagesBias = kVariant == ScoreVariant::kStagedBias;
 
   static __device__ __forceinline__ bool drops(const TiledInputs& args) {
     return kGeneral ? args.dropout.seed != nullptr : kMayDrop;
@@ -38,7 +39,7 @@ struct Step {
   template <class C>
   __device__ __forceinline__ void set_head(const TiledInputs& args, int sequence, int query_head) {
     head = query_head;
-    if constexpr (C::kGeneral) slope = args.slope(sequence, query_head);
+    if constexpr (C::kGeneral && !C::kStagesBias) slope = args.slope(sequence, query_head);
     if (C::drops(args)) dropout = args.dropout.of_head(sequence, query_head);
   }
 };
@@ -88,9 +89,10 @@ class PackedFlags {
 template <class C, int kCount>
 struct Scores {
   const TiledInputs& args;
-  const Work& work;
+  const OwnTile& work;
   const Step& step;
-  int row, column;  // where the thread's first row, and its warpgroup's first column, lie in the two tiles
+  int row, column;         // where the thread's first row, and its warpgroup's first column, lie in the two tiles
+  uint32_t bias_tile = 0;  // its address, if the bias is staged
 
   __device__ __forceinline__ int own(int r) const { return work.first + row + 8 * r; }
   __device__ __forceinline__ int first_other() const { return step.first + column + thread_column(); }
@@ -107,7 +109,7 @@ struct Scores {
 #pragma unroll
       for (int w = 0; w < flags.kWords; ++w) flags.words[r][w] = from(begin - 32 * w) & ~from(end - 32 * w);
     }
-    if (args.lists != nullptr) apply_mask(flags);
+    if (args.bits.hidden != nullptr) apply_mask(flags);
     return flags;
   }
 
@@ -155,7 +157,7 @@ struct Scores {
   __device__ __forceinline__ void finish(float* products, int first, float (&derivatives)[kChunk]) const {
     const AttentionProblem& p = args.problem;
     float* s = products + first;
-    if (p.softcap != 0) {
+    if (!C::kStagesBias && p.softcap != 0) {
       const float steepness = 2 * kLog2E * args.scale_over_cap;
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
@@ -168,8 +170,12 @@ struct Scores {
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) s[i] = __fmul_rn(s[i], p.scale), derivatives[i] = 1;
     }
-    if (p.alibi) add_alibi(s, first);
-    if (p.biased) add_bias(s, first);
+    if constexpr (C::kStagesBias) {
+      add_staged_bias(s, first);
+    } else {
+      if (p.alibi) add_alibi(s, first);
+      if (p.biased) add_bias(s, first);
+    }
   }
 
   __device__ __forceinline__ void add_alibi(float* s, int first) const {
@@ -179,6 +185,22 @@ struct Scores {
     for (int i = 0; i < kChunk; ++i) {
       const auto further = static_cast<float>(column_of_accumulator(first + i) - 8 * row_of_accumulator(i));
       s[i] = fmaf(-step.slope, fabsf(distance + further), s[i]);
+    }
+  }
+
+  // A chunk is four matrices of ldmatrix. The tile's rows are queries in both passes.
+  __device__ __forceinline__ void add_staged_bias(float* s, int first) const {
+    const unsigned lane = threadIdx.x % 32, own = row - row_in_warp() + lane / 8 % 2 * 8;
+    const unsigned other = column + column_of_accumulator(first) + lane / 16 * 8;
+    const unsigned query = (C::kOwnsKeys ? other : own) + lane % 8, key = C::kOwnsKeys ? own : other;
+    const uint32_t from =
+        bias_tile + key / kBoxColumns * (C::kQueries * kRowBytes) + swizzled_offset(query, key % kBoxColumns / kPack);
+    uint32_t pairs[kChunk / 2];
+    C::kOwnsKeys ? ldmatrix_x4_trans(from, pairs) : ldmatrix_x4(from, pairs);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      const float bias = Pack<typename C::T>::decode(i % 2 == 0 ? pairs[i / 2] : pairs[i / 2] >> 16U);
+      s[i] = with_bias(s[i], bias);
     }
   }
 
@@ -205,11 +227,15 @@ struct Scores {
     }
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
-      const float bias =
-          p.bias_dtype == DType::kFloat16 ? Pack<__half>::decode(words[i]) : from_bits(words[i] << (32 - 8 * bytes));
-      // Not fused, to give the scores of the kernel that finds the bias's gradient.
-      s[i] = bias == -kInfinity ? bias : __fadd_rn(s[i], __fmul_rn(bias, p.bias_scale));
+      const bool half = p.bias_dtype == DType::kFloat16;
+      const float bias = half ? Pack<__half>::decode(words[i]) : from_bits(words[i] << (32 - 8 * bytes));
+      s[i] = with_bias(s[i], bias);
     }
+  }
+
+  // Not fused, so that every kernel gets the same scores, however large the bias.
+  __device__ __forceinline__ float with_bias(float score, float bias) const {
+    return bias == -kInfinity ? bias : __fadd_rn(score, __fmul_rn(bias, args.problem.bias_scale));
   }
 
   // Hides from the compiler that it has seen this value before.
