@@ -142,10 +142,17 @@ OCTAVO_PORTABLE float with_term(float score, float term) {
   return term == -kInfinity || score == -kInfinity ? -kInfinity : score + term;
 }
 
+// Beside a bias such as -1e9, lse = maximum + log(sum) loses its second term, and exp(score - lse) is then no
+// probability. Times this it is one again.
+OCTAVO_PORTABLE float lse_correction(float lse, float maximum, float sum) {
+  return sum > 0 ? expf(lse - maximum) / sum : 1.0F;
+}
+
 struct AttentionArgs : AttentionInputs {
   void* o;
-  float* lse;     // each row's log-sum-exp; -Inf for a row that sees no key, whose output is zero
-  float* maxima;  // each row's largest score, or null
+  float* lse;          // each row's log-sum-exp; -Inf for a row that sees no key, whose output is zero
+  float* maxima;       // each row's largest score, or null
+  float* corrections;  // each row's lse_correction(), or null
 };
 
 // With p = exp(score - lse) and m the dropout factors, a score's gradient is p * (m * d_o * v^T - delta). That of

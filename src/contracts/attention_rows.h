@@ -6,6 +6,9 @@
 
 namespace octavo {
 
+// The log-sum-exp of padding. It gives every key and sink a weight of zero, and stays finite in any base.
+inline constexpr float kPaddingLse = 1e30F;
+
 // Fills the tokens that attention leaves out: padding, and sequences whose other side is empty. Bad spans give NaN.
 struct FillPaddingArgs {
   static constexpr int kParts = 3;
@@ -129,6 +132,34 @@ struct SinkArgs {
   }
 };
 
+// Every gradient is linear in a row's probabilities as it is in the row's d_o. So the backward pass may take
+// exp(score - lse) as it is, if d_o is multiplied by the row's lse_correction().
+struct CorrectGradientArgs {
+  static constexpr float kCoarseLse = 1 << 17;  // from here on, its rounding changes a probability by about 1%
+
+  AttentionProblem problem;
+  const float* lse;
+  const float* corrections;  // if null, a gradient that would need one becomes NaN
+  const void* d_o;
+  void* corrected;
+
+  [[nodiscard]] OCTAVO_PORTABLE float factor(int64_t at) const {
+    if (lse[at] == kPaddingLse || lse[at] == -kInfinity) return 1;
+    if (corrections != nullptr) return corrections[at];
+    return fabsf(lse[at]) < kCoarseLse ? 1 : kNotANumber;
+  }
+
+  [[nodiscard]] OCTAVO_PORTABLE int64_t items() const { return problem.row_count(); }
+  OCTAVO_PORTABLE void apply(int64_t row, int lane, int lanes) const {
+    const int64_t first = place_of_row(problem, problem.o, row);
+    const float of_row = factor(place_of_row(problem, problem.rows, row));
+    for (int64_t c = first + lane; c < first + problem.v_size; c += lanes) {
+      const float value = load_element(problem.dtype, d_o, c);
+      store_element(problem.dtype, corrected, c, value == 0 ? value : value * of_row);
+    }
+  }
+};
+
 // deltas = the sum of d_o * o over each row.
 struct DeltasArgs {
   AttentionProblem problem;
@@ -167,6 +198,8 @@ void run(Cpu, const FillPaddingArgs& args);
 void run(Cuda, const FillPaddingArgs& args);
 void run(Cpu, const SinkArgs& args);
 void run(Cuda, const SinkArgs& args);
+void run(Cpu, const CorrectGradientArgs& args);
+void run(Cuda, const CorrectGradientArgs& args);
 void run(Cpu, const DeltasArgs& args);
 void run(Cuda, const DeltasArgs& args);
 void run(Cpu, const PerHeadArgs& args);

@@ -139,7 +139,8 @@ struct ListTilesArgs : TiledInputs {
 struct HopperAttentionArgs : TiledInputs {
   void* o;
   float* lse;
-  float* maxima;  // or null
+  float* maxima;       // or null
+  float* corrections;  // or null, as it is without a bias
 };
 
 // The backward pass is three kernels, which keep these for each slot of queries and each head, in an order of their

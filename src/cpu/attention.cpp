@@ -162,6 +162,7 @@ void attend(const AttentionArgs& args, const Sequence& sequence, Positions queri
     for_each(o.columns(), [row = o.row(i), sum = row_sums[i]](int64_t c) { row[c] = sum == 0 ? 0 : row[c] / sum; });
     const int64_t row = args.row(sequence, queries.head, queries.first + i);
     args.lse[row] = maxima[i] + logf(row_sums[i]);
+    if (args.corrections != nullptr) args.corrections[row] = lse_correction(args.lse[row], maxima[i], row_sums[i]);
     if (args.maxima != nullptr) args.maxima[row] = std::isnan(row_sums[i]) ? row_sums[i] : maxima[i];
   }
   store_head(o, problem.dtype, args.o, problem.o, queries);

@@ -60,6 +60,7 @@ void run(Cpu /*cpu*/, const DropPathArgs& args) { apply_to_items(args); }
 void run(Cpu /*cpu*/, const CopyHeadsArgs& args) { apply_to_items(args); }
 void run(Cpu /*cpu*/, const FillPaddingArgs& args) { apply_to_items(args); }
 void run(Cpu /*cpu*/, const SinkArgs& args) { apply_to_items(args); }
+void run(Cpu /*cpu*/, const CorrectGradientArgs& args) { apply_to_items(args); }
 
 void run(Cpu /*cpu*/, const DeltasArgs& args) {
   const AttentionProblem& problem = args.problem;

@@ -16,7 +16,7 @@ enum class Result : uint8_t { kO, kDq, kDk, kDv };
 
 // The arguments of either pass.
 struct Params : GradientInputs {
-  float *new_lse, *maxima;
+  float *new_lse, *maxima, *corrections;
   void* result;
   HeadStrides result_strides;
 };
@@ -315,7 +315,8 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
       factor = sum == 0 ? 0.0F : 1.0F / sum;
       if (row < span.length && column == 0 && lane_column(0, 0) == 0) {
         const int64_t at = args.row(sequence, own_head, row);
-        args.new_lse[at] = row_max[half] + logf(sum);
+        const float lse = args.new_lse[at] = row_max[half] + logf(sum);
+        if (args.corrections != nullptr) args.corrections[at] = lse_correction(lse, row_max[half], sum);
         if (args.maxima != nullptr) args.maxima[at] = isnan(sum) ? sum : row_max[half];
       }
     }
@@ -393,7 +394,8 @@ void launch_attention(Cuda cuda, const Params& params) {
 
 void run(Cuda cuda, const AttentionArgs& args) {
   const AttentionInputs& inputs = args;
-  const Params params{{inputs, nullptr, nullptr, nullptr}, args.lse, args.maxima, args.o, args.problem.o};
+  const Params params{
+      {inputs, nullptr, nullptr, nullptr}, args.lse, args.maxima, args.corrections, args.o, args.problem.o};
   with_float_type(args.problem.dtype, [&]<class T>() { launch_attention<T, Result::kO>(cuda, params); });
 }
 
@@ -401,9 +403,9 @@ void run(Cuda cuda, const AttentionBackwardArgs& args) {
   const AttentionProblem& p = args.problem;
   const GradientInputs& inputs = args;
   with_float_type(p.dtype, [&]<class T>() {
-    launch_attention<T, Result::kDq>(cuda, {inputs, nullptr, nullptr, args.dq, p.dq});
-    launch_attention<T, Result::kDk>(cuda, {inputs, nullptr, nullptr, args.dk, p.dk});
-    launch_attention<T, Result::kDv>(cuda, {inputs, nullptr, nullptr, args.dv, p.dv});
+    launch_attention<T, Result::kDq>(cuda, {inputs, nullptr, nullptr, nullptr, args.dq, p.dq});
+    launch_attention<T, Result::kDk>(cuda, {inputs, nullptr, nullptr, nullptr, args.dk, p.dk});
+    launch_attention<T, Result::kDv>(cuda, {inputs, nullptr, nullptr, nullptr, args.dv, p.dv});
   });
 }
 

@@ -76,6 +76,7 @@ void run(Cuda cuda, const DropPathArgs& args) { apply_to_items(cuda, "drop_path"
 void run(Cuda cuda, const CopyHeadsArgs& args) { apply_to_items(cuda, "copy_heads", args); }
 void run(Cuda cuda, const FillPaddingArgs& args) { apply_to_items(cuda, "fill_padding", args); }
 void run(Cuda cuda, const SinkArgs& args) { apply_to_items(cuda, "sink", args); }
+void run(Cuda cuda, const CorrectGradientArgs& args) { apply_to_items(cuda, "correct_gradient", args); }
 void run(Cuda cuda, const CudnnSeedArgs& args) { apply_to_items(cuda, "cudnn_seed", args); }
 void run(Cuda cuda, const CudnnSequencesArgs& args) { apply_to_items(cuda, "cudnn_sequences", args); }
 

@@ -78,8 +78,7 @@ TEST(AttentionRanking, LeavesCudnnThePaddedBackwardPassesOnHopper) {
     AttentionFacts biased = on_hopper(size);
     biased.problem.biased = biased.whole_bias = true;
     biased.problem.bias_dtype = DType::kBFloat16;
-    for (const octavo_pass pass : {OCTAVO_FORWARD, OCTAVO_BACKWARD})
-      EXPECT_EQ(chosen(biased, pass), size == 192 ? "cudnn" : "hopper");
+    for (const octavo_pass pass : {OCTAVO_FORWARD, OCTAVO_BACKWARD}) EXPECT_EQ(chosen(biased, pass), "hopper");
   }
 }
 

@@ -212,6 +212,9 @@ Tensor Attention::per_head(const char* name, const Tensor& values, const Tensor&
 Tensor Attention::forward() {
   const AttentionSpec& spec = operands_.spec;
   if (spec.max_logits) operands_.maxima = per_row();
+  if (spec.bias && spec.differentiable && chosen_[OCTAVO_FORWARD].recorder->gives_corrections()) {
+    operands_.corrections = per_row();
+  }
   record(OCTAVO_FORWARD);
   fill_padding(builder_, spec.queries, spec.keys,
                {{operands_.output, 0}, {operands_.lse, kPaddingLse}, {operands_.maxima, -kInfinity}});
@@ -238,11 +241,23 @@ Tensor Attention::bias_gradient() {
   return copies == 1 ? parts : sum_rows(builder_, parts, DType::kFloat32);
 }
 
+Tensor Attention::corrected(const Tensor& output_gradient) {
+  Tensor result = laid_out_like(builder_, output_gradient);
+  Kernel<CorrectGradientArgs> kernel;
+  kernel->problem = facts_.problem;
+  kernel.read(kernel->lse, operands_.lse);
+  kernel.read(kernel->corrections, operands_.corrections);
+  kernel.read(kernel->d_o, output_gradient);
+  kernel.write(kernel->corrected, result);
+  kernel.record(builder_, "correct_gradient");
+  return result;
+}
+
 Attention::Gradients Attention::backward(Tensor output_gradient) {
   const AttentionSpec& spec = operands_.spec;
   if (spec.fp8) decode_inputs();
   if (spec.differentiable && chosen_[OCTAVO_FORWARD].recorder->is_coarse()) recompute_output();
-  operands_.output_gradient = std::move(output_gradient);
+  operands_.output_gradient = spec.bias ? corrected(output_gradient) : std::move(output_gradient);
   operands_.deltas = per_row();
   Kernel<DeltasArgs> deltas;
   deltas->problem = facts_.problem;

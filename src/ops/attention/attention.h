@@ -52,6 +52,7 @@ class Attention {
   void record(octavo_pass pass);
   void add_sinks();
   Tensor per_head(const char* name, const Tensor& values, const Tensor& sinks);
+  Tensor corrected(const Tensor& output_gradient);
   Tensor bias_gradient();
 
   Builder& builder_;

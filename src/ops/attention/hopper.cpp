@@ -69,6 +69,7 @@ class HopperRecorder : public AttentionRecorder {
     }
   }
 
+  [[nodiscard]] bool gives_corrections() const override { return true; }
   [[nodiscard]] std::optional<DqSums> dq_sums() const override { return dq_sums_; }
 
   void bias_gradient(const AttentionOperands& operands, const ScoreStrides& strides, const Tensor& result) {
@@ -155,6 +156,7 @@ class HopperRecorder : public AttentionRecorder {
     kernel.write(kernel->o, operands.output);
     kernel.write(kernel->lse, operands.lse);
     kernel.write(kernel->maxima, operands.maxima);
+    kernel.write(kernel->corrections, operands.corrections);
     kernel.record(builder_, label.name, label.implementation, label.refusal);
   }
 
@@ -234,13 +236,12 @@ bool is_too_large(const AttentionProblem& p) {
          spans_too_much(p.v, p.keys, p.groups);
 }
 
-// From benchmarks/attention.py. Beside heads of 136 to 192 the kernels read a bias one value at a time, and the
-// backward kernel may have to pad them up to 256. It also gives the sums of dq a whole tile for each packed sequence,
+// From benchmarks/attention.py. The backward kernel may have to pad heads of 136 to 192 up to 256.
+// It also gives the sums of dq a whole tile for each packed sequence,
 // however short.
-bool is_behind_cudnn(const AttentionProblem& p, octavo_pass pass) {
+bool is_behind_cudnn(const AttentionProblem& p) {
   const int64_t widest = std::max(p.qk_size, p.v_size);
   const bool between_sizes = widest > 128 && widest <= 192;
-  if (pass == OCTAVO_FORWARD) return between_sizes && p.biased;
   const bool mostly_padding = p.is_packed() && p.batch * p.heads >= 8192 && p.queries < 32 * p.batch;
   return (between_sizes && backward_tiling(p).qk_size == 256) || mostly_padding;
 }
@@ -258,10 +259,12 @@ std::optional<Refusal> hopper_refusal(const AttentionFacts& facts, octavo_pass /
   return {};
 }
 
-// cuDNN's dropout is never preferred: on an H100 the masks of queries two apart correlate by 0.75.
+// cuDNN's dropout is never preferred: on an H100 the masks of queries two apart correlate by 0.75. Nor is its
+// bias, which may leave a row no key or only very negative scores.
 std::optional<Refusal> hopper_first_refusal(const AttentionFacts& facts, octavo_pass pass) {
-  const bool cudnn_suits = facts.problem.dropout == 0 && !facts.masked && !cudnn_refusal(facts, pass);
-  if (cudnn_suits && is_behind_cudnn(facts.problem, pass)) return not_preferred();
+  const AttentionProblem& p = facts.problem;
+  const bool cudnn_suits = p.dropout == 0 && !p.biased && !facts.masked && !cudnn_refusal(facts, pass);
+  if (cudnn_suits && pass == OCTAVO_BACKWARD && is_behind_cudnn(p)) return not_preferred();
   return hopper_refusal(facts, pass);
 }
 

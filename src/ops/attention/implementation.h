@@ -41,6 +41,7 @@ struct AttentionOperands {
   std::vector<QuantizedHeads> quantized;  // q, k and v before they were decoded, or none
   Tensor output, output_gradient;         // with the same strides
   Tensor lse, maxima, deltas;             // FP32 [lines, positions, heads, 1]; `maxima` may be absent
+  Tensor corrections;                     // likewise, of the lse, where there is a bias
 
   [[nodiscard]] AttentionProblem problem() const;
 
@@ -90,6 +91,8 @@ class AttentionRecorder {
   virtual std::optional<Refusal> prepare(const AttentionOperands& /*operands*/, octavo_pass /*pass*/) { return {}; }
   // Whether its forward pass rounds the probabilities or the output to fewer bits than the output's dtype has.
   [[nodiscard]] virtual bool is_coarse() const { return false; }
+  // Whether its forward pass writes `corrections`.
+  [[nodiscard]] virtual bool gives_corrections() const { return false; }
   virtual void record(const AttentionOperands& operands, octavo_pass pass, const StepLabel& label) = 0;
   // What its backward pass has left in place of dq, which it may if the spec `takes_dq_sums`.
   [[nodiscard]] virtual std::optional<DqSums> dq_sums() const { return {}; }

@@ -4,7 +4,6 @@
 #include <limits>
 #include <map>
 
-#include "contracts/attention_rows.h"
 #include "runtime/error.h"
 
 namespace octavo {

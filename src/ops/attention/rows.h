@@ -1,13 +1,10 @@
 // Layouts, copies and padding of tensors of heads, which are [lines, positions, heads, size].
 #pragma once
 
-#include "contracts/attention.h"
+#include "contracts/attention_rows.h"
 #include "ops/attention/spec.h"
 
 namespace octavo {
-
-// The log-sum-exp of padding. It gives every key and sink a weight of zero, and stays finite in any base.
-inline constexpr float kPaddingLse = 1e30F;
 
 HeadStrides strides_of(const Tensor& heads, bool packed);
 // Whether no heads overlap and all start at multiples of 16 bytes.

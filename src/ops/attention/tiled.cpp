@@ -7,6 +7,8 @@ class TiledRecorder : public AttentionRecorder {
  public:
   explicit TiledRecorder(Builder& builder) : builder_(builder) {}
 
+  [[nodiscard]] bool gives_corrections() const override { return true; }
+
   void record(const AttentionOperands& operands, octavo_pass pass, const StepLabel& label) override {
     if (pass == OCTAVO_FORWARD) {
       forward(operands, label);
@@ -22,6 +24,7 @@ class TiledRecorder : public AttentionRecorder {
     kernel.write(kernel->o, operands.output);
     kernel.write(kernel->lse, operands.lse);
     kernel.write(kernel->maxima, operands.maxima);
+    kernel.write(kernel->corrections, operands.corrections);
     kernel.record(builder_, label.name, label.implementation, label.refusal);
   }
 

@@ -157,7 +157,8 @@ __device__ __forceinline__ void store_output(const HopperAttentionArgs& args, co
     if (!exists || thread_column() != 0) continue;
     const int64_t at = p.rows.at(work.sequence, work.own.start + query, work.head);
     const float maximum = softmax.maxima[r], shift = softmax.shift_of(maximum, p.scale * kLog2E);
-    args.lse[at] = C::kGeneral ? fmaf(__log2f(sum), kLn2, shift) : (__log2f(sum) + shift) * kLn2;
+    const float lse = args.lse[at] = C::kGeneral ? fmaf(__log2f(sum), kLn2, shift) : (__log2f(sum) + shift) * kLn2;
+    if (C::kGeneral && args.corrections != nullptr) args.corrections[at] = lse_correction(lse, maximum, sum);
     if (args.maxima != nullptr) args.maxima[at] = isnan(sum) ? sum : maximum * (C::kGeneral ? 1 : p.scale);
   }
 }
