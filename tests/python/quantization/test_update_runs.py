@@ -246,6 +246,66 @@ def test_a_moving_average_is_one_rounding_from_a_plain_one(device, recipe, dtype
 
 
 @each("dtype", [FP32, BF16])
+def test_an_average_of_a_list_with_plain_tensors_is_that_of_the_weight_alone(device, dtype):
+    layer = quantized_layer(recipes.Float8BlockScaling, device, dtype).requires_grad_(False)
+    alone, exact, target = copy.deepcopy(layer), values(layer.weight), random(SHAPE, dtype, device, 0.02)
+    norm, expected, ones = (torch.full((8,), value, device=device) for value in (0.0, 0.0, 1.0))
+    for _ in range(60):
+        get_ema_multi_avg_fn(0.999)([layer.weight, norm], [target, ones], None)
+        for average, new in (alone.weight, target), (exact, target.float()), (expected, ones):
+            average.lerp_(new, 1 - 0.999)
+    assert_same([values(layer.weight), norm], [values(alone.weight), expected])
+    assert distance(layer.state_dict()["weight"], exact) < 1e-4
+
+
+LERPS = {
+    "method": lambda average, new: average.lerp_(new, 1 / 32),
+    "tensor weight": lambda average, new: average.lerp_(new, torch.full_like(new, 1 / 32)),
+    "list": lambda average, new: torch._foreach_lerp_([average], [new], 1 / 32),
+    "list of weights": lambda average, new: torch._foreach_lerp_([average], [new], [1 / 32]),
+}
+
+
+@each("way", LERPS)
+@each("quantized", ["average", "model", "both"])
+def test_state_dicts_in_bf16_are_averaged_though_their_entries_are_in_fp32(device, way, quantized):
+    average, model = (quantized_layer(recipes.Float8BlockScaling, device, BF16) for _ in range(2))
+    average = plain_copy(average, BF16) if quantized == "model" else average.requires_grad_(False)
+    model = plain_copy(model, BF16) if quantized == "average" else model
+    exact = values(average.weight)
+    for _ in range(4):
+        LERPS[way](average.state_dict()["weight"], model.state_dict()["weight"])
+        exact.lerp_(values(model.weight), 1 / 32)
+    assert distance(average.weight, exact) < ONE_ROUNDING
+
+
+def test_lerp_with_an_entry_in_fp32_has_the_dtype_of_its_start(device):
+    entry = quantized_layer(recipes.Float8BlockScaling, device, BF16).state_dict()["weight"]
+    other, weight = random(SHAPE, BF16, device, 0.02), torch.tensor(0.001)
+    assert_same(entry.lerp(other, weight), entry.clone().lerp(other.float(), weight))
+    assert_same(other.lerp(entry, weight), other.lerp(entry.clone().to(BF16), weight))
+
+
+WITHOUT_PROMOTION = {
+    "addmm": lambda w, new, rows: w.addmm_(new[:, :4], new[:4], alpha=8),
+    "index_add": lambda w, new, rows: w.index_add_(0, rows, new[rows]),
+    "index_copy": lambda w, new, rows: w.index_copy_(0, rows, new[rows]),
+    "index_put": lambda w, new, rows: w.__setitem__(rows, new[rows]),
+    "scatter": lambda w, new, rows: w.scatter_(0, rows[:, None].expand(-1, COLUMNS), new),
+    "masked_scatter": lambda w, new, rows: w.masked_scatter_(new > 0, new),
+}
+
+
+@each("way", WITHOUT_PROMOTION)
+def test_an_entry_in_fp32_takes_operands_of_its_weights_dtype(device, way):
+    layer = quantized_layer(recipes.Float8BlockScaling, device, BF16)
+    plain, new = plain_copy(layer, BF16), random(SHAPE, BF16, device, 0.02)
+    for model in layer, plain:
+        WITHOUT_PROMOTION[way](model.state_dict()["weight"], new, torch.arange(0, ROWS, 2, device=device))
+    assert distance(layer.weight, plain.weight) < ONE_ROUNDING
+
+
+@each("dtype", [FP32, BF16])
 @each("name,make", [("avg_fn", lambda _: None), ("avg_fn", get_ema_avg_fn), ("multi_avg_fn", get_ema_multi_avg_fn)])
 def test_averaged_model_averages_quantized_weights(device, dtype, name, make):
     options = {name: make(0.9)}
@@ -469,7 +529,7 @@ def test_an_average_by_lerp_resumes_bit_for_bit_after_one_update(device, dtype, 
 
     def go(each_run):
         average = each_run.layer.weight.data if place == "data" else each_run.layer.state_dict()["weight"]
-        torch._foreach_lerp_([average], [target.to(average.dtype)], 0.01)
+        torch._foreach_lerp_([average], [target], 0.01)
         return values(each_run.layer.weight)
 
     go(run)

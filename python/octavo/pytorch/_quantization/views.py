@@ -185,6 +185,10 @@ class View(Decodable):
 _ARITHMETIC = frozenset(
     {"add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv", "addmm", "addr", "addbmm", "index_add", "scatter_add"}
 )
+_UNPROMOTED_WRITES = frozenset(
+    {"addmm", "addbmm", "baddbmm", "addmv", "index_add", "index_copy", "index_put", "index_reduce", "put"}
+    | {"masked_scatter", "scatter", "scatter_add", "scatter_reduce"}
+)
 # These read no values. A master follows them as it is, and they leave the other codes alone.
 _FILLS = frozenset({"fill", "zero", "masked_fill", "index_fill"})
 # `trunc_normal_` of PyTorch 2.8. If its uniform values were rounded, some would be 1 and become infinite.
@@ -195,7 +199,42 @@ def _run(op: Any, args: Sequence[Any], kwargs: dict[str, Any], values: Callable[
     return op(*_torch.pytree.tree_map_only(Tensor, values, args), **_torch.pytree.tree_map_only(Tensor, values, kwargs))
 
 
+def _is_wide_entry(tensor: object) -> bool:
+    """Whether it is a state dict's entry that holds a narrower weight in FP32."""
+    if not (isinstance(tensor, View) and isinstance(tensor._mirror, Snapshot)):
+        return False
+    return tensor._current().dtype == torch.float32 != tensor._mirror.owner.dtype
+
+
+def _in_dtype(operand: Any, dtype: torch.dtype) -> Any:
+    if not (isinstance(operand, Tensor) and operand.is_floating_point()) or operand.dtype == dtype:
+        return operand
+    return (operand._current() if isinstance(operand, Decodable) else operand).to(dtype)
+
+
+def _lerp_operands(start: Tensor, *others: Any) -> tuple[Any, ...]:
+    """A scalar weight needs no cast, and would lose by one."""
+    if not any(map(_is_wide_entry, (start, *others))):
+        return start, *others
+    return start, *(_in_dtype(each, start.dtype) if getattr(each, "ndim", 0) else each for each in others)
+
+
+def _with_matching_dtypes(op: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """A wide entry goes with operands of its weight's dtype, also in the ops that promote none."""
+    name = _plain_name(op)
+    if name == "lerp" and isinstance(args[0], Tensor):
+        return _lerp_operands(*args)
+    if name == "lerp":
+        lists = [each for each in args if isinstance(each, (list, tuple))]
+        rows = [_lerp_operands(*each) for each in zip(*lists, strict=True)]
+        return *map(list, zip(*rows, strict=True)), *args[len(lists) :]
+    if name in _UNPROMOTED_WRITES and _is_wide_entry(args[0]):
+        return [_in_dtype(each, torch.float32) for each in args]
+    return args
+
+
 def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    args = _with_matching_dtypes(op, args)
     first = args[0] if args else None
     if torch.Tag.inplace_view in op.tags:
         if not isinstance(first, View) or op.overloadpacket in (_aten.set_, _aten.resize_, _aten.resize_as_):
@@ -278,6 +317,10 @@ def _write_through_snapshots(op: Any, args: Sequence[Any], kwargs: dict[str, Any
     return result
 
 
+def _widened(tensor: Tensor, copy: bool) -> Tensor:
+    return tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=copy)
+
+
 def _write(op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: list[Any]) -> Any:
     """Runs an op on decoded values, and quantizes again those that it wrote."""
     name = _plain_name(op)
@@ -308,6 +351,9 @@ def _write(op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: list[A
 
     exact = {key: writes.exact_values(owner) for key, owner in owners.items() if key not in direct}
     precise: dict[int, Tensor] = {}
+    # A list of a model's parameters has plain ones too, and the run in FP32 writes to copies of those.
+    plain = {id(each) for each in written if not key_of(each)} if _torch.op_name(op).startswith("_foreach_") else set()
+    written = [each for each in written if id(each) not in plain]
     repeatable = not direct and all(key_of(each) and each.dtype == _owner(each).dtype for each in written)
     repeatable &= op.namespace == "aten" and name not in _FILLS and torch.Tag.nondeterministic_seeded not in op.tags
     is_narrow = kind is writes.Kind.ARITHMETIC and any(each.itemsize < 4 for each in written)
@@ -315,7 +361,7 @@ def _write(op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: list[A
         precise = {
             key: owners[key]._decode(torch.float32) if each is None else each.clone() for key, each in exact.items()
         }
-        run(precise, lambda tensor: tensor.float() if tensor.is_floating_point() else tensor)
+        run(precise, lambda each: _widened(each, id(each) in plain))
     result = run(wholes)
     for key, owner in owners.items():
         _checks.require(wholes[key].shape == owner.shape, owner, "the result's shape", "its own", wholes[key].shape)
