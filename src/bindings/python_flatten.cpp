@@ -9,9 +9,9 @@
 namespace octavo::python {
 namespace {
 
-// Several times what the largest layer needs. They bound the time that is lost on a tree with a user's data in it.
+// Enough for a layer with hundreds of experts. They bound the time that is lost on a tree with a user's data in it.
 constexpr size_t kMaxBytes = size_t{32} << 10;
-constexpr size_t kMaxLeaves = 256;
+constexpr size_t kMaxLeaves = 1024;
 constexpr int kMaxDepth = 24;
 
 enum class Tag : uint8_t { kNone, kFalse, kTrue, kInt, kFloat, kStr, kTuple, kList, kDict, kEnd, kSet, kLeaf, kSeen };

@@ -1,6 +1,7 @@
 #include "blocks/experts.h"
 
 #include "blocks/activation.h"
+#include "blocks/kept_copies.h"
 #include "ops/copy.h"
 #include "ops/quantize/dequantize.h"
 
@@ -101,6 +102,12 @@ GroupedLinear::GroupedLinear(Call& call, std::string name, int64_t in_features)
           " columns to fit the input, got shape ", weights_.stack().shape);
   if (recipe_.quantizes()) scaling_ = call.state(within(name_, "scaling"), DType::kFloat32, {2, experts() * kSlots});
   if (recipe_.rounds_stochastically()) rounding_ = call.rounding();
+  const Builder::Scope scope(builder_, name_);
+  refresh_copies(call, within(name_, "weight"), weights_.parts(), quantization(Slot::kWeight),
+                 [&](const Quantization& gated) {
+                   require(keeps_codes(*gated.quantizer), "kept copies need the scheme tensor, row or block");
+                   return weights_.load(gated);
+                 });
 }
 
 Quantization GroupedLinear::quantization(Slot slot) const { return recipe_.quantization(slot, scaling_, rounding_); }

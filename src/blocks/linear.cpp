@@ -36,6 +36,8 @@ LinearBlock::LinearBlock(Call& call, const std::string& name, const Shape& shape
   if (recipe_.rounds_stochastically()) rounding_ = call.rounding();
   shape_ = parallel_.tokens_of_result(shape);
   shape_.back() = weight_.rows();
+  const Builder::Scope scope(builder_, name_);
+  weight_.refresh(quantization(Slot::kWeight));
 }
 
 std::pair<Operand, Factor> LinearBlock::factors() {

@@ -1,5 +1,6 @@
 #include "blocks/weight.h"
 
+#include "blocks/kept_copies.h"
 #include "ops/copy.h"
 #include "ops/gemm/gemm.h"
 #include "ops/quantize/dequantize.h"
@@ -47,6 +48,7 @@ DType widest_dtype(const std::vector<Tensor>& parts) {
 
 Weight::Weight(Call& call, const std::string& name, int64_t columns)
     : call_(call),
+      name_(name),
       columns_(columns),
       transposed_(call.options().flag("transposed_weights")),
       parts_(transposed_ ? std::vector{read_transposed(call, name, columns)} : call.parts(name, {columns})) {
@@ -81,6 +83,14 @@ Operand Weight::load(const Quantization& quantization) {
   const DType dtype = quantization.quantizer ? DType::kFloat32 : call_.dtype();
   const Tensor values = dequantize(builder, *rowwise_, dtype).slice(0, 0, rows()).slice(1, 0, columns_);
   return produce(builder, Source::of(dense(builder, values, dtype)), quantization);
+}
+
+void Weight::refresh(const Quantization& quantization) {
+  refresh_copies(call_, name_, parts_, quantization, [&](const Quantization& gated) {
+    require(decodes_alike(rowwise_->quantizer, *gated.quantizer), name_, ".checksum needs copies of the recipe's kind");
+    Builder& builder = call_.builder();
+    return produce(builder, Source::joined(builder, parts_, widest_dtype(parts_)), gated);
+  });
 }
 
 Factor Weight::forward(const Quantization& quantization) {

@@ -2,7 +2,8 @@
 //
 // The input <name> holds its values. With <name>.rowwise, and optionally <name>.columnwise, as `quantize` gives them,
 // it comes quantized already. If those are all there is, the option <name>.quantized_only says that <name> is never to
-// be read: it then only gives the shape and dtype of the gradient.
+// be read: it then only gives the shape and dtype of the gradient. With <name>.checksum they are kept copies: see
+// kept_copies.h.
 //
 // With the option transposed_weights, <name> and its gradient are [in, out], as JAX keeps them.
 #pragma once
@@ -24,6 +25,8 @@ class Weight {
   [[nodiscard]] int64_t rows() const { return count_rows(parts_); }
   [[nodiscard]] bool transposed() const { return transposed_; }
 
+  // Brings kept copies up to date.
+  void refresh(const Quantization& quantization);
   Factor forward(const Quantization& quantization);
   // The given copy, if forward() took that or decoded it.
   [[nodiscard]] std::optional<Factor> stored() const {
@@ -36,6 +39,7 @@ class Weight {
   Operand load(const Quantization& quantization);
 
   Call& call_;
+  std::string name_;
   int64_t columns_;
   bool transposed_;
   std::vector<Tensor> parts_;  // [out, in], as a view if transposed

@@ -19,6 +19,11 @@ Fields copy_outputs(const std::string& name) {
                           output("block_scales", "The scales of their blocks")}));
 }
 
+Fields weight_checksum() {
+  return input("weight.checksum",
+               "int64 [1]: that of kept copies. It and they are rewritten if the weight has changed");
+}
+
 Fields main_grad() {
   return all({input("main_grad", "Its gradient is itself plus the weight's, and may be the same memory"),
               flag("overwrite_main_grad", "Leaves out that addition")});
@@ -163,7 +168,7 @@ Fields linear() {
   return optional(
       all({input("weight", "[out, in]; required unless it comes in row ranges"),
            input("weight.<n>", "Consecutive row ranges of the weight"), input("bias", "[out]"),
-           input("bias.<n>", "Consecutive ranges of the bias"), quantized_weight(), main_grad(),
+           input("bias.<n>", "Consecutive ranges of the bias"), quantized_weight(), weight_checksum(), main_grad(),
            under("lora.<n>", lora()), input("input_tap", "Receives the layer's input"),
            input("gradient_tap", "Its gradient is that of the layer's output"),
            option("split", "column|row", "", "How tensor parallelism cuts the weight"), operand_quantizers()}));
@@ -234,11 +239,12 @@ Fields expert_weights() {
       all({flag("weight.quantized_only", "weight.rowwise is all experts' rows, as quantize gives them"),
            flag("weight.transposed", "Those are the rows of [experts, in, out]"),
            under("weight.rowwise", all({scheme(), input("block_scales", "The scales of their blocks")}))});
-  return all({input("weight", "[experts, out, in]"),
-              optional(all({input("weight.<n>", "Each expert's values; weight then only shapes their gradient"),
-                            input("bias", "[experts, out]"), flag("recast", "The backward pass casts the weight again"),
-                            input("scaling", "float32 [2, 3 * experts]"), kept("weight.rowwise"),
-                            kept("weight.columnwise"), stored, main_grad(), operand_quantizers()}))});
+  return all(
+      {input("weight", "[experts, out, in]"),
+       optional(all({input("weight.<n>", "Each expert's values; weight then only shapes their gradient"),
+                     input("bias", "[experts, out]"), flag("recast", "The backward pass casts the weight again"),
+                     input("scaling", "float32 [2, 3 * experts]"), kept("weight.rowwise"), kept("weight.columnwise"),
+                     weight_checksum(), stored, main_grad(), operand_quantizers()}))});
 }
 
 Fields routing() {

@@ -3,53 +3,28 @@
 // The input `checksum` receives that of the weight. If the copies come as inputs too, under their names as outputs, it
 // must hold the one that they were made with. The op then rewrites them in place, and only if the weight has changed.
 #include "blocks/experts.h"
+#include "blocks/kept_copies.h"
 #include "blocks/weight.h"
 #include "catalog/catalog.h"
-#include "ops/checksum.h"
 
 namespace octavo {
 namespace {
 
-class Copies {
- public:
-  Copies(Call& call, const std::vector<Tensor>& parts)
-      : call_(call),
-        builder_(call.builder()),
-        are_given_(call.has("rowwise") || call.has("columnwise")),
-        scope_(builder_, are_given_ ? "refresh" : "") {
-    if (are_given_ || call.has("checksum")) {
-      checksums_ = {checksum(builder_, parts), call.exact("checksum", DType::kInt64, {1})};
-    }
+// `cast` gives the weight's operand for a quantization.
+template <class Cast>
+void plan_copies(Call& call, const std::vector<Tensor>& parts, Quantization quantization, const Cast& cast) {
+  const bool rowwise = call.options().flag("rowwise", true), columnwise = call.options().flag("columnwise", true);
+  if (call.has("rowwise") || call.has("columnwise")) {
+    const Builder::Scope scope(call.builder(), "refresh");
+    quantization.gate = compare_checksums(call, "", parts);
+    return store_copies(call, "", quantization.gate, name_copies(cast(quantization), rowwise, columnwise));
   }
-
-  [[nodiscard]] GateSite gate() const { return are_given_ ? checksums_ : GateSite{}; }
-
-  void add(const std::string& name, const Tensor& codes, const Scales& scales) {
-    if (!call_.options().flag(name, true)) return;
-    add_part(name, codes);
-    if (scales.scale_inv) add_part(within(name, "scale_inv"), scales.scale_inv);
-    if (scales.blocks) add_part(within(name, "block_scales"), scales.blocks);
+  const GateSite checksums = call.has("checksum") ? compare_checksums(call, "", parts) : GateSite{};
+  for (const auto& [name, tensor] : name_copies(cast(quantization), rowwise, columnwise)) {
+    call.output(name, tensor, tensor.shape);
   }
-
-  // The checksum goes last, so that whoever finds the new one finds the new copies too.
-  void finish() {
-    gated_copy(builder_, gate(), stores_);
-    if (checksums_.present) gated_copy(builder_, {}, {{checksums_.present, checksums_.earlier}});
-  }
-
- private:
-  void add_part(const std::string& name, const Tensor& tensor) {
-    if (!are_given_) return call_.output(name, tensor, tensor.shape);
-    stores_.emplace_back(tensor, call_.exact(name, tensor.dtype, tensor.shape));
-  }
-
-  Call& call_;
-  Builder& builder_;
-  bool are_given_;
-  Builder::Scope scope_;
-  GateSite checksums_;
-  std::vector<std::pair<Tensor, Tensor>> stores_;
-};
+  if (checksums.present) gated_copy(call.builder(), {}, {{checksums.present, checksums.earlier}});
+}
 
 Tensor first_part(Call& call) { return call.floats(call.has("weight.0") ? "weight.0" : "weight"); }
 
@@ -74,27 +49,18 @@ void plan_quantize_weight(Call& call) {
   const std::vector<Tensor> parts = call.parts("weight", {first.columns()});
   Quantization quantization = read_quantization(call, 1);
   if (quantization.quantizer->stochastic) quantization.rounding = call.rounding();
-  Copies copies(call, parts);
-  quantization.gate = copies.gate();
-  Operand weight = produce(builder, Source::joined(builder, parts, widest_dtype(parts)), quantization);
-  if (weight.scale_inv) weight.rowwise_scales.scale_inv = weight.columnwise_scales.scale_inv = weight.scale_inv;
-  copies.add("rowwise", weight.rowwise, weight.rowwise_scales);
-  copies.add("columnwise", weight.columnwise, weight.columnwise_scales);
-  copies.finish();
+  plan_copies(call, parts, quantization, [&](const Quantization& gated) {
+    return produce(builder, Source::joined(builder, parts, widest_dtype(parts)), gated);
+  });
 }
 
 void plan_grouped_quantize(Call& call) {
   call.set_dtype(first_part(call).dtype);
   ExpertWeights weights(call, "weight");
   require(!weights.is_stored(), "the weight must not be quantized already");
-  Quantization quantization = read_quantization(call, weights.stack().shape[0]);
+  const Quantization quantization = read_quantization(call, weights.stack().shape[0]);
   require(keeps_codes(*quantization.quantizer), "the scheme must be tensor, row or block");
-  Copies copies(call, weights.parts());
-  quantization.gate = copies.gate();
-  const GroupedOperand operand = weights.load(quantization);
-  copies.add("rowwise", operand.rowwise.data, {operand.rowwise.scale_inv});
-  copies.add("columnwise", operand.columnwise.data, {operand.columnwise.scale_inv});
-  copies.finish();
+  plan_copies(call, weights.parts(), quantization, [&](const Quantization& gated) { return weights.load(gated); });
 }
 
 }  // namespace octavo

@@ -340,8 +340,7 @@ def test_cached_weights(device, name, kind, native_calls):
         assert_same(grouped_step(module, x, dy, [9, 0, 11], recipe, is_first_microbatch=first), expected)
         native_calls.clear()
         assert_same(grouped_step(module, x, dy, [9, 0, 11], recipe, is_first_microbatch=False), expected)
-        checks = 0 if name == "mxfp8" else len(module._scaling)
-        assert native_calls == ["forward"] * checks + ["forward", "backward"]
+        assert native_calls == ["forward", "backward"]
         with torch.no_grad():
             for parameter in module.parameters():
                 parameter.mul_(1.3)

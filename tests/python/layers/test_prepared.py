@@ -10,17 +10,19 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import octavo.pytorch as te
 from octavo import _core
 from octavo.pytorch._bridge import native
-from octavo.pytorch._call import run
+from octavo.pytorch._bridge.delayed_wgrad import DelayedWgrads
+from octavo.pytorch._call import main_grad, run
 from octavo.pytorch._layers.masks import HostCheck
 from octavo.recipe import CustomRecipe, DelayedScaling, Float8CurrentScaling
 from support.checks import (
     FP32,
     RECIPES,
-    as_tuple,
     assert_same,
     build,
     each,
@@ -43,23 +45,46 @@ LAYERS = {
     "core": (te.DotProductAttention, (2, 8), {"attention_dropout": 0.25, "softmax_type": "learnable"}),
     "layer": (te.TransformerLayer, (WIDTH, WIDTH, 2), {"activation": "swiglu", "fuse_qkv_params": True}),
     "decoder": (te.TransformerLayer, (WIDTH, WIDTH, 2), {"layer_type": "decoder", "bias": False}),
+    "norm": (te.LayerNorm, (WIDTH,), {}),
+    "experts": (te.GroupedLinear, (2, WIDTH, WIDTH), {}),
 }
-each_layer = each("name", LAYERS)
+TRAINER = {"fuse_wgrad_accumulation": True, "return_bias": True}  # as Megatron-Core builds its layers
+# With each one's `is_first_microbatch`, and whether its weights are stored in FP8.
+MICROBATCHES = {
+    "first linear": (te.Linear, (WIDTH, WIDTH), TRAINER, True, False),
+    "later linear": (te.Linear, (WIDTH, WIDTH), {"parameters_split": ("a", "b"), "return_bias": True}, False, False),
+    "stored norm-linear": (te.LayerNormLinear, (WIDTH, WIDTH), TRAINER, False, True),
+    "stored mlp": (te.LayerNormMLP, (WIDTH, WIDTH), {"return_bias": True}, None, True),
+    "later attention": (te.MultiheadAttention, (WIDTH, 2), {**TRAINER, "fuse_qkv_params": True}, False, False),
+    "first experts": (te.GroupedLinear, (2, WIDTH, WIDTH), {"fuse_wgrad_accumulation": True}, True, False),
+    "later experts": (te.GroupedLinear, (2, WIDTH, WIDTH), {"bias": False}, False, False),
+    "later stacks": (te.GroupedMLP, (2, WIDTH, WIDTH), {"fuse_wgrad_accumulation": True}, False, False),
+}
+each_layer = each("name", [*LAYERS, *MICROBATCHES])
 
 
 def case_of(name, recipe, device):
-    kind, sizes, options = LAYERS[name]
+    kind, sizes, options, first, stored = MICROBATCHES.get(name) or (*LAYERS[name], None, False)
     if name == "core":
         heads = {f"{side}_layer": leaf((LENGTH, BATCH, 2, 8), FP32, device) for side in ("query", "key", "value")}
         return Case(randomize(kind(*sizes, **options).to(device)), heads, copy.copy(RECIPES[recipe]))
     attends = kind in (te.MultiheadAttention, te.TransformerLayer)
-    arguments = {"hidden_states" if attends else "inp": leaf((LENGTH, BATCH, WIDTH), FP32, device)}
+    first_argument = "hidden_states" if attends else "input" if name == "norm" else "inp"
+    arguments = {first_argument: leaf((LENGTH, BATCH, WIDTH), FP32, device)}
+    if kind in (te.GroupedLinear, te.GroupedMLP):
+        arguments = {"inp": leaf((LENGTH, WIDTH), FP32, device), "m_splits": [2, LENGTH - 2]}
     if attends:
         arguments["rotary_pos_emb"] = random((LENGTH, 1, 1, 8), FP32, device)
     if name == "decoder":
         arguments["encoder_output"] = leaf((LENGTH, BATCH, WIDTH), FP32, device)
         arguments["enc_dec_attn_mask"] = torch.arange(LENGTH, device=device).expand(BATCH, 1, 1, LENGTH) > 3
-    return Case(build(kind, *sizes, dtype=FP32, device=device, **options), arguments, copy.copy(RECIPES[recipe]))
+    if first is not None:
+        arguments["is_first_microbatch"] = first
+    with te.quantized_model_init(stored):
+        layer = build(kind, *sizes, dtype=FP32, device=device, **options)
+    for weight in layer.parameters() if options.get("fuse_wgrad_accumulation") else ():
+        weight.main_grad = torch.empty(weight.shape, device=device)
+    return Case(layer, arguments, copy.copy(RECIPES[recipe]))
 
 
 @pytest.fixture
@@ -96,6 +121,10 @@ def plans(monkeypatch):
     return seen
 
 
+def states_of(layer):
+    return [state for part in layer.modules() for state in getattr(part, "_scaling", ())]
+
+
 def step(case, layer, plans):
     """All that a step gives or changes: what compares with `==`, and tensors."""
 
@@ -109,25 +138,36 @@ def step(case, layer, plans):
     leaves = [x for x in tensors if isinstance(x, torch.Tensor) and x.is_leaf]
     for x in leaves:
         x.grad = None
+        vars(x).pop(main_grad._WRITER, None)
+        vars(x).update({key: False for key in vars(x) if key == "grad_added_to_main_grad"})
+    sums = [x.main_grad.data.fill_(1) for x in leaves if getattr(x, "main_grad", None) is not None]
     plans.clear()
     torch.manual_seed(1)
     try:
         results = case.around(call)
-        outcome, outputs = type(results), [y for y in as_tuple(results) if y is not None]
+        outcome, outputs = type(results), [y for y in tree_leaves(results) if y is not None]
         if losses := [y.float().square().sum() for y in outputs if y.requires_grad]:
             sum(losses).backward(retain_graph=True)
     except Exception as error:
         outcome, outputs = (type(error), str(error).replace(repr(layer), "")), []
-    scales = [state.tensor for part in layer.modules() for state in getattr(part, "_scaling", ())]
+    for part in layer.modules():  # they hold the graph, and a quantized weight in a graph cannot be parametrized
+        getattr(part, "_delayed_wgrads", DelayedWgrads()).pending.clear()
+    scales = [state.tensor for state in states_of(layer)]
     # A call that raises may do so before or after it has drawn its seed.
     draw = torch.rand(2, device=case.device) if isinstance(outcome, type) else None
-    facts = outcome, list(plans), [(type(y), y.requires_grad) for y in outputs]
-    return facts, [[y.detach().float() for y in outputs], [x.grad for x in leaves], scales, draw]
+    gradients = [x.grad for x in leaves if isinstance(outcome, type)]  # a backward pass that fails leaves any of them
+    added = [getattr(x, "grad_added_to_main_grad", None) for x in leaves]
+    facts = outcome, list(plans), [(type(y), y.requires_grad) for y in outputs], added
+    sums = [x.clone() for x in sums if not x.is_meta]
+    return facts, [[y.detach().float() for y in outputs], gradients, sums, scales, draw]
 
 
 def twin_of(layer):
     """A copy that has never been called. It shares the parameters, since copies would have other strides."""
-    return copy.deepcopy(layer, {id(x): x for x in layer.parameters()})
+    twin = copy.deepcopy(layer, {id(x): x for x in layer.parameters()})
+    for own, other in zip(states_of(layer), states_of(twin), strict=True):
+        other.cached_weight = copy.deepcopy(own.cached_weight)
+    return twin
 
 
 def assert_like_new(case, plans, label):
@@ -149,7 +189,9 @@ def prepare(case, plans, described):
 
 @each_layer
 def test_each_change_is_seen(device, name, plans, described):
-    case = case_of(name, "delayed" if name in ("linear", "layer") else "current", device)
+    case = case_of(
+        name, "delayed" if name in ("linear", "layer", "later linear", "first experts") else "current", device
+    )
     for label, change in mutations(case):
         if name != "decoder" or "inter_attention" in label or "enc" in label:
             prepare(case, plans, described)
@@ -190,12 +232,62 @@ def test_a_repeated_call_is_not_described(device, name, recipe, mode, plans, des
     case.modes.append(mode)
     prepare(case, plans, described)
     # A new input, an equal recipe and the parameters that FSDP swaps in change no structure.
-    case.arguments = {key: x.detach().flip(0).requires_grad_(x.requires_grad) for key, x in case.arguments.items()}
+    given = {key: x for key, x in case.arguments.items() if isinstance(x, torch.Tensor)}
+    case.arguments |= {key: x.detach().flip(0).requires_grad_(x.requires_grad) for key, x in given.items()}
     case.recipe = copy.deepcopy(case.recipe)
     for part in case.layer.modules():
-        part._parameters.update({key: torch.nn.Parameter(2 * x.detach()) for key, x in part._parameters.items()})
+        for key, x in part._parameters.items():
+            new = part._parameters[key] = torch.nn.Parameter(x.detach().clone().mul_(2))
+            if hasattr(x, "main_grad"):
+                new.main_grad = x.main_grad.clone()
     assert_like_new(case, plans, name)
     assert len(described) == 1  # the twin's
+
+
+@each("name", MICROBATCHES)
+@each("recipe", ["current", "delayed"])
+@each("schedule", ["in turn", "pipelined", "checkpointed", "reentrant"])
+def test_microbatches_train_as_described_ones_do(device, name, recipe, schedule, described):
+    """The weights move unseen between microbatches and between the passes, and each step begins with new copies."""
+    case = case_of(name, recipe, device)
+    (key, x), *rest = case.arguments.items()
+
+    def train(layer, before_call):
+        def call(x, first):
+            before_call()
+            with quantized(case.recipe):
+                return tree_leaves(layer(**{key: x, **dict(rest), "is_first_microbatch": first}))[0].sin()
+
+        torch.manual_seed(1)
+        weights, found = [weight for weight in layer.parameters() if weight.dim() > 1], []
+        unseen = [] if name.startswith("stored") else weights  # a write to codes is always counted
+        for weight in weights if getattr(layer, "fuse_wgrad_accumulation", name == "later attention") else ():
+            weight.main_grad = torch.ones(weight.shape, device=device)
+        for _ in range(4):
+            pending = []
+            for number in range(3):
+                own = (x.detach() * (number + 1)).requires_grad_()
+                if schedule in ("checkpointed", "reentrant"):
+                    y = checkpoint(call, own, number == 0, use_reentrant=schedule == "reentrant")
+                else:
+                    y = call(own, number == 0)
+                pending.append(y.sum())
+                found += y.detach(), own
+                if schedule != "pipelined":
+                    pending.pop().backward()
+                for weight in unseen:
+                    weight.data.mul_(-1.25)
+            for loss in pending:
+                loss.backward()
+        sums = [getattr(weight, "main_grad", None) for weight in weights]
+        tensors = [*found, *(each.grad for each in (*found[1::2], *layer.parameters())), *sums]
+        return tensors, [state.tensor for state in states_of(layer)]
+
+    twin = copy.deepcopy(case.layer)
+    expected = train(twin, twin._caller.prepared.clear)
+    always = len(described)
+    assert_same(train(case.layer, lambda: None), expected)
+    assert len(described) - always == always - 8  # all but the first two calls of each kind were prepared
 
 
 @each("holder", [lambda: torch.tensor(1e-5), lambda: np.array(1e-5)])
@@ -291,9 +383,13 @@ def test_a_refused_input_on_the_meta_device_leaves_the_scales(device, plans):
 def test_a_prepared_call_keeps_nothing_alive(device, name, plans, described):
     case = case_of(name, "delayed", device)
     prepare(case, plans, described)
+    tensors = [*case.layer.parameters(), *(x for x in case.arguments.values() if isinstance(x, torch.Tensor))]
     watched = [
-        weakref.ref(each) for each in (*case.layer.modules(), *case.layer.parameters(), *case.arguments.values())
+        weakref.ref(each)
+        for each in (*case.layer.modules(), *tensors, *tree_leaves([vars(x) for x in tensors]))
+        if isinstance(each, torch.Tensor | torch.nn.Module)
     ]
+    del tensors
     caller = case.layer._caller
     gc.collect()
     gc.disable()
@@ -355,7 +451,7 @@ def test_structures_tell_all_values_apart():
 def test_a_tree_that_is_large_or_endless_has_no_structure():
     endless = []
     endless.append(endless)
-    for tree in endless, [0] * 10**5, [object() for _ in range(300)], "a" * 2**16, "\ud800", 2**64:
+    for tree in endless, [0] * 10**5, [object() for _ in range(2000)], "a" * 2**16, "\ud800", 2**64:
         assert _core.flatten(tree, torch.nn.Module) is None
 
 

@@ -129,6 +129,41 @@ def _tensor_changes(table, name):
     return changes
 
 
+def _of_weight(table, name):
+    """Writes, which kept copies must follow, and what hangs on the weight."""
+    weight, attributes = table[name], vars(table[name])
+    for label, alias in ("written", weight.detach), ("written through data", lambda: weight.data):
+        yield label, partial(_done, *[lambda alias=alias: alias().neg_()] * 2)
+    if "main_grad" in attributes:
+        for label, change in _tensor_changes(attributes, "main_grad").items():
+            if label != "frozen":
+                yield f"main_grad {label}", change
+        yield "overwrites", partial(_entry, attributes, "overwrite_main_grad", True)
+        yield "hooked", partial(_entry, attributes, "grad_added_to_main_grad", False)
+
+    def quantized_by(quantizer):
+        other = nn.Parameter(quantizer(weight.detach().flip(-1)))
+        vars(other).update({key: value for key, value in attributes.items() if key == "main_grad"})
+        return _entry(table, name, other)
+
+    e4m3, device = te.DType.kFloat8E4M3, weight.device
+    for label, quantizer in {
+        "both copies": te.Float8CurrentScalingQuantizer(e4m3, device=device),
+        "one copy": te.Float8CurrentScalingQuantizer(e4m3, device=device, columnwise=False),
+        "the wrong copy": te.Float8CurrentScalingQuantizer(e4m3, device=device, rowwise=False),
+        "strips": te.Float8BlockQuantizer(block_scaling_dim=1),
+        "squares": te.Float8BlockQuantizer(block_scaling_dim=2),
+    }.items():
+        yield f"quantized with {label}", partial(quantized_by, quantizer)
+    if isinstance(weight, te.QuantizedTensor):
+        yield "another scale", partial(_entry, attributes, "rowwise_scale_inv", 2 * weight.rowwise_scale_inv)
+        yield (
+            "negated scale",
+            partial(_entry, attributes, "rowwise_scale_inv", torch._neg_view(weight.rowwise_scale_inv)),
+        )
+        yield "fewer rows", lambda: quantized_by(lambda values: weight.quantizer(values[1:]))
+
+
 def _of_part(part):
     attributes, kind = vars(part), type(part)
     for name, value in attributes.items():
@@ -136,6 +171,8 @@ def _of_part(part):
             yield f"{name}={other!r}", partial(_entry, attributes, name, other)
     for name, parameter in part._parameters.items():
         for label, change in _tensor_changes(part._parameters, name).items():
+            yield f"{name} {label}", change
+        for label, change in _of_weight(part._parameters, name) if parameter.dim() > 1 else ():
             yield f"{name} {label}", change
         yield f"{name} parametrized", partial(_parametrized, part, name)
         for other, value in part._parameters.items():
@@ -186,7 +223,8 @@ def _of_arguments(arguments, signature):
         for label, change in _tensor_changes(arguments, name).items():
             yield f"{name} {label}", change
     values = {
-        "is_first_microbatch": [True],
+        "is_first_microbatch": [True, False, None],
+        "m_splits": [[0, length], [1, 1], [length, 1]],
         "fp8_output": [True],
         "fp8_grad": [True],
         "window_size": [(1, 0), (2, 0)],
@@ -228,7 +266,8 @@ def _of_modes(case):
 
         def checkpointed(call, reentrant=reentrant):
             anchor = torch.ones((), requires_grad=True)
-            return torch.utils.checkpoint.checkpoint(lambda _: call(), anchor, use_reentrant=reentrant)
+            # A reentrant one would make a returned bias its own output, and the parameter no leaf.
+            return torch.utils.checkpoint.checkpoint(lambda _: _doubled(call()), anchor, use_reentrant=reentrant)
 
         yield f"checkpoint {reentrant}", partial(_entry, vars(case), "around", checkpointed)
 

@@ -148,6 +148,7 @@ class Plan:
             [port.number for port in self.ports[BACKWARD] if port.role == role] for role in range(4)
         )
         self.input_count = sum(port.role == INPUT for port in self.ports[FORWARD])
+        self.output_names = [port.name for port in self.ports[FORWARD] if port.role == OUTPUT]
         self.unkept_inputs = [number for number in self.input_gradients if number not in self.kept_inputs]
         *backward, _, workspace = self.ports[BACKWARD]
         made = [port for port in self.ports[FORWARD] if port.role != INPUT]
@@ -167,8 +168,8 @@ class Plan:
             for name, implementation, refusal in self.steps(FORWARD) + self.steps(BACKWARD):
                 if refusal:
                     raise RuntimeError(f"{self._op}: strict mode forbids {name} ({implementation}), since {refusal}")
-        made = allocate(self._rooms[FORWARD], self.device)
-        self._run(FORWARD, [*inputs, *made])
+        made = self._allocate(self._rooms[FORWARD], inputs)
+        self._launch(FORWARD, [*inputs, *made])
         return made[:-2], made[-2]
 
     def backward(
@@ -179,20 +180,32 @@ class Plan:
         destinations: Mapping[int, Tensor] | None = None,
     ) -> list[Tensor]:
         """The gradients of `input_gradients`. `kept` is the tensors of `kept_inputs`, then of `kept_outputs`."""
-        require_untraced(self._op, output_gradients)
         if destinations:
             ports = zip([*self.input_gradients, None], self._rooms[BACKWARD], strict=True)
-            new = iter(allocate([room for number, room in ports if number not in destinations], self.device))
+            rooms = [room for number, room in ports if number not in destinations]
+            new = iter(self._allocate(rooms, [*kept, *output_gradients]))
             made = [destinations[number] if number in destinations else next(new) for number in self.input_gradients]
             workspace = next(new)
         else:
-            *made, workspace = allocate(self._rooms[BACKWARD], self.device)
-        given = [(x if type(x) is Tensor and not x.is_neg() else _readable(x)).contiguous() for x in output_gradients]
-        self._run(BACKWARD, [*kept, *given, *made, saved, workspace])
+            *made, workspace = self._allocate(self._rooms[BACKWARD], [*kept, *output_gradients])
+        tensors = [*kept]
+        for x in output_gradients:
+            tensors.append((x if type(x) is Tensor and not x.is_neg() else _readable(x)).contiguous())
+        self._launch(BACKWARD, [*tensors, *made, saved, workspace])
         return made
+
+    def _allocate(self, rooms: list[Room], read: Sequence[Tensor]) -> list[Tensor]:
+        """`require_untraced` and `allocate`, which in the usual case ask PyTorch only once what is watching."""
+        if self._gpu is not None and not _torch.is_intercepted() and self._gpu == _torch.current_gpu():
+            return [*starmap(_torch.empty_on_current_gpu, rooms)]
+        require_untraced(self._op, read)
+        return allocate(rooms, self.device)
 
     def _run(self, pass_: int, tensors: list[Tensor]) -> None:
         require_untraced(self._op, tensors)
+        self._launch(pass_, tensors)
+
+    def _launch(self, pass_: int, tensors: list[Tensor]) -> None:
         if self._gpu is not None:
             stream = _torch.raw_cuda_stream(self._gpu)
         else:
@@ -285,7 +298,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def quantize(spec: Quantize, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     """The copies that the op `quantize` makes and the scales of each, such as `rowwise` and `rowwise_scale_inv`."""
     planned = plan(spec.op, option_text(spec), inputs)
-    names = [port.name.replace(".", "_") for port in planned.ports[FORWARD] if port.role == OUTPUT]
+    names = [name.replace(".", "_") for name in planned.output_names]
     parts = dict(zip(names, planned.forward(list(inputs.values()))[0], strict=True))
     if (shared := parts.pop("scale_inv", None)) is not None:
         parts |= {f"{name}_scale_inv": shared.clone() for name in parts}

@@ -1,8 +1,9 @@
 """A plan under eager autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +15,33 @@ from octavo.pytorch._call.main_grad import Accumulation
 from octavo.pytorch._quantization.delayed import Delayed
 
 
+class Stack(NamedTuple):
+    """Separate experts' weights. They follow the input of this number, whose gradient is the stack of theirs."""
+
+    number: int
+    weights: Sequence[Tensor]
+    accumulates: bool
+
+
+class Extras(NamedTuple):
+    """What some calls do beside their plan.
+
+    A described call has a node of the graph for each stand-in, which a tracer can follow. A prepared one saves those.
+    """
+
+    accumulations: Sequence[Accumulation]
+    before_backward: list[Callable[[], None]]
+    stand_ins: Mapping[int, Tensor] = MappingProxyType({})  # what the core gets for the inputs of these numbers
+    stacks: Sequence[Stack] = ()
+
+
+_NO_EXTRAS = Extras((), [])
+_ANCHOR = [native.room_for([0], torch.float32)]
+
+
 def _accumulate(
     plan: native.Plan | FirstHalf,
-    accumulations: list[Accumulation],
+    accumulations: Sequence[Accumulation],
     main_grads: dict[int, Tensor],
     kept: list[Tensor],
     gradients: list[Tensor],
@@ -45,8 +70,11 @@ class Function(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, plan: native.Plan, delayed: Delayed | None, accumulations: Sequence[Accumulation], *inputs: Tensor
+        ctx: Any, plan: native.Plan, delayed: Delayed | None, extras: Extras | None, *inputs: Tensor
     ) -> tuple[Tensor | None, ...]:
+        accumulations, _, stand_ins, _ = extras = extras or _NO_EXTRAS
+        if stand_ins:
+            inputs = tuple(map(stand_ins.get, range(len(inputs)), inputs))
         outputs, saved = plan.forward(inputs)
         kept: list[Tensor | None] = [*map(inputs.__getitem__, plan.kept_inputs)]
         if delayed or accumulations:  # these change between the passes, so the backward pass looks them up again
@@ -54,20 +82,24 @@ class Function(torch.autograd.Function):
             kept = [None if number in late else inputs[number] for number in plan.kept_inputs]
         anchor = None
         for number in plan.unkept_inputs:
-            if not inputs[number].is_leaf:  # an anchor costs host time, and a leaf needs none: the graph holds it
-                anchor = saved.new_empty(0, dtype=torch.float32)
+            # An anchor costs host time, and a leaf needs none: the graph holds it. A stand-in is no leaf in a described
+            # call, and a checkpoint's two passes must save the same.
+            if not inputs[number].is_leaf or number in stand_ins:
+                (anchor,) = native.allocate(_ANCHOR, plan.device)
                 break
         ctx.save_for_backward(*kept, *map(outputs.__getitem__, plan.kept_outputs), anchor, saved)
         if len(outputs) > 1:
             ctx.mark_non_differentiable(
                 *[out for number, out in enumerate(outputs) if number not in plan.output_gradients]
             )
-        ctx.call = plan, delayed, accumulations
+        ctx.call = plan, delayed, extras
         return *outputs, anchor
 
     @staticmethod
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
-        plan, delayed, accumulations = ctx.call
+        plan, delayed, (accumulations, before_backward, _, stacks) = ctx.call
+        while before_backward:  # a node lasts as long as the loss does, and must not keep what they hold
+            before_backward.pop()()
         *kept, _, saved = tensors = ctx.saved_tensors
         main_grads = {each.main_grad_number: each.weight.main_grad for each in accumulations} if accumulations else {}
         late = {**delayed.backward(plan.device), **main_grads} if delayed else main_grads
@@ -84,9 +116,12 @@ class Function(torch.autograd.Function):
             if number not in main_grads:
                 gradients[3 + number] = found[place]
         for weight, number, *_ in accumulations:
-            if hasattr(weight, "grad_added_to_main_grad"):  # Megatron's hooks run only if autograd gets a tensor
-                weight.grad_added_to_main_grad = True
-                gradients[3 + number] = weight.new_zeros(()).expand_as(weight)
+            gradients[3 + number] = main_grad.report_added(weight)
+        for number, weights, accumulates in stacks:
+            if (stack := gradients[3 + number]) is not None:
+                own = slice(4 + number, 4 + number + len(weights))
+                gradients[own] = main_grad.spread(stack, weights, ctx.needs_input_grad[own], accumulates)
+                gradients[3 + number] = None
         if torch.is_grad_enabled():
             leaves = [getattr(node, "variable", None) for node, _ in ctx.next_functions]
             return without_derivative(gradients, *tensors, *leaves, *output_gradients)

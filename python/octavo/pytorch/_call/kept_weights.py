@@ -1,7 +1,8 @@
 """Gives a call the quantized copies of a weight that earlier calls have made."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -9,8 +10,11 @@ from octavo._spec.blocks import within
 from octavo._spec.ops import Quantize
 from octavo._spec.settings import RecipeSpec
 from octavo.pytorch._call.request import LinearLayer, Request
-from octavo.pytorch._quantization.recompute import FirstPass, enclosing_checkpoints
+from octavo.pytorch._quantization.recompute import Checkpoint, FirstPass, enclosing_checkpoints
+from octavo.pytorch._quantization.scaling import ScalingState
 from octavo.pytorch._quantization.weights import Kept, key_of
+
+_Input = TypeVar("_Input")
 
 
 def spec_of(linear: LinearLayer, recipe: RecipeSpec, training: bool) -> Quantize | None:
@@ -23,13 +27,22 @@ def spec_of(linear: LinearLayer, recipe: RecipeSpec, training: bool) -> Quantize
     return Quantize(quantizer, True, training, recipe.record_amax, "grouped_quantize")
 
 
+def take(state: ScalingState, weights: Sequence[Tensor], spec: Quantize, inputs: dict[str, Tensor], anew: bool) -> Kept:
+    """The copies that the layer keeps, made now if it has none that fit. `inputs` are those of the spec's op."""
+    key = key_of(weights, spec)
+    if anew or state.cached_weight is None or state.cached_weight.key != key:
+        state.cached_weight = None  # so that the old copies and the new never coexist
+        state.cached_weight = Kept(key, spec, inputs)
+    kept: Kept = state.cached_weight
+    return kept
+
+
 def add_to(request: Request, linear: LinearLayer, spec: Quantize, anew: bool = False) -> Kept | None:
     """Gives the copies if an earlier call had made them. Otherwise this one does, and the layer keeps them."""
-    if not anew and (kept := _reused(request, linear, spec, linear.state.cached_weight)):
-        return kept
-    linear.state.cached_weight = None  # so that the old copies and the new never coexist
-    linear.state.cached_weight = _made(request, linear, spec)
-    return None
+    inputs = inputs_of(request.inputs, linear.name)
+    kept = take(linear.state, linear.weights, spec, inputs, anew)
+    _add(request, linear, kept, inputs, anew)
+    return kept if kept.uses > 1 else None
 
 
 def add_again(request: Request, linear: LinearLayer, spec: Quantize, first: FirstPass) -> Kept | None:
@@ -37,42 +50,37 @@ def add_again(request: Request, linear: LinearLayer, spec: Quantize, first: Firs
 
     Under delayed scaling only the first pass's copies are sure to have its scale. If it made them, its scales do again.
     """
-    earlier = first.take_copies(linear.name) if first.generations else linear.state.cached_weight
-    kept = _reused(request, linear, spec, earlier)
-    if kept is None:
-        _made(request, linear, spec)
+    earlier: Kept | None = first.take_copies(linear.name) if first.generations else linear.state.cached_weight
+    key, inputs = key_of(linear.weights, spec), inputs_of(request.inputs, linear.name)
+    kept = earlier if earlier is not None and earlier.key == key else None
+    _add(request, linear, kept or Kept(key, spec, inputs), inputs, anew=kept is None)
     return kept
 
 
-def _inputs(request: Request, linear: LinearLayer) -> dict[str, Tensor]:
-    prefix = within(linear.name, "")
+def inputs_of(inputs: Mapping[str, _Input], linear: str) -> dict[str, _Input]:
+    """Those of a call's inputs from which this layer's copies are made, by their names in the op that makes them."""
+    prefix = within(linear, "")
     own = (prefix + "weight", prefix + "scaling")
-    return {name.removeprefix(prefix): x for name, x in request.inputs.items() if name.startswith(own)}
+    return {name.removeprefix(prefix): x for name, x in inputs.items() if name.startswith(own)}
 
 
-def _reused(request: Request, linear: LinearLayer, spec: Quantize, kept: Kept | None) -> Kept | None:
-    if kept is None or kept.key != key_of(linear.weights, spec):
-        return None
-    inputs = _inputs(request, linear)
-    kept.refresh(inputs)
-    _add(request, linear, kept, inputs)
-    return kept
+def use(
+    kept: Kept, weights: Sequence[Tensor], inputs: dict[str, Tensor], checkpoints: Sequence[Checkpoint]
+) -> tuple[Callable[[], None], ...]:
+    """Counts a call that reads the copies. Gives what must run before its backward pass."""
+    kept.uses += 1
+    if checkpoints and not all(each.is_function for each in checkpoints):  # then the recomputation refreshes them
+        return ()
+    return (partial(_refresh_if_shared, kept, kept.uses, weights, inputs),)
 
 
-def _made(request: Request, linear: LinearLayer, spec: Quantize) -> Kept:
-    inputs = _inputs(request, linear)
-    kept = Kept(key_of(linear.weights, spec), spec, inputs)
-    _add(request, linear, kept, inputs)
-    return kept
+def _add(request: Request, linear: LinearLayer, kept: Kept, inputs: dict[str, Tensor], anew: bool) -> None:
+    request.add_copies(linear.name, kept.copies if anew else kept.checked)
+    request.kept_weights[linear.name] = kept
+    request.before_backward += use(kept, linear.weights, inputs, enclosing_checkpoints())
 
 
-def _add(request: Request, linear: LinearLayer, kept: Kept, inputs: dict[str, Tensor]) -> None:
-    request.add_copies(linear.name, kept.copies)
-    if all(each.is_function for each in enclosing_checkpoints()):  # or else the recomputation refreshes them
-        request.before_backward += (partial(_refresh_if_shared, kept, kept.refreshes, linear.weights, inputs),)
-
-
-def _refresh_if_shared(kept: Kept, refreshes: int, weights: Sequence[Tensor], inputs: dict[str, Tensor]) -> None:
+def _refresh_if_shared(kept: Kept, uses: int, weights: Sequence[Tensor], inputs: dict[str, Tensor]) -> None:
     """A later call may have cast a write that has been undone since, as when adapters are merged for a while."""
-    if kept.refreshes != refreshes and kept.can_follow(weights):
+    if kept.uses != uses and kept.can_follow(weights):
         kept.refresh(inputs)

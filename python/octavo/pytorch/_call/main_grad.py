@@ -4,12 +4,14 @@ A weight may be used several times, and its gradients come in any order. So no c
 first gradient after a forward pass with `is_first_microbatch`, or with `overwrite_main_grad` of each backward pass.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from octavo._spec.blocks import within
+from octavo.pytorch import _torch
 from octavo.pytorch._call.request import Request
 from octavo.pytorch._quantization import recompute
 from octavo.pytorch._quantization.scaling import updates_after_backward
@@ -34,7 +36,7 @@ def add_inputs(request: Request, inputs: dict[str, Tensor], wanted: list[bool]) 
     """Asks for the gradient of each `main_grad` in place of its weight's."""
     accumulations = []
     for linear in request.linears:
-        if not linear.accumulates:
+        if not linear.accumulates or linear.has_separate_experts:
             continue
         weight, name = linear.weights[0], within(linear.name, "weight")
         number = list(inputs).index(name)
@@ -52,7 +54,7 @@ def add_inputs(request: Request, inputs: dict[str, Tensor], wanted: list[bool]) 
     return accumulations
 
 
-def start_first_microbatch(weights: Iterable[Tensor]) -> None:
+def start_first_microbatch(*weights: Tensor) -> None:
     """In a forward pass with `is_first_microbatch=True`."""
     if not recompute.is_recomputing() and recompute.expects_backward(recompute.enclosing_checkpoints()):
         for weight in weights:
@@ -74,3 +76,27 @@ def clear_if_stale(weight: Tensor, main_grad: Tensor, running: int) -> None:
     """Before a kernel that can only add."""
     if claim_overwrite(weight, running):
         main_grad.zero_()
+
+
+def report_added(weight: Any) -> Tensor | None:
+    """What autograd gets in place of a gradient that went into `main_grad`. Megatron's hooks run only for a tensor."""
+    if not hasattr(weight, "grad_added_to_main_grad"):
+        return None
+    weight.grad_added_to_main_grad = True
+    return torch.zeros((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
+
+
+def spread(stack: Tensor, weights: Sequence[Any], wanted: Sequence[bool], accumulates: bool) -> Sequence[Tensor | None]:
+    """The gradients of separate experts, from their stack."""
+    if not accumulates:
+        return stack.unbind()
+    batches: dict[bool, tuple[list[Tensor], list[Tensor]]] = {}
+    running = backward_pass()
+    for weight, gradient, is_wanted in zip(weights, stack.unbind(), wanted, strict=True):
+        if is_wanted:
+            batch = batches.setdefault(claim_overwrite(weight, running), ([], []))
+            batch[0].append(weight.main_grad)
+            batch[1].append(gradient)
+    for overwrites in sorted(batches, reverse=True):  # the copies first, since two experts may be tied
+        (_torch.foreach_copy_ if overwrites else _torch.foreach_add_)(*batches[overwrites])
+    return [report_added(weight) if is_wanted else None for weight, is_wanted in zip(weights, wanted, strict=True)]

@@ -4,107 +4,132 @@ Nothing reports a change. Every call reads all attributes of the module and its 
 *structure*, and finds what was prepared under that. Tensors and other objects are the structure's *leaves*. A prepared
 call knows its inputs by their places among those, and keeps none alive.
 
+It collects its tensors in a *pool*, from which it takes the plan's inputs by their places. The pool has, in this order:
+the plain leaves that are inputs, the parts of stored weights and each `main_grad`, which all decide the plan; then the
+stored weights, the stand-ins, the seed, the delayed scales, and the kept copies of weights.
+
 A call is prepared only if its structure, the layouts of its inputs and its modes decide all that it does. Any other is
 described each time.
 """
 
 import operator
-import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from octavo import _core
+from octavo._spec.blocks import within
+from octavo._spec.ops import Quantize
 from octavo._spec.settings import Settings
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge import native
-from octavo.pytorch._call.recipe import trains
+from octavo.pytorch._call import kept_weights
+from octavo.pytorch._call.function import Extras, Stack
+from octavo.pytorch._call.main_grad import Accumulation
+from octavo.pytorch._call.recipe import may_keep_weights, trains
 from octavo.pytorch._call.request import Check, Request
-from octavo.pytorch._call.run import apply_function, autocast_dtype
+from octavo.pytorch._call.run import Described, apply_function, autocast_dtype
+from octavo.pytorch._call.structure import Classes, hides_nothing
 from octavo.pytorch._quantization import autocast, recompute
 from octavo.pytorch._quantization.delayed import Delayed, read_scales
-from octavo.pytorch._quantization.recompute import Caller
+from octavo.pytorch._quantization.recompute import Caller, Checkpoint
+from octavo.pytorch._quantization.scope import Scope
+from octavo.pytorch._quantization.tensor import QuantizedTensor
+from octavo.pytorch._quantization.weights import Kept
 
 _Value = TypeVar("_Value")
 
 _MOST_STRUCTURES, _MOST_PLANS = 8, 32  # for each module, and for each of its structures
 _PATIENCE = 16  # after so many calls that were not prepared, only one in so many is looked up
 
-_OWN_PACKAGES = ("octavo.", "transformer_engine.")
-# The ways in which a description could read a number, a flag or a text out of a leaf.
-_READERS = ("__bool__", "__len__", "__float__", "__index__", "__iter__", "__getitem__", "__str__")
-# What a layer looks up on the class of a part, to see whether it is stock.
-_behaviour = operator.attrgetter("forward", "__call__", "__getattr__", "delay_wgrad_compute")
 _requires_grad = operator.attrgetter("requires_grad")
 
 
-def _hides_nothing(leaf: Any) -> bool:
-    """Whether a description can read no more of it than the structure holds: a function, but no NumPy number."""
-    if type(leaf) in _torch.PLAIN:
-        return bool(leaf.numel() == 0)  # as an absent bias is
-    if isinstance(leaf, tuple):
-        return not hasattr(leaf, "__dict__")
-    return all(getattr(type(leaf), name, None) is getattr(object, name, None) for name in _READERS)
+class _Sources(NamedTuple):
+    """Where the calls of one structure find what they need. The numbers are places among the leaves."""
+
+    inputs: list[int]
+    stored: list[int]  # quantized weights
+    accumulating: list[int]  # weights whose `main_grad` is an input
+    states: list[int]
+    undescribed: list[int]
+    follows_autocast: bool
+    is_first_microbatch: bool | None
+
+    def collect(
+        self, leaves: list[Any], scope: Scope | None, training: bool
+    ) -> tuple[list[Any], tuple[object, ...] | None]:
+        """The start of the pool, and all that a plan depends on beside the structure.
+
+        That is None for a custom recipe, which is asked on every call, and for tensors that the core cannot read as
+        they are.
+        """
+        pool, settings = [*map(leaves.__getitem__, self.inputs)], scope.settings if scope else None
+        differentiates, facts = torch.is_grad_enabled(), []
+        for place in self.stored:
+            weight = leaves[place]
+            parts = weight._parts()
+            pool += parts.values()
+            facts += weight.shape, weight.dtype, weight.requires_grad, weight.quantizer._spec(), tuple(parts)
+        for place in self.accumulating if differentiates else ():
+            if (weight := leaves[place]).requires_grad:
+                pool.append(getattr(weight, "main_grad", None))
+                facts.append(bool(getattr(weight, "overwrite_main_grad", False)))
+        if not pool or (settings and settings.factory) or not native.are_ordinary(pool):
+            return pool, None
+        try:
+            layouts = native.signature(pool)
+        except (BufferError, RuntimeError, TypeError, ValueError):  # the described call says what is wrong
+            return pool, None
+        return pool, (
+            layouts,
+            differentiates and tuple(map(_requires_grad, pool)),
+            settings,
+            training,
+            _torch.is_any_autocast_enabled() and autocast_dtype(pool[0].device),
+            torch.are_deterministic_algorithms_enabled(),
+            self.is_first_microbatch is not None and may_keep_weights(scope, pool[0].device),
+            *facts,
+        )
 
 
-def _users_bases(kind: type) -> list[type]:
-    return [
-        base for base in kind.__mro__ if not (base.__module__.startswith(_OWN_PACKAGES) or base in nn.Module.__mro__)
-    ]
+class _Keeping(NamedTuple):
+    """A linear layer that keeps copies of its weight."""
 
-
-def _computes_attributes(kind: type) -> bool:
-    """Whether a user's class among its bases could give a description anything but the module's stored attributes."""
-    own = [base for base in kind.__mro__ if base.__module__.startswith(_OWN_PACKAGES)]
-    private = {name for base in own for name in vars(base) if name.startswith("_") and not hasattr(nn.Module, name)}
-    return any(
-        name in private or name in ("__getattr__", "__getattribute__") or _is_computed(value)
-        for base in _users_bases(kind)
-        for name, value in vars(base).items()
-    )
-
-
-def _is_computed(attribute: object) -> bool:
-    fixed = (types.FunctionType, staticmethod, classmethod, types.GetSetDescriptorType)
-    return hasattr(type(attribute), "__get__") and not isinstance(attribute, fixed)
+    name: str
+    spec: Quantize
+    state: int  # its place among the leaves, as for the weights
+    weights: list[int]
+    inputs: dict[str, int]  # of the op that makes the copies, in the pool
 
 
 class _Planned(NamedTuple):
+    """Where its parts would hold a leaf, they have that leaf's place."""
+
     plan: native.Plan
+    order: list[int]  # the place of each input in the pool
     differentiable: bool
     settings: Settings | None  # as they are for its layers
-    seed_number: int | None  # of the input that is drawn anew, if there is one
-    checks: list[Check]  # with places for their objects
+    draws_seed: bool
+    scaled: list[int]  # the numbers of the inputs that are delayed scales
+    checks: list[Check]
+    stand_ins: dict[int, Tensor]
+    keepings: list[_Keeping]
+    accumulations: list[Accumulation]
+    stacks: list[tuple[int, list[int], bool]]
 
 
 class _Prepared:
     """What was learnt of one structure."""
 
-    def __init__(self, leaves: list[Any], opened: type, inputs: list[int], states: list[int]) -> None:
-        self.places = inputs, states
-        self.inputs: Callable[[list[Any]], tuple[Tensor, ...]] = operator.itemgetter(*inputs)
-        self.states = states
+    def __init__(self, leaves: list[Any], opened: type, sources: _Sources) -> None:
+        self.sources, self.classes = sources, Classes(leaves, opened)
         self.plans: dict[tuple[object, ...], _Planned] = {}
-        self._kinds = set(map(type, leaves))  # kept, so that no other class gets the address of one
-        self._modules = [kind for kind in self._kinds if issubclass(kind, opened)]
-        self._tables = [vars(base) for base in {base for kind in self._modules for base in kind.__mro__[:-1]}]
-        self._users_values = [vars(base).values() for kind in self._modules for base in _users_bases(kind)]
-        self._held = [*map(tuple, self._users_values)]  # so that no other value gets the id of one
-        self._classes = self._read_classes()
-        others = [leaf for place, leaf in enumerate(leaves) if place not in inputs and not isinstance(leaf, opened)]
-        self.repeats = all(map(_hides_nothing, others)) and not any(map(_computes_attributes, self._modules))
-
-    def _read_classes(self) -> list[object]:
-        found = [*map(_behaviour, self._modules), *map(len, self._tables)]
-        for values in self._users_values:
-            found += map(id, values)
-        return found
-
-    def has_same_classes(self) -> bool:
-        """Whether none has been patched or given another attribute, and no attribute of a user's class replaced."""
-        return self._read_classes() == self._classes
+        known = {*sources.inputs, *sources.stored, *sources.undescribed}
+        others = [leaf for place, leaf in enumerate(leaves) if place not in known and not isinstance(leaf, opened)]
+        self.repeats = all(map(hides_nothing, others)) and not self.classes.compute_attributes
 
 
 def _put(table: dict[Any, _Value], key: object, value: _Value, most: int) -> None:
@@ -113,25 +138,12 @@ def _put(table: dict[Any, _Value], key: object, value: _Value, most: int) -> Non
     table[key] = value
 
 
-def _key(inputs: list[Tensor], settings: Settings | None, training: bool) -> tuple[object, ...] | None:
-    """All that a plan depends on beside the structure.
-
-    None for a custom recipe, which is asked on every call, and for inputs that the core cannot read as they are.
-    """
-    if (settings and settings.factory) or any(map(Tensor.is_neg, inputs)):
-        return None
-    try:
-        layouts = native.signature(inputs)
-    except (BufferError, RuntimeError, TypeError, ValueError):  # the described call says what is wrong
-        return None
-    return (
-        layouts,
-        torch.is_grad_enabled() and tuple(map(_requires_grad, inputs)),
-        settings,
-        training,
-        _torch.is_any_autocast_enabled() and autocast_dtype(inputs[0].device),
-        torch.are_deterministic_algorithms_enabled(),
-    )
+def _modes(sources: _Sources) -> tuple[Scope | None, Sequence[Checkpoint], bool]:
+    """The scope, the enclosing checkpoints, and whether delayed scales learn."""
+    if not sources.follows_autocast:
+        return None, (), False
+    scope, checkpoints = autocast.local.scope, recompute.enclosing_checkpoints()
+    return scope, checkpoints, trains(scope, checkpoints)
 
 
 class Unprepared:
@@ -140,41 +152,117 @@ class Unprepared:
     def __init__(self, caller: Caller, opened: type, tree: object, structure: bytes) -> None:
         self._caller, self._opened, self._tree, self._structure = caller, opened, tree, structure
 
-    def __call__(self, request: Request, plan: native.Plan, delayed: Delayed | None) -> None:
-        scope = autocast.local.scope
-        settings, scaled = scope.settings if scope else None, delayed.states if delayed else {}
-        if not _only_runs_its_plan(request) or (delayed and len(scaled) != len(request.linears)):
+    def __call__(self, request: Request, call: Described) -> None:
+        others = request.parallelism, request.delayed_wgrads, request.without_gradient, request.after_running
+        if any(each is not None for each in others) or (
+            call.delayed and len(call.delayed.states) != len(request.linears)
+        ):
             return
         structure, leaves = _core.flatten(self._tree, self._opened) or (None, [])
         if structure != self._structure:  # another thread has changed the module while it was described
             return
-        seed_number = list(request.inputs).index("seed") if request.draws_seed else None
-        given = [
-            x for number, x in enumerate(request.inputs.values()) if number != seed_number and number not in scaled
-        ]
-        places = {id(leaf): place for place, leaf in enumerate(leaves)}
-        checked = [each for check in request.checks for each in check.objects]
-        if not native.are_ordinary(given) or not all(id(each) in places for each in (*given, *checked)):
+        preparation = _Preparation(request, call, leaves)
+        if not preparation.has_only_leaves():
             return
-        inputs, states = [places[id(x)] for x in given], [places[id(linear.state)] for linear in request.linears]
-        prepared: _Prepared | None = self._caller.prepared.get(self._structure)
-        if prepared is None or prepared.places != (inputs, states):
-            prepared = _Prepared(leaves, self._opened, inputs, states)
+        sources = preparation.sources()
+        scope, _, training = _modes(sources)
+        pool, key = sources.collect(leaves, scope, training)
+        if key is None or (planned := preparation.planned(pool, scope.settings if scope else None)) is None:
+            return
+        prepared: _Prepared | None = self._caller.prepared.get(structure)
+        if prepared is None or prepared.sources != sources:
+            prepared = _Prepared(leaves, self._opened, sources)
             _put(self._caller.prepared, structure, prepared, _MOST_STRUCTURES)
-        if prepared.repeats and (key := _key(given, settings, trains(scope, recompute.enclosing_checkpoints()))):
-            differentiable = torch.is_grad_enabled() and any(map(_requires_grad, given))
-            applied = settings if settings is None or request.linears else settings.of_attention()
-            checks = [each._replace(objects=tuple(places[id(x)] for x in each.objects)) for each in request.checks]
-            _put(prepared.plans, key, _Planned(plan, differentiable, applied, seed_number, checks), _MOST_PLANS)
+        if prepared.repeats:
+            _put(prepared.plans, key, planned, _MOST_PLANS)
 
 
-def _only_runs_its_plan(request: Request) -> bool:
-    extras = request.is_first_microbatch, request.parallelism, request.delayed_wgrads, request.without_gradient
-    return (
-        all(extra is None for extra in (*extras, request.after_running))
-        and not request.stored_weights
-        and not any(linear.accumulates for linear in request.linears)
-    )
+class _Preparation:
+    """Finds where each tensor of a described call came from."""
+
+    def __init__(self, request: Request, call: Described, leaves: list[Any]) -> None:
+        self._request, self._call = request, call
+        self._places = {id(leaf): place for place, leaf in enumerate(leaves)}
+        self._inputs = dict(call.inputs)  # as autograd gets them in a prepared call
+        self._stored: list[Tensor] = []
+        self._stand_ins: dict[int, Tensor] = {}
+        self._stacks: list[Stack] = []
+        names = list(call.inputs)
+        for linear in request.linears:
+            name = within(linear.name, "weight")
+            is_stored = len(linear.weights) == 1 and type(linear.weights[0]) is QuantizedTensor
+            if not is_stored and not linear.has_separate_experts:
+                continue
+            number = names.index(name)
+            self._inputs[name] = self._stand_ins[number] = call.inputs[name].detach()
+            if linear.has_separate_experts:
+                self._inputs.update(zip(names[number + 1 :], linear.weights, strict=False))
+                self._stacks.append(Stack(number, linear.weights, linear.accumulates))
+            else:
+                self._stored.append(linear.weights[0])
+                if call.differentiable:
+                    self._inputs[name] = linear.weights[0]
+
+    def _find(self, things: Sequence[object]) -> list[int]:
+        return [self._places[id(each)] for each in things]
+
+    def has_only_leaves(self) -> bool:
+        """Whether the module or the arguments hold all that the description has named, beside the inputs."""
+        request = self._request
+        named: list[object] = [*request.undescribed, *(each for check in request.checks for each in check.objects)]
+        for linear in request.linears:
+            named += *linear.weights, linear.state
+        return all(id(each) in self._places for each in named)
+
+    def sources(self) -> _Sources:
+        request, stored = self._request, self._find(self._stored)
+        places = dict.fromkeys(self._places.get(id(x)) for x in self._inputs.values())
+        return _Sources(
+            [place for place in places if place is not None and place not in stored],
+            stored,
+            self._find(
+                [each.weights[0] for each in request.linears if each.accumulates and not each.has_separate_experts]
+            ),
+            self._find([linear.state for linear in request.linears]),
+            self._find(request.undescribed),
+            self._call.follows_autocast,
+            None if request.is_first_microbatch is None else bool(request.is_first_microbatch),
+        )
+
+    def planned(self, start: list[Tensor], settings: Settings | None) -> _Planned | None:
+        """None if an input is not in the pool, as one that the description has computed, or is there twice."""
+        request, call, inputs = self._request, self._call, list(self._inputs.values())
+        scaled = list(call.delayed.states) if call.delayed else []
+        pool = [*start, *self._stored, *self._stand_ins.values()]
+        pool += [self._inputs["seed"]] if request.draws_seed else []
+        pool += [inputs[number] for number in scaled]
+        for kept in request.kept_weights.values():
+            pool += kept.checked.inputs.values()
+        in_pool = {id(x): place for place, x in enumerate(pool)}
+        if len(in_pool) < len(pool) or not all(id(x) in in_pool for x in inputs):
+            return None
+        order = {name: in_pool[id(x)] for name, x in self._inputs.items()}
+        keepings = []
+        for name, weights, state, *_ in request.linears:
+            if (copies := request.kept_weights.get(name)) is not None:
+                own = kept_weights.inputs_of(order, name)
+                own = {
+                    key: place for key, place in own.items() if key.removeprefix("weight.") not in copies.checked.inputs
+                }
+                keepings.append(_Keeping(name, copies.spec, self._places[id(state)], self._find(weights), own))
+        return _Planned(
+            call.plan,
+            list(order.values()),
+            call.differentiable,
+            settings if settings is None or request.linears else settings.of_attention(),
+            request.draws_seed,
+            scaled,
+            [each._replace(objects=tuple(self._find(each.objects))) for each in request.checks],
+            self._stand_ins,
+            keepings,
+            [each._replace(weight=self._places[id(each.weight)]) for each in call.accumulations],
+            [(number, self._find(weights), accumulates) for number, weights, accumulates in self._stacks],
+        )
 
 
 def repeat(caller: Caller, opened: type, *tree: object) -> tuple[Tensor, ...] | Unprepared | None:
@@ -195,37 +283,60 @@ def repeat(caller: Caller, opened: type, *tree: object) -> tuple[Tensor, ...] | 
         return None
     structure, leaves = flat
     prepared: _Prepared | None = caller.prepared.get(structure)
-    if prepared is None or not prepared.has_same_classes():
+    if prepared is None or not prepared.classes.are_unchanged():
         # Preparing takes longer than describing, so it waits until a structure comes again.
         is_known = structure in caller.prepared
         _put(caller.prepared, structure, None, _MOST_STRUCTURES)
         return Unprepared(caller, opened, tree, structure) if is_known else None
     if not prepared.repeats:
         return None
-    inputs = list(prepared.inputs(leaves))
-    scope, checkpoints = autocast.local.scope, recompute.enclosing_checkpoints()
-    settings, training = scope.settings if scope else None, trains(scope, checkpoints)
-    planned = prepared.plans.get(_key(inputs, settings, training) or ())
+    sources = prepared.sources
+    scope, checkpoints, training = _modes(sources)
+    pool, key = sources.collect(leaves, scope, training)
+    planned = prepared.plans.get(key or ())
     if planned is None:
         return Unprepared(caller, opened, tree, structure)
 
-    plan, differentiable, applied, seed_number, checks = planned
-    caller.misses, delayed = 0, None
-    for function, places, values in checks:
-        function(*[leaves[place] for place in places], *values)
-    if settings and settings.history:
-        caller.repeat(settings, torch.is_grad_enabled())
-    if applied and applied.history:
-        states = [leaves[place] for place in prepared.states]
+    plan, order, differentiable, settings, draws_seed, scaled, checks, stand_ins, keepings, accumulations, stacks = (
+        planned
+    )
+    leaf, delayed = leaves.__getitem__, None
+    if scaled:
+        states = [*map(leaf, sources.states)]
         if not training and any(state.tensor is None for state in states):  # then the plan has no input for it
             return None
-        heads, generations = read_scales(states, applied, plan.device, training, None)
-        delayed = Delayed(applied, dict(enumerate(states, len(inputs) + (seed_number is not None))), generations)
-        inputs += heads  # type: ignore[arg-type]
-    if seed_number is not None:
-        inputs.insert(seed_number, native.draw_seed(plan.device))
-    caller.record(checkpoints, applied, training, delayed.generations if delayed else ())
+    caller.misses = 0
+    for function, places, values in checks:
+        function(*map(leaf, places), *values)
+    if scope and scope.settings and scope.settings.history:
+        caller.repeat(scope.settings, torch.is_grad_enabled())
+    if stand_ins:
+        pool += *map(leaf, sources.stored), *stand_ins.values()
+    if draws_seed:
+        pool.append(native.draw_seed(plan.device))
+    if settings and scaled:
+        heads, generations = read_scales(states, settings, plan.device, training, None)
+        delayed = Delayed(settings, dict(zip(scaled, states, strict=True)), generations)
+        pool += heads
+    reused: dict[str, Kept] = {}
+    before_backward: list[Callable[[], None]] = []
+    for name, spec, state, weight_places, input_places in keepings:
+        weights, own = [*map(leaf, weight_places)], {key: pool[place] for key, place in input_places.items()}
+        kept = kept_weights.take(leaf(state), weights, spec, own, bool(sources.is_first_microbatch))
+        if delayed and kept.uses:
+            reused[name] = kept
+        before_backward += kept_weights.use(kept, weights, own, checkpoints)
+        pool += kept.checked.inputs.values()
+    caller.record(checkpoints, settings, training, delayed.generations if delayed else (), reused)
     if not differentiable:
-        return tuple(plan.forward(inputs)[0])
-    outputs: tuple[Tensor, ...] = apply_function(plan, delayed, (), *inputs)[:-1]
+        return tuple(plan.forward([*map(pool.__getitem__, order)])[0])
+    extras = None
+    if accumulations or before_backward or stand_ins:
+        extras = Extras(
+            [Accumulation(leaf(place), *rest) for place, *rest in accumulations],
+            before_backward,
+            stand_ins,
+            [Stack(number, [*map(leaf, places)], accumulates) for number, places, accumulates in stacks],
+        )
+    outputs: tuple[Tensor, ...] = apply_function(plan, delayed, extras, *map(pool.__getitem__, order))[:-1]
     return outputs

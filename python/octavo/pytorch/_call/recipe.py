@@ -38,12 +38,16 @@ def trains(scope: Scope | None, checkpoints: Sequence[Checkpoint]) -> bool:
     return (calibrating or recompute.expects_backward(checkpoints)) and native.watch.observer is None
 
 
+def may_keep_weights(scope: Scope | None, device: torch.device) -> bool:
+    """A calibration must see every weight, and a CUDA graph must not point at copies that go away."""
+    return not (scope is not None and scope.calibrating) and not native.is_capturing(device)
+
+
 def apply_recipe(request: Request, caller: Caller) -> Delayed | None:
     """For an eager call. The recipe is that of `autocast`, or in a recomputation that of the first pass."""
     scope = autocast.local.scope
     settings = scope.settings if scope else None
     checkpoints, first = recompute.enclosing_checkpoints(), caller.repeat(settings, torch.is_grad_enabled())
-    calibrating = bool(scope and scope.calibrating)
     if first:
         settings, training = first.settings, first.training
     else:
@@ -56,7 +60,7 @@ def apply_recipe(request: Request, caller: Caller) -> Delayed | None:
         if not training:
             request.applied.spec = settings.recipe._replace(record_amax=False)
     reused = {}
-    if request.applied.spec and request.is_first_microbatch is not None and not calibrating:
+    if request.applied.spec and request.is_first_microbatch is not None and may_keep_weights(scope, request.device):
         reused = _reuse_weights(request, request.applied.spec, training, first)
     if delayed is None:
         caller.record(checkpoints, settings, training, ())
@@ -68,8 +72,6 @@ def apply_recipe(request: Request, caller: Caller) -> Delayed | None:
 def _reuse_weights(request: Request, recipe: RecipeSpec, training: bool, first: FirstPass | None) -> dict[str, Kept]:
     """Quantizes each weight in the first microbatch only. Gives the copies that earlier calls had made, by layer."""
     reused: dict[str, Kept] = {}
-    if native.is_capturing(request.device):  # a CUDA graph must not point at copies that go away
-        return reused
     for linear in request.linears:
         spec = None if linear.name in request.stored_weights else kept_weights.spec_of(linear, recipe, training)
         if spec is None:

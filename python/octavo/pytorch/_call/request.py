@@ -16,7 +16,7 @@ from octavo.pytorch._call.parallel import Parallelism
 from octavo.pytorch._quantization import recompute
 from octavo.pytorch._quantization.scaling import ScalingState
 from octavo.pytorch._quantization.tensor import QuantizedTensor
-from octavo.pytorch._quantization.weights import Copies, stored_copies
+from octavo.pytorch._quantization.weights import Copies, Kept, stored_copies
 
 RngTracker = Callable[[], Any] | None
 
@@ -35,9 +35,10 @@ class LinearLayer(NamedTuple):
     name: str  # of its block
     weights: Sequence[Tensor]  # row ranges of one matrix; or the experts' matrices, or their stack
     state: ScalingState
-    accumulates: bool = False  # into the `main_grad` of its only weight
+    accumulates: bool = False  # into the `main_grad` of its only weight, or of each expert's
     grouped: bool = False
     role: str | None = None  # its name for a custom recipe, if that is not the module's and the block's
+    has_separate_experts: bool = False  # whose gradients the core gives as one stack, knowing no `main_grad`
 
 
 class Check(NamedTuple):
@@ -63,9 +64,8 @@ class Request:
     after_running: Callable[[], None] | None = None  # for a call with a KV cache
     without_gradient: Callable[..., Sequence[Tensor]] | None = None  # ties the results of such a call to its inputs
     prepare: Callable[..., None] | None = None  # is shown the planned call, which the module may then repeat
-    before_backward: tuple[
-        Callable[[], None], ...
-    ] = ()  # each runs before the first backward pass, and is then dropped
+    before_backward: tuple[Callable[[], None], ...] = ()  # each runs before the first backward pass only
+    undescribed: Sequence[Tensor] = ()  # that the module holds and reads on every call, but not to describe it
     checks: tuple[Check, ...] = ()
     draws_seed = False  # from PyTorch's own generator
 
@@ -78,6 +78,7 @@ class Request:
         self.is_first_microbatch = is_first_microbatch
         self.linears: list[LinearLayer] = []
         self.stored_weights: dict[str, StoredWeight] = {}  # of the linear layers that bring quantized copies
+        self.kept_weights: dict[str, Kept] = {}  # of those whose copies are kept between calls
         self.applied = AppliedRecipe()
 
     def add_parts(self, name: str, parts: Sequence[Tensor]) -> None:

@@ -1,7 +1,8 @@
 """Runs a request: eagerly under autograd, in a traced graph, or through an exporter or an inspector."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,14 +13,27 @@ from octavo.pytorch import _torch
 from octavo.pytorch._bridge import native
 from octavo.pytorch._bridge.native import FLOATS
 from octavo.pytorch._call import compiled, flops, main_grad
-from octavo.pytorch._call.function import Function
+from octavo.pytorch._call.function import Extras, Function
+from octavo.pytorch._call.main_grad import Accumulation
 from octavo.pytorch._call.recipe import apply_recipe, apply_settings
 from octavo.pytorch._call.request import Request
 from octavo.pytorch._quantization import autocast
+from octavo.pytorch._quantization.delayed import Delayed
 from octavo.pytorch._quantization.recompute import Caller
 
 _DTYPE_NAMES = {dtype: native.dtype_name(dtype) for dtype in FLOATS}
 apply_function = _torch.apply_outside_transforms(Function)
+
+
+class Described(NamedTuple):
+    """What a request has come to, just before it runs."""
+
+    plan: native.Plan
+    inputs: dict[str, Tensor]
+    differentiable: bool
+    follows_autocast: bool
+    delayed: Delayed | None
+    accumulations: list[Accumulation]
 
 
 def run(request: Request, spec: OpSpec, caller: Caller | None = None) -> Sequence[Tensor]:
@@ -51,9 +65,9 @@ def run_eagerly(request: Request, spec: OpSpec, caller: Caller | None) -> Sequen
             results = run_eagerly(request, spec, caller)
         return request.without_gradient(results, *request.inputs.values())
     delayed = None if caller is None else apply_recipe(request, caller)
-    accumulating = [linear for linear in request.linears if linear.accumulates]
+    accumulating = [linear for linear in request.linears if linear.accumulates and not linear.has_separate_experts]
     if accumulating and request.is_first_microbatch:
-        main_grad.start_first_microbatch([linear.weights[0] for linear in accumulating])
+        request.check(main_grad.start_first_microbatch, tuple(linear.weights[0] for linear in accumulating), ())
     if request.parallelism is not None:
         request.parallelism.finish(request.inputs, spec)
     inputs = dict(request.inputs)
@@ -67,22 +81,15 @@ def run_eagerly(request: Request, spec: OpSpec, caller: Caller | None) -> Sequen
     else:
         plan = request.delayed_wgrads.plan(call, inputs, tuple(wanted))
     if request.prepare is not None:
-        request.prepare(request, plan, delayed)
+        request.prepare(request, Described(plan, inputs, True in wanted, caller is not None, delayed, accumulations))
     if True not in wanted:
         results = plan.forward(list(inputs.values()))[0]
         if request.after_running is not None:
             request.after_running()
         return results
-    outputs: Sequence[Tensor] = apply_function(plan, delayed, accumulations, *inputs.values())[:-1]
-    if request.before_backward and (node := outputs[0].grad_fn) is not None:
-        node.register_prehook(partial(_call_once, list(request.before_backward)))
+    extras = Extras(accumulations, [*request.before_backward]) if accumulations or request.before_backward else None
+    outputs: Sequence[Tensor] = apply_function(plan, delayed, extras, *inputs.values())[:-1]
     return outputs
-
-
-def _call_once(functions: list[Callable[[], None]], gradients: object) -> None:
-    """A node lasts as long as the loss does, and must not keep what they hold."""
-    while functions:
-        functions.pop()()
 
 
 def _call_spec(request: Request, spec: OpSpec, overwriting: Collection[str] = ()) -> CallSpec:
@@ -104,7 +111,7 @@ def _run_inspected(request: Request, spec: OpSpec, caller: Caller | None) -> Seq
 
 def _run_in_graph(request: Request, spec: OpSpec, caller: Caller | None) -> Sequence[Tensor]:
     scope = autocast.local.scope
-    accumulates = True in [bool(linear.accumulates) for linear in request.linears]
+    accumulates = True in [bool(linear.accumulates) and not linear.has_separate_experts for linear in request.linears]
     needs_python = accumulates or request.delayed_wgrads is not None or request.parallelism is not None
     if needs_python or (scope is not None and scope.needs_python) or _torch.is_differentiating_or_batching():
         return _run_outside_graph(request, spec, caller)

@@ -108,18 +108,20 @@ class Projection(Module):
     def _forward(
         self, inp: Tensor, is_first_microbatch: bool | None, return_normed: bool, fp8_output: bool, fp8_grad: bool
     ) -> Any:
-        is_usual = is_first_microbatch is None and not (fp8_output or fp8_grad or self.return_bias)
-        found = repeat(self._caller, Module, self, inp, return_normed) if is_usual else None
+        bias, is_usual = self._returned_bias(self.return_bias), not (fp8_output or fp8_grad)
+        found = repeat(self._caller, Module, self, inp, is_first_microbatch, return_normed) if is_usual else None
         if isinstance(found, tuple):
-            return found if len(found) > 1 else found[0]
+            return self._branch_results(found, bias)
         request = Request("linear", "x", inp, is_first_microbatch)
         request.prepare = found
+        if self.return_bias:
+            request.undescribed = self._biases()
         if inp.dim() == 0 or inp.shape[-1] != self.in_features:
             _checks.require(False, self, "the input's shape", f"[..., {self.in_features}]", list(inp.shape))
         branch = self._describe(request, "", add_bias=not self.return_bias)
         if fp8_grad:
             fp8_ends.cast_input_gradient(request)
-        result = self._run_branch(request, branch.blocks(return_normed), self._returned_bias(self.return_bias))
+        result = self._run_branch(request, branch.blocks(return_normed), bias)
         return fp8_ends.cast_output(request, result) if fp8_output else result
 
     def extra_repr(self) -> str:

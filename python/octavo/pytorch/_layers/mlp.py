@@ -144,15 +144,15 @@ class LayerNormMLP(NormedModule):
         return Branch(norm, (self._linear(request, "fc1", "column"), activation, self._linear(request, "fc2", "row")))
 
     def _forward(self, inp: Tensor, is_first_microbatch: bool | None) -> Any:
-        is_usual = is_first_microbatch is None and not self.return_bias
-        found = repeat(self._caller, Module, self, inp) if is_usual else None
+        found = repeat(self._caller, Module, self, inp, is_first_microbatch)
+        bias = self.fc2_bias if self.return_bias else None
         if isinstance(found, tuple):
-            return found if len(found) > 1 else found[0]
+            return self._branch_results(found, bias)
         request = Request("mlp", "x", inp, is_first_microbatch)
-        request.prepare = found
+        request.prepare, request.undescribed = found, () if bias is None else (bias,)
         branch = self._describe(request, add_bias=not self.return_bias)
         blocks = branch.blocks(self.return_layernorm_output)
-        return self._run_branch(request, blocks, self.fc2_bias if self.return_bias else None)
+        return self._run_branch(request, blocks, bias)
 
     @with_arguments(arguments.CALL)
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:

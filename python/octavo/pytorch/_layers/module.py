@@ -279,9 +279,13 @@ class Module(nn.Module):
         if request.parallelism is not None:
             gathers = getattr(self, "return_layernorm_output_gathered", False)
             bias, rest = request.parallelism.returned(bias, rest, gathers)
-        if bias is not None:  # FSDP frees the parameter's memory as soon as this call returns
-            rest = [bias.to(out.dtype, copy=_torch.is_fsdp_managed(self)), *rest]
-        return (out, *rest) if rest else out
+        return self._branch_results((out, *rest), bias)
+
+    def _branch_results(self, outputs: tuple[Tensor, ...], bias: Tensor | None) -> Any:
+        if bias is None:
+            return outputs if len(outputs) > 1 else outputs[0]
+        # FSDP frees the parameter's memory as soon as this call returns.
+        return outputs[0], bias.to(outputs[0].dtype, copy=_torch.is_fsdp_managed(self)), *outputs[1:]
 
     def _checked_delayed_wgrads(self) -> DelayedWgrads:
         """DDP and FSDP reduce gradients in the backward pass, and would never see those that come after it."""

@@ -423,10 +423,9 @@ class MultiheadAttention(Composite):
             The result, shaped like `hidden_states`. With `return_bias` or `return_layernorm_output` it is a tuple of
             the result, then the bias of `proj` if that is asked for, and then the norm's output if that is.
         """
-        is_usual = is_first_microbatch is None and inference_params is None and not self.return_bias
-        found = self._repeat(locals()) if is_usual and not torch.compiler.is_compiling() else None
+        found = self._repeat(locals()) if inference_params is None and not torch.compiler.is_compiling() else None
         if isinstance(found, tuple):
-            return found if len(found) > 1 else found[0]
+            return self._branch_results(found, self.proj._returned_bias(True) if self.return_bias else None)
         request = Request("multihead_attention", "x", hidden_states, is_first_microbatch)
         fits = (encoder_output is not None) == (self.attention_type == "cross")
         _checks.require(fits, self, "encoder_output", "given exactly if attention_type is cross", self.attention_type)
@@ -440,7 +439,7 @@ class MultiheadAttention(Composite):
                 checkpoint_core_attention, max_seqlen_q, max_seqlen_kv, fast_zero_fill, pad_between_seqs
             )
             return self._call_parts(hidden_states, encoder_output, is_first_microbatch, rotary_pos_emb, call, hints)
-        request.prepare = found
+        request.prepare, request.undescribed = found, self.proj._biases() if self.return_bias else ()
         if encoder_output is not None:
             request.inputs["encoder_output"] = encoder_output
         branch = self._describe(request, "", rotary_pos_emb, call, add_bias=not self.return_bias)

@@ -11,6 +11,7 @@ from octavo import _checks
 from octavo._docstrings import with_arguments
 from octavo._spec.blocks import NORMALIZATIONS, Norm, SmMargin, sm_margin_of, within
 from octavo._spec.ops import Sequential
+from octavo.pytorch._call.prepared import repeat
 from octavo.pytorch._call.request import Request
 from octavo.pytorch._call.run import run
 from octavo.pytorch._layers import arguments
@@ -138,7 +139,11 @@ class NormModule(Module):
         Returns:
             A tensor of the same shape.
         """
+        found = repeat(self._caller, Module, self, input)
+        if isinstance(found, tuple):
+            return found[0]
         request = Request("norm", "x", input)
+        request.prepare = found
         axes = len(self.normalized_shape)
         if input.shape[-axes:] != self.normalized_shape:
             _checks.require(False, self, "the input's last axes", str(self.normalized_shape), tuple(input.shape))

@@ -474,7 +474,7 @@ class TransformerLayer(Composite):
             The result, shaped like `hidden_states`. If `moe` asks for the auxiliary loss or the counts, it is a tuple,
             as from `MoE`.
         """
-        is_usual = is_first_microbatch is None and inference_params is None and self._mlp == "layernorm_mlp"
+        is_usual = inference_params is None and self._mlp == "layernorm_mlp"
         found = self._repeat(locals()) if is_usual and not torch.compiler.is_compiling() else None
         if isinstance(found, tuple):
             return found[0]

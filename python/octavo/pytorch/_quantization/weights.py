@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,8 @@ from octavo.pytorch._quantization.quantizers import Quantizer
 from octavo.pytorch._quantization.tensor import QuantizedTensor
 from octavo.recipe import Float8CurrentScaling, Recipe
 
+_CHECKSUM = native.room_for([1], torch.int64)
+
 
 class Copies(NamedTuple):
     """Quantized copies of a weight as a linear layer takes them. The inputs' names follow "weight."."""
@@ -27,11 +30,11 @@ class Copies(NamedTuple):
     inputs: dict[str, Tensor]
     spec: StoredWeight | None = None
 
-    @staticmethod
-    def of(parts: dict[str, Tensor], quantizer: QuantizerSpec, quantized_only: bool = False) -> "Copies":
-        columnwise = quantizer.decoding(columnwise=True) if "columnwise" in parts else None
-        inputs = {name.replace("wise_", "wise."): part for name, part in parts.items()}
-        return Copies(inputs, StoredWeight(quantizer.decoding(), columnwise, quantized_only))
+
+def _stored_weight(quantizer: QuantizerSpec, columnwise: bool, quantized_only: bool) -> StoredWeight:
+    return StoredWeight(
+        quantizer.decoding(), quantizer.decoding(columnwise=True) if columnwise else None, quantized_only
+    )
 
 
 class Kept:
@@ -43,54 +46,45 @@ class Kept:
 
     def __init__(self, key: list[object], spec: Quantize, inputs: dict[str, Tensor]) -> None:
         """`inputs` are those of the spec's op."""
-        self.key, self._spec = key, spec
-        self.refreshes = 0
-        self._checksum = next(iter(inputs.values())).new_empty(1, dtype=torch.int64)
-        inputs = inputs | {"checksum": self._checksum}
+        self.key, self.spec = key, spec
+        self.uses = 0  # each of which may have cast again
+        (checksum,) = native.allocate([_CHECKSUM], next(iter(inputs.values())).device)
+        inputs = inputs | {"checksum": checksum}
         plan = native.plan(spec.op, option_text(spec), inputs)
-        names = [port.name for port in plan.ports[native.FORWARD] if port.role == native.OUTPUT]
         # Whatever offloads saved tensors leaves parameters where they are.
-        parts = [nn.Parameter(part, requires_grad=False) for part in plan.forward(list(inputs.values()))[0]]
-        copies = Copies.of(dict(zip(names, parts, strict=True)), spec.quantizer)
-        self.copies = copies if spec.op == "quantize_weight" else copies._replace(spec=None)
+        parts = [_torch.make_subclass(nn.Parameter, part) for part in plan.forward(list(inputs.values()))[0]]
+        tensors = dict(zip(plan.output_names, parts, strict=True))
+        self.copies = Copies(tensors, _stored_as(spec))
+        self.checked = Copies(tensors | {"checksum": checksum}, self.copies.spec)  # a layer's plan refreshes these
 
     def refresh(self, inputs: dict[str, Tensor]) -> None:
-        native.run_spec(self._spec, inputs | {"checksum": self._checksum} | self.copies.inputs)
-        self.refreshes += 1
+        native.run_spec(self.spec, inputs | self.checked.inputs)
+        self.uses += 1
 
     def can_follow(self, weights: Sequence[Tensor]) -> bool:
         """Whether these have memory, in any place, and are otherwise as the key says."""
-        pairs = zip(self.key, key_of(weights, self._spec), strict=True)
-        has_memory = all(_stored(weight).untyped_storage().nbytes() for weight in weights)
-        return has_memory and all(isinstance(own, _Same) or own == present for own, present in pairs)
+        *facts, storages = key_of(weights, self.spec)
+        return facts == self.key[:-1] and all(storage().nbytes() for storage in storages)
 
 
-class _Same:
-    """Equal to another while both refer to one living object. An id or an address may be handed out again."""
-
-    __slots__ = ("_reference",)
-    __hash__ = None  # type: ignore[assignment]
-
-    def __init__(self, thing: object) -> None:
-        self._reference = weakref.ref(thing)
-
-    def __eq__(self, other: object) -> bool:
-        thing = self._reference()
-        return isinstance(other, _Same) and thing is not None and thing is other._reference()
+@lru_cache(maxsize=64)
+def _stored_as(spec: Quantize) -> StoredWeight | None:
+    """Experts take copies of their recipe's kind alone, and need no options for them."""
+    return _stored_weight(spec.quantizer, spec.columnwise, False) if spec.op == "quantize_weight" else None
 
 
-def _stored(weight: Tensor) -> Tensor:
-    return weight._codes() if isinstance(weight, QuantizedTensor) else weight
+def key_of(weights: Sequence[Tensor], spec: Quantize) -> list[Any]:
+    """Copies are refreshed in place only while this stays, since a pending backward pass may hold them.
 
-
-def key_of(weights: Sequence[Tensor], spec: Quantize) -> list[object]:
-    """Copies are refreshed in place only while this stays, since a pending backward pass may hold them."""
-    key: list[object] = [spec]
+    It ends in the storages, weakly: an id or an address may be handed out again, but a dead reference equals no other.
+    """
+    key: list[Any] = [spec]
+    storages = []
     for weight in weights:
-        tensor = _stored(weight)
-        place = tensor.device, tensor.storage_offset(), tensor.shape, tensor.stride(), weight.dtype
-        key += _Same(tensor.untyped_storage()), place, _torch.writes_to(tensor)
-    return key
+        x = weight._codes() if type(weight) is QuantizedTensor else weight
+        key += x.device, x.storage_offset(), x.shape, x.stride(), weight.dtype, _torch.writes_to(x)
+        storages.append(weakref.ref(x.untyped_storage()))
+    return [*key, storages]
 
 
 class _StandIn(torch.autograd.Function):
@@ -110,10 +104,9 @@ class _StandIn(torch.autograd.Function):
 def stored_copies(weight: QuantizedTensor) -> tuple[Tensor, Copies]:
     if weight.rowwise is None:
         raise ValueError("a quantized weight must have its row-wise copy, got only the column-wise one")
-    # Dynamo cannot trace the tensor's own methods.
-    return _StandIn.apply(weight), Copies.of(
-        QuantizedTensor._parts(weight), weight.quantizer._spec(), quantized_only=True
-    )
+    parts = QuantizedTensor._parts(weight)  # Dynamo cannot trace the tensor's own methods
+    inputs = {name.replace("wise_", "wise."): part for name, part in parts.items()}
+    return _StandIn.apply(weight), Copies(inputs, _stored_weight(weight.quantizer._spec(), "columnwise" in parts, True))
 
 
 @dataclass(unsafe_hash=True)

@@ -275,7 +275,7 @@ class _Graphed:
         tensors = _tensors(leaves) + self._captured.parameters()
         self._check(leaves, structure, tensors)
         if kwargs.get("is_first_microbatch"):
-            main_grad.start_first_microbatch(self.main_grads.weights)
+            main_grad.start_first_microbatch(*self.main_grads.weights)
         with autocast.autocast(enabled=False):  # so that there is an end to update the scales at
             assert autocast.local.scope is not None
             self._forward_updates.schedule(autocast.local.scope.updates)

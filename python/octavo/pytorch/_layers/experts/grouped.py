@@ -11,6 +11,7 @@ from octavo._spec import ops
 from octavo._spec.blocks import GATED, Activation, activation_block, check_activation, within
 from octavo._spec.settings import role_name
 from octavo.pytorch import _torch
+from octavo.pytorch._call.prepared import repeat
 from octavo.pytorch._call.request import Request, RngTracker
 from octavo.pytorch._call.run import run
 from octavo.pytorch._call.sharding import Cut, require_own_parts
@@ -209,8 +210,13 @@ class GroupedLinear(Grouped):
         bias = None
         if self.use_bias and not self.return_bias:
             bias = biases[0] if self.single_grouped_bias else torch.stack(biases)
-        add_experts(request, "", self._look_up(self.weight_names), bias, self._scaling[0], self.fuse_wgrad_accumulation)
-        y = self._buffered(run(request, ops.Grouped(), self._caller)[0], "out", out)
+        found = repeat(self._caller, Module, self, *request.inputs.values(), bias, is_first_microbatch)
+        if not isinstance(found, tuple):
+            request.prepare, request.undescribed = found, biases
+            weights = self._look_up(self.weight_names)
+            add_experts(request, "", weights, bias, self._scaling[0], self.fuse_wgrad_accumulation)
+            found = tuple(run(request, ops.Grouped(), self._caller))
+        y = self._buffered(found[0], "out", out)
         if not self.return_bias:
             return y
         if self.single_grouped_bias:
@@ -318,6 +324,10 @@ class GroupedMLP(Grouped):
         """
         request = Request("grouped_mlp", "x", inp, is_first_microbatch)
         add_counts(request, self, m_splits, self.num_experts)
+        found = repeat(self._caller, Module, self, *request.inputs.values(), is_first_microbatch)
+        if isinstance(found, tuple):
+            return found[0]
+        request.prepare = found
         self._add_weights(request, "", self.name)
         return run(request, ops.Grouped(self._activation(""), "grouped_mlp"), self._caller)[0]
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from octavo import _checks
 from octavo._spec.blocks import within
 from octavo._spec.ops import StoredWeight
-from octavo.pytorch import _torch
 from octavo.pytorch._call import main_grad
 from octavo.pytorch._call.request import LinearLayer, Request
 from octavo.pytorch._quantization.scaling import ScalingState
@@ -60,23 +59,7 @@ class _Stack(torch.autograd.Function):
     def backward(ctx: Any, stack: Tensor | None) -> tuple[Tensor | None, ...]:
         if stack is None:  # it is left for `backward_dw`
             return (None,) * len(ctx.needs_input_grad)
-        if not ctx.accumulates:
-            return None, *stack.unbind()
-        gradients: list[Tensor | None] = []
-        batches: dict[bool, tuple[list[Tensor], list[Tensor]]] = {}
-        running = main_grad.backward_pass()
-        for weight, gradient, wanted in zip(ctx.weights, stack.unbind(), ctx.needs_input_grad[1:], strict=True):
-            hooked = wanted and hasattr(weight, "grad_added_to_main_grad")
-            gradients.append(weight.new_zeros(()).expand_as(weight) if hooked else None)
-            if hooked:  # Megatron's hooks run only if autograd gets a tensor
-                weight.grad_added_to_main_grad = True
-            if wanted:
-                batch = batches.setdefault(main_grad.claim_overwrite(weight, running), ([], []))
-                batch[0].append(weight.main_grad)
-                batch[1].append(gradient)
-        for overwrites in sorted(batches, reverse=True):  # the copies first, since two experts may be tied
-            (_torch.foreach_copy_ if overwrites else _torch.foreach_add_)(*batches[overwrites])
-        return None, *gradients
+        return None, *main_grad.spread(stack, ctx.weights, ctx.needs_input_grad[1:], ctx.accumulates)
 
 
 class _Unwritten(torch.autograd.Function):
@@ -114,7 +97,7 @@ def add_experts(
     A `transposed` stack is [experts, in, out], and is read where it lies.
     """
     stacked, weight = weights[0].dim() == 3, within(name, "weight")
-    request.linears.append(LinearLayer(name, weights, state, accumulates and stacked, grouped=True, role=role))
+    request.linears.append(LinearLayer(name, weights, state, accumulates, True, role, has_separate_experts=not stacked))
     if stacked:
         stack = weights[0]
         if isinstance(stack, QuantizedTensor):
@@ -132,15 +115,20 @@ def add_experts(
         request.inputs[within(name, "bias")] = bias
 
 
-def _add_separate(request: Request, name: str, weights: Sequence[Any], accumulates: bool) -> None:
-    for number, weight in enumerate(weights if accumulates and torch.is_grad_enabled() else ()):
+def _require_main_grads(*arguments: Any) -> None:
+    *weights, label = arguments
+    for number, weight in enumerate(weights if torch.is_grad_enabled() else ()):
         if weight.requires_grad and getattr(getattr(weight, "main_grad", None), "shape", None) != weight.shape:
             raise ValueError(
-                f"{request.label}: fuse_wgrad_accumulation needs a tensor of the weight's shape in "
-                f"weight{number}.main_grad"
+                f"{label}: fuse_wgrad_accumulation needs a tensor of the weight's shape in weight{number}.main_grad"
             )
+
+
+def _add_separate(request: Request, name: str, weights: Sequence[Any], accumulates: bool) -> None:
+    if accumulates:
+        request.check(_require_main_grads, tuple(weights), (request.label,))
     if accumulates and request.is_first_microbatch:
-        main_grad.start_first_microbatch(weights)
+        request.check(main_grad.start_first_microbatch, tuple(weights), ())
     request.inputs[name] = _Stack.apply(accumulates, *weights)
     values = [each._current() if type(each) is QuantizedTensor else each.detach() for each in weights]
     if codes := [each._codes() for each in weights if type(each) is QuantizedTensor]:
