@@ -25,6 +25,9 @@ def xla_handlers() -> dict[str, object]:
 def signature(exporter: object, tensors: list[Any], /) -> bytes:
     """Equal for lists that agree in devices, dtypes, shapes and strides."""
 
+def attribute_addresses(classes: list[type], /) -> bytes:
+    """Those of the names and values in each class's own `__dict__`."""
+
 def flatten(root: object, opened: type, /) -> tuple[bytes, list[Any]] | None:
     """The structure of a tree and its distinct leaves, or None if it is large. It runs no code of the objects.
 

@@ -295,6 +295,7 @@ constexpr PyMethodDef method(const char* name) noexcept {
 PyMODINIT_FUNC PyInit__core() {  // NOLINT(bugprone-reserved-identifier): Python fixes the name
   static PyMethodDef methods[] = {method<signature>("signature"),
                                   method<octavo::python::flatten>("flatten"),
+                                  method<octavo::python::attribute_addresses>("attribute_addresses"),
                                   method<plan>("plan"),
                                   method<ports>("ports"),
                                   method<steps>("steps"),

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <vector>
 
 #include "bindings/python_objects.h"
 
@@ -124,6 +125,27 @@ PyObject* flatten(PyObject* arguments) {
   parse(arguments, "OO!", &root, &PyType_Type, &opened);
   Flattener flattener(reinterpret_cast<PyTypeObject*>(opened));
   return flattener.add(root, 0) ? flattener.result() : Py_NewRef(Py_None);
+}
+
+PyObject* attribute_addresses(PyObject* arguments) {
+  PyObject* classes = nullptr;
+  parse(arguments, "O!", &PyList_Type, &classes);
+  std::vector<const void*> addresses;
+  addresses.reserve(kMaxLeaves);
+  for (Py_ssize_t index = 0; index < PyList_Size(classes); ++index) {
+    PyObject* kind = PyList_GetItem(classes, index);
+    // A built-in class cannot change, and keeps its attributes elsewhere.
+    if (!PyType_Check(kind) || !PyType_HasFeature(reinterpret_cast<PyTypeObject*>(kind), Py_TPFLAGS_HEAPTYPE)) continue;
+    const Owned attributes(checked(PyObject_GenericGetDict(kind, nullptr)));
+    PyObject *name = nullptr, *value = nullptr;
+    for (Py_ssize_t place = 0; PyDict_Next(attributes.get(), &place, &name, &value) != 0;) {
+      addresses.push_back(name);
+      addresses.push_back(value);
+    }
+    addresses.push_back(kind);
+  }
+  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(addresses.data()),
+                                   static_cast<Py_ssize_t>(addresses.size() * sizeof(void*)));
 }
 
 }  // namespace octavo::python

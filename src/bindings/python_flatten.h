@@ -5,7 +5,8 @@
 
 namespace octavo::python {
 
-// octavo._core.flatten, which python/octavo/_core.pyi describes.
+// Functions of octavo._core, which python/octavo/_core.pyi describes.
 PyObject* flatten(PyObject* arguments);
+PyObject* attribute_addresses(PyObject* arguments);
 
 }  // namespace octavo::python

@@ -2,10 +2,12 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import random as chance
 import weakref
 from collections import OrderedDict
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,10 +17,12 @@ from torch.utils.checkpoint import checkpoint
 
 import octavo.pytorch as te
 from octavo import _core
+from octavo.pytorch import ops
 from octavo.pytorch._bridge import native
 from octavo.pytorch._bridge.delayed_wgrad import DelayedWgrads
 from octavo.pytorch._call import main_grad, run
 from octavo.pytorch._layers.masks import HostCheck
+from octavo.pytorch._layers.norm import NormedModule
 from octavo.recipe import CustomRecipe, DelayedScaling, Float8CurrentScaling
 from support.checks import (
     FP32,
@@ -47,6 +51,7 @@ LAYERS = {
     "decoder": (te.TransformerLayer, (WIDTH, WIDTH, 2), {"layer_type": "decoder", "bias": False}),
     "norm": (te.LayerNorm, (WIDTH,), {}),
     "experts": (te.GroupedLinear, (2, WIDTH, WIDTH), {}),
+    "ops": (ops.Sequential, (), {}),
 }
 TRAINER = {"fuse_wgrad_accumulation": True, "return_bias": True}  # as Megatron-Core builds its layers
 # With each one's `is_first_microbatch`, and whether its weights are stored in FP8.
@@ -65,6 +70,10 @@ each_layer = each("name", [*LAYERS, *MICROBATCHES])
 
 def case_of(name, recipe, device):
     kind, sizes, options, first, stored = MICROBATCHES.get(name) or (*LAYERS[name], None, False)
+    if name == "ops":
+        parts = ops.RMSNorm(WIDTH), ops.Linear(WIDTH, 2 * WIDTH), ops.SwiGLU(), ops.Quantize(), ops.Linear(WIDTH, WIDTH)
+        chain = ops.Sequential(*parts, ops.Dropout(0.25)).to(device)
+        return Case(randomize(chain), {"input": leaf((LENGTH, BATCH, WIDTH), FP32, device)}, copy.copy(RECIPES[recipe]))
     if name == "core":
         heads = {f"{side}_layer": leaf((LENGTH, BATCH, 2, 8), FP32, device) for side in ("query", "key", "value")}
         return Case(randomize(kind(*sizes, **options).to(device)), heads, copy.copy(RECIPES[recipe]))
@@ -178,7 +187,7 @@ def assert_like_new(case, plans, label):
 
 
 def prepare(case, plans, described):
-    for _ in range(3):
+    for _ in range(3 + isinstance(case.layer, ops.Sequential)):  # whose first call finds its outline
         described.clear()
         (outcome, *_), _ = step(case, case.layer, plans)
         assert outcome in (torch.Tensor, tuple)
@@ -322,6 +331,38 @@ def test_an_attribute_of_a_subclass_that_is_replaced(device, value, plans, descr
     prepare(case, plans, described)
     type(case.layer).eps = value
     assert_like_new(case, plans, "eps")
+
+
+@each("where", ["its class", "a base", "the object", "a mock", "a property"])
+def test_a_replaced_private_method_runs_on_every_call(device, where, plans, described, monkeypatch):
+    case, eps, stock = case_of("mlp", "current", device), [0.5], NormedModule._describe_norm
+    prepare(case, plans, described)
+
+    @functools.wraps(stock)
+    def patched(layer, *arguments):
+        return stock(layer, *arguments)._replace(eps=eps[0])
+
+    bound = functools.partial(patched, case.layer)
+    owner, name, value = {
+        "its class": (te.LayerNormMLP, "_describe_norm", patched),
+        "a base": (NormedModule, "_describe_norm", patched),
+        "the object": (case.layer, "_describe_norm", bound),
+        "a mock": (NormedModule, "_describe_norm", mock.Mock(side_effect=bound)),
+        "a property": (NormedModule, "eps", property(lambda _: eps[0])),
+    }[where]
+    monkeypatch.setattr(owner, name, value, raising=False)
+    for _ in range(4):
+        step(case, case.layer, plans)
+        assert f"eps={eps[0]} " in plans[0][0]
+        eps[0] *= 2
+
+
+def test_a_cast_that_fits_a_call_only_while_nothing_is_quantized(device):
+    chain, x = ops.Sequential(ops.RMSNorm(WIDTH), ops.Quantize()).to(device), random((4, WIDTH), FP32, device)
+    for _ in range(4):
+        chain(x)
+    with quantized("current"):
+        assert isinstance(chain(x), te.QuantizedTensor)
 
 
 def test_a_patched_lookup_of_parameters(device, plans, described, monkeypatch):

@@ -121,7 +121,7 @@ def _tensor_changes(table, name):
         wanted = tensor.requires_grad
         changes |= {
             "negated": replaced(torch._neg_view),
-            "computed": lambda: _entry(table, name, tensor * 2),
+            "computed": lambda: _entry(table, name, tensor + 1),
             "narrower": lambda: _data(tensor, lambda values: values.to(BF16)),
             "new data": lambda: _data(tensor, lambda values: values / 2),
             "frozen": lambda: _done(lambda: tensor.requires_grad_(not wanted), lambda: tensor.requires_grad_(wanted)),
@@ -187,6 +187,9 @@ def _of_part(part):
     yield "hook", lambda: part.register_forward_hook(_double)
     yield "pre-hook", lambda: part.register_forward_pre_hook(lambda _, inputs: (2 * inputs[0], *inputs[1:]))
     yield "backward hook", lambda: part.register_full_backward_hook(lambda _, found, __: _doubled(found))
+
+    if not hasattr(kind, "_stock_forward"):  # a list of modules
+        return
 
     def doubling(*arguments, **keywords):
         return _doubled(kind._stock_forward(*arguments, **keywords))

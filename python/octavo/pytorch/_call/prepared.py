@@ -55,7 +55,7 @@ class _Sources(NamedTuple):
     accumulating: list[int]  # weights whose `main_grad` is an input
     states: list[int]
     undescribed: list[int]
-    follows_autocast: bool
+    caller: int | None  # if the call is quantized as `autocast` says
     is_first_microbatch: bool | None
 
     def collect(
@@ -129,7 +129,7 @@ class _Prepared:
         self.plans: dict[tuple[object, ...], _Planned] = {}
         known = {*sources.inputs, *sources.stored, *sources.undescribed}
         others = [leaf for place, leaf in enumerate(leaves) if place not in known and not isinstance(leaf, opened)]
-        self.repeats = all(map(hides_nothing, others)) and not self.classes.compute_attributes
+        self.repeats = all(map(hides_nothing, others)) and not self.classes.run_foreign_code
 
 
 def _put(table: dict[Any, _Value], key: object, value: _Value, most: int) -> None:
@@ -140,7 +140,7 @@ def _put(table: dict[Any, _Value], key: object, value: _Value, most: int) -> Non
 
 def _modes(sources: _Sources) -> tuple[Scope | None, Sequence[Checkpoint], bool]:
     """The scope, the enclosing checkpoints, and whether delayed scales learn."""
-    if not sources.follows_autocast:
+    if sources.caller is None:
         return None, (), False
     scope, checkpoints = autocast.local.scope, recompute.enclosing_checkpoints()
     return scope, checkpoints, trains(scope, checkpoints)
@@ -210,6 +210,7 @@ class _Preparation:
         """Whether the module or the arguments hold all that the description has named, beside the inputs."""
         request = self._request
         named: list[object] = [*request.undescribed, *(each for check in request.checks for each in check.objects)]
+        named += [] if self._call.caller is None else [self._call.caller]
         for linear in request.linears:
             named += *linear.weights, linear.state
         return all(id(each) in self._places for each in named)
@@ -225,7 +226,7 @@ class _Preparation:
             ),
             self._find([linear.state for linear in request.linears]),
             self._find(request.undescribed),
-            self._call.follows_autocast,
+            None if self._call.caller is None else self._places[id(self._call.caller)],
             None if request.is_first_microbatch is None else bool(request.is_first_microbatch),
         )
 
@@ -308,6 +309,8 @@ def repeat(caller: Caller, opened: type, *tree: object) -> tuple[Tensor, ...] | 
     caller.misses = 0
     for function, places, values in checks:
         function(*map(leaf, places), *values)
+    if sources.caller is not None:  # in a container of operations, that of its first linear layer
+        caller = leaf(sources.caller)
     if scope and scope.settings and scope.settings.history:
         caller.repeat(scope.settings, torch.is_grad_enabled())
     if stand_ins:

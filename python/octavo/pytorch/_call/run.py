@@ -31,7 +31,7 @@ class Described(NamedTuple):
     plan: native.Plan
     inputs: dict[str, Tensor]
     differentiable: bool
-    follows_autocast: bool
+    caller: Caller | None  # if it is quantized as `autocast` says
     delayed: Delayed | None
     accumulations: list[Accumulation]
 
@@ -81,7 +81,7 @@ def run_eagerly(request: Request, spec: OpSpec, caller: Caller | None) -> Sequen
     else:
         plan = request.delayed_wgrads.plan(call, inputs, tuple(wanted))
     if request.prepare is not None:
-        request.prepare(request, Described(plan, inputs, True in wanted, caller is not None, delayed, accumulations))
+        request.prepare(request, Described(plan, inputs, True in wanted, caller, delayed, accumulations))
     if True not in wanted:
         results = plan.forward(list(inputs.values()))[0]
         if request.after_running is not None:

@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import nn
 
+from octavo import _core
 from octavo.pytorch import _torch
 
 _OWN_PACKAGES = ("octavo.", "transformer_engine.")
 # The ways in which a description could read a number, a flag or a text out of a leaf.
 _READERS = ("__bool__", "__len__", "__float__", "__index__", "__iter__", "__getitem__", "__str__")
-# What a layer looks up on the class of a part, to see whether it is stock.
-_behaviour = operator.attrgetter("forward", "__call__", "__getattr__", "delay_wgrad_compute")
+_LOOKUPS = ("__getattr__", "__getattribute__")
+_bases = operator.attrgetter("__mro__")
 
 
 def hides_nothing(leaf: Any) -> bool:
@@ -24,26 +25,40 @@ def hides_nothing(leaf: Any) -> bool:
     return all(getattr(type(leaf), name, None) is getattr(object, name, None) for name in _READERS)
 
 
-def _users_bases(kind: type) -> list[type]:
-    return [
-        base for base in kind.__mro__ if not (base.__module__.startswith(_OWN_PACKAGES) or base in nn.Module.__mro__)
-    ]
-
-
-def _computes_attributes(kind: type) -> bool:
-    """Whether a user's class among its bases could give a description anything but the module's stored attributes."""
-    own = [base for base in kind.__mro__ if base.__module__.startswith(_OWN_PACKAGES)]
-    private = {name for base in own for name in vars(base) if name.startswith("_") and not hasattr(nn.Module, name)}
-    return any(
-        name in private or name in ("__getattr__", "__getattribute__") or _is_computed(value)
-        for base in _users_bases(kind)
-        for name, value in vars(base).items()
-    )
+def _is_own(kind: type) -> bool:
+    return kind.__module__.startswith(_OWN_PACKAGES)
 
 
 def _is_computed(attribute: object) -> bool:
     fixed = (types.FunctionType, staticmethod, classmethod, types.GetSetDescriptorType)
     return hasattr(type(attribute), "__get__") and not isinstance(attribute, fixed)
+
+
+def _home(function: object) -> str:
+    """The module that defines it. Unlike `__module__`, `functools.wraps` does not copy this."""
+    return str(getattr(function, "__globals__", {}).get("__name__"))
+
+
+def _is_shipped(attribute: object) -> bool:
+    """Whether an attribute of one of Octavo's classes is plain data or Octavo's code, and so no user's patch."""
+    code: Any = attribute.fget if isinstance(attribute, property) else getattr(attribute, "__func__", attribute)
+    while _home(code).startswith("torch.") and hasattr(code, "__wrapped__"):
+        code = code.__wrapped__
+    is_data = isinstance(code, type) or not (callable(code) or _is_computed(code))
+    return is_data or _home(code).startswith((*_OWN_PACKAGES, nn.Module.__module__))
+
+
+def _runs_foreign_code(kind: type, instances: list[Any]) -> bool:
+    """Whether a subclass or a patch could give a description anything but the module's stored attributes."""
+    bases = [base for base in kind.__mro__ if base not in nn.Module.__mro__]
+    names = {name for base in filter(_is_own, bases) for name in vars(base)}
+    private = {name for name in names if name.startswith("_") and not hasattr(nn.Module, name)}
+    return any(
+        (name in private or name in _LOOKUPS or _is_computed(value)) and not (_is_own(base) and _is_shipped(value))
+        for base in bases
+        for name, value in vars(base).items()
+        if not (name.startswith("__") and name not in _LOOKUPS)
+    ) or any(callable(getattr(kind, name)) for each in instances for name in private & vars(each).keys())
 
 
 class Classes:
@@ -52,18 +67,15 @@ class Classes:
     def __init__(self, leaves: list[Any], opened: type) -> None:
         self._kinds = set(map(type, leaves))  # kept, so that no other class gets the address of one
         self._modules = [kind for kind in self._kinds if issubclass(kind, opened)]
-        self._tables = [vars(base) for base in {base for kind in self._modules for base in kind.__mro__[:-1]}]
-        self._users_values = [vars(base).values() for kind in self._modules for base in _users_bases(kind)]
-        self._held = [*map(tuple, self._users_values)]  # so that no other value gets the id of one
-        self._found = self._read()
-        self.compute_attributes = any(map(_computes_attributes, self._modules))
-
-    def _read(self) -> list[object]:
-        found = [*map(_behaviour, self._modules), *map(len, self._tables)]
-        for values in self._users_values:
-            found += map(id, values)
-        return found
+        self._orders = [*map(_bases, self._modules)]
+        self._bases = list({base for order in self._orders for base in order})
+        self._held = [[*vars(base).items()] for base in self._bases]  # so that no other value gets the address of one
+        self._addresses = _core.attribute_addresses(self._bases)
+        self.run_foreign_code = any(
+            _runs_foreign_code(kind, [leaf for leaf in leaves if type(leaf) is kind]) for kind in self._modules
+        )
 
     def are_unchanged(self) -> bool:
-        """Whether none has been patched or given another attribute, and no attribute of a user's class replaced."""
-        return self._read() == self._found
+        """Whether none has other bases, and no attribute of theirs has been added, replaced or removed."""
+        same_bases = [*map(_bases, self._modules)] == self._orders
+        return same_bases and _core.attribute_addresses(self._bases) == self._addresses

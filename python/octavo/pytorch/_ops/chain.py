@@ -4,10 +4,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from octavo import _checks
 from octavo.pytorch import _torch
+from octavo.pytorch._call.prepared import repeat
 from octavo.pytorch._ops import fusions, placement
 from octavo.pytorch._ops.by_hand import Segment, Step, run_by_hand
 from octavo.pytorch._ops.call import Call, Use
@@ -23,11 +25,15 @@ class Chain:
         outline = Outline.of(owner, options)
         self.owner, self.uses, self.may_write = owner, outline.uses, outline.may_write
         self.returned: list[ExtraOutput] = []
+        is_placed = outline.has_transitions or placement.local.placement is not None
+        # An outline that is kept has asked each operation whether it is stock.
+        is_kept = not torch.compiler.is_compiling() and outline is owner._outline
+        self.may_repeat = is_kept and not (outline.joints or extra_inputs or is_placed or outline.may_write)
         if outline.joints or extra_inputs:
             self.connect(outline.joints, extra_inputs)
         if options:
             self.check(options)
-        if outline.has_transitions or placement.local.placement is not None:
+        if is_placed:
             self.place()
 
     def connect(self, joints: Sequence[Joint], given: Sequence[Any]) -> None:
@@ -67,18 +73,24 @@ class Chain:
 
     def run(self, x: Any) -> Any:
         """The result, or that and the extra outputs."""
+        may_repeat = self.may_repeat and not fusions.are_registered()
+        found = repeat(self.owner._caller, nn.Module, self.owner, x) if may_repeat else None
+        if isinstance(found, tuple):
+            return found[0]
         items: Sequence[Use | Segment] = self.fused() if fusions.are_registered() else self.uses
         stock = [item if isinstance(item, Use) and item.is_stock else None for item in items]
         call: Call | None = None
+        described = 0  # the items in the present call
         for item, use, following in zip(items, stock, [*stock[1:], None]):  # noqa: B905
             if use is not None and not use.options:
                 if call is None or not (call.has_room() and use.module._fits(call, use, following)):
                     x = x if call is None else self.run_call(call)
-                    call = Call(x)
+                    call, described = Call(x), 0
                     if not use.module._fits(call, use, following):
                         call = None
                 if call is not None:
                     use.module._describe(call, use)
+                    described += 1
                     continue
             if call is not None:
                 x, call = self.run_call(call), None
@@ -88,6 +100,9 @@ class Chain:
                 x = self.run_alone(item, x)
             else:
                 x = self.run_placed(item, x)
+        # Without a linear layer the recipe is no part of a prepared call's key, though it decides whether a cast fits.
+        if found is not None and call is not None and call.caller is not None and described == len(items):
+            call.request.prepare = found
         return self.result(x if call is None else self.run_call(call))
 
     def result(self, y: Any) -> Any:
