@@ -296,7 +296,7 @@ def test_microbatches_train_as_described_ones_do(device, name, recipe, schedule,
     expected = train(twin, twin._caller.prepared.clear)
     always = len(described)
     assert_same(train(case.layer, lambda: None), expected)
-    assert len(described) - always == always - 8  # all but the first two calls of each kind were prepared
+    assert len(described) - always <= 6  # the first two calls with either flag, and a recomputation of each
 
 
 @each("holder", [lambda: torch.tensor(1e-5), lambda: np.array(1e-5)])

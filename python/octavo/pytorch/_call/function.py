@@ -50,14 +50,15 @@ def _accumulate(
     """The backward pass, with each `main_grad` replaced or added to as is due now, whichever was planned."""
     running, destinations, clearings = main_grad.backward_pass(), dict(main_grads), {}
     for weight, _, number, overwrites, _ in accumulations:
-        if not overwrites:
+        if overwrites:
+            if not main_grad.claim_overwrite(weight, running):
+                destinations[number] = torch.empty_like(main_grads[number])
+        elif isinstance(plan, FirstHalf):
             clearings[number] = partial(main_grad.clear_if_stale, weight, main_grads[number], running)
-        elif not main_grad.claim_overwrite(weight, running):
-            destinations[number] = torch.empty_like(main_grads[number])
+        else:
+            main_grad.clear_if_stale(weight, main_grads[number], running)
     if isinstance(plan, FirstHalf):
         return plan.backward(kept, gradients, saved, destinations, clearings)
-    for clear in clearings.values():
-        clear()
     found = plan.backward(kept, gradients, saved, destinations)
     for number, destination in destinations.items():
         if destination is not main_grads[number]:

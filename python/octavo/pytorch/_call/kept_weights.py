@@ -37,24 +37,34 @@ def take(state: ScalingState, weights: Sequence[Tensor], spec: Quantize, inputs:
     return kept
 
 
-def add_to(request: Request, linear: LinearLayer, spec: Quantize, anew: bool = False) -> Kept | None:
-    """Gives the copies if an earlier call had made them. Otherwise this one does, and the layer keeps them."""
-    inputs = inputs_of(request.inputs, linear.name)
-    kept = take(linear.state, linear.weights, spec, inputs, anew)
-    _add(request, linear, kept, inputs, anew)
-    return kept if kept.uses > 1 else None
-
-
-def add_again(request: Request, linear: LinearLayer, spec: Quantize, first: FirstPass) -> Kept | None:
-    """`add_to` for a recomputation, which leaves what the layer keeps alone.
+def take_again(
+    state: ScalingState,
+    weights: Sequence[Tensor],
+    spec: Quantize,
+    inputs: dict[str, Tensor],
+    first: FirstPass,
+    name: str,
+) -> Kept:
+    """`take` for a recomputation of the linear layer of this name, which leaves what the layer keeps alone.
 
     Under delayed scaling only the first pass's copies are sure to have its scale. If it made them, its scales do again.
     """
-    earlier: Kept | None = first.take_copies(linear.name) if first.generations else linear.state.cached_weight
-    key, inputs = key_of(linear.weights, spec), inputs_of(request.inputs, linear.name)
-    kept = earlier if earlier is not None and earlier.key == key else None
-    _add(request, linear, kept or Kept(key, spec, inputs), inputs, anew=kept is None)
-    return kept
+    earlier: Kept | None = first.take_copies(name) if first.generations else state.cached_weight
+    key = key_of(weights, spec)
+    return earlier if earlier is not None and earlier.key == key else Kept(key, spec, inputs)
+
+
+def add_to(request: Request, linear: LinearLayer, spec: Quantize, anew: bool = False) -> Kept | None:
+    """Gives the copies if an earlier call had made them. Otherwise this one does, and the layer keeps them."""
+    inputs = inputs_of(request.inputs, linear.name)
+    return _add(request, linear, take(linear.state, linear.weights, spec, inputs, anew), inputs, anew)
+
+
+def add_again(request: Request, linear: LinearLayer, spec: Quantize, first: FirstPass) -> Kept | None:
+    """`add_to` for a recomputation."""
+    inputs = inputs_of(request.inputs, linear.name)
+    kept = take_again(linear.state, linear.weights, spec, inputs, first, linear.name)
+    return _add(request, linear, kept, inputs, anew=False)
 
 
 def inputs_of(inputs: Mapping[str, _Input], linear: str) -> dict[str, _Input]:
@@ -74,10 +84,12 @@ def use(
     return (partial(_refresh_if_shared, kept, kept.uses, weights, inputs),)
 
 
-def _add(request: Request, linear: LinearLayer, kept: Kept, inputs: dict[str, Tensor], anew: bool) -> None:
+def _add(request: Request, linear: LinearLayer, kept: Kept, inputs: dict[str, Tensor], anew: bool) -> Kept | None:
+    """Only copies that are sure to be new go unchecked, so that like calls have one plan."""
     request.add_copies(linear.name, kept.copies if anew else kept.checked)
     request.kept_weights[linear.name] = kept
     request.before_backward += use(kept, linear.weights, inputs, enclosing_checkpoints())
+    return kept if kept.uses > 1 else None
 
 
 def _refresh_if_shared(kept: Kept, uses: int, weights: Sequence[Tensor], inputs: dict[str, Tensor]) -> None:

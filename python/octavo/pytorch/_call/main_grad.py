@@ -4,6 +4,9 @@ A weight may be used several times, and its gradients come in any order. So no c
 first gradient after a forward pass with `is_first_microbatch`, or with `overwrite_main_grad` of each backward pass.
 """
 
+import functools
+import os
+import secrets
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +17,7 @@ from octavo._spec.blocks import within
 from octavo.pytorch import _torch
 from octavo.pytorch._call.request import Request
 from octavo.pytorch._quantization import recompute
-from octavo.pytorch._quantization.scaling import updates_after_backward
+from octavo.pytorch._quantization.scaling import outermost_backward_task
 
 # A weight's attribute for the backward pass that last wrote its main_grad. A plain number can be saved with the weight,
 # and unlike a weak reference it does not stop `Module.to` from swapping it.
@@ -61,9 +64,18 @@ def start_first_microbatch(*weights: Tensor) -> None:
             vars(weight)[_WRITER] = _STALE
 
 
+@functools.cache
+def _first_pass_number() -> int:
+    """A weight may have been saved by another process, whose backward passes must not be taken for these."""
+    return 1 + secrets.randbits(62)
+
+
+os.register_at_fork(after_in_child=_first_pass_number.cache_clear)
+
+
 def backward_pass() -> int:
     """Stands for the running backward pass, with those that its reentrant checkpoints start."""
-    return updates_after_backward().number
+    return _first_pass_number() + outermost_backward_task()
 
 
 def claim_overwrite(weight: Tensor, running: int) -> bool:

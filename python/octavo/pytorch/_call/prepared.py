@@ -34,7 +34,8 @@ from octavo.pytorch._call.run import Described, apply_function, autocast_dtype
 from octavo.pytorch._call.structure import Classes, hides_nothing
 from octavo.pytorch._quantization import autocast, recompute
 from octavo.pytorch._quantization.delayed import Delayed, read_scales
-from octavo.pytorch._quantization.recompute import Caller, Checkpoint
+from octavo.pytorch._quantization.recompute import Caller, Checkpoint, FirstPass
+from octavo.pytorch._quantization.scaling import ScalingState
 from octavo.pytorch._quantization.scope import Scope
 from octavo.pytorch._quantization.tensor import QuantizedTensor
 from octavo.pytorch._quantization.weights import Kept
@@ -45,6 +46,26 @@ _MOST_STRUCTURES, _MOST_PLANS = 8, 32  # for each module, and for each of its st
 _PATIENCE = 16  # after so many calls that were not prepared, only one in so many is looked up
 
 _requires_grad = operator.attrgetter("requires_grad")
+
+
+class _Modes(NamedTuple):
+    """What a call takes from its surroundings, or in a recomputation from its first pass."""
+
+    scope: Scope | None = None
+    checkpoints: Sequence[Checkpoint] = ()
+    settings: Settings | None = None
+    training: bool = False  # whether delayed scales learn
+    first: FirstPass | None = None
+
+
+_UNQUANTIZED = _Modes()
+
+
+def _present_modes(first: FirstPass | None) -> _Modes:
+    scope, checkpoints = autocast.local.scope, recompute.enclosing_checkpoints()
+    if first is not None:
+        return _Modes(scope, checkpoints, first.settings, first.training, first)
+    return _Modes(scope, checkpoints, scope.settings if scope else None, trains(scope, checkpoints), None)
 
 
 class _Sources(NamedTuple):
@@ -58,15 +79,13 @@ class _Sources(NamedTuple):
     caller: int | None  # if the call is quantized as `autocast` says
     is_first_microbatch: bool | None
 
-    def collect(
-        self, leaves: list[Any], scope: Scope | None, training: bool
-    ) -> tuple[list[Any], tuple[object, ...] | None]:
+    def collect(self, leaves: list[Any], modes: _Modes) -> tuple[list[Any], tuple[object, ...] | None]:
         """The start of the pool, and all that a plan depends on beside the structure.
 
         That is None for a custom recipe, which is asked on every call, and for tensors that the core cannot read as
         they are.
         """
-        pool, settings = [*map(leaves.__getitem__, self.inputs)], scope.settings if scope else None
+        pool, (scope, _, settings, training, first) = [*map(leaves.__getitem__, self.inputs)], modes
         differentiates, facts = torch.is_grad_enabled(), []
         for place in self.stored:
             weight = leaves[place]
@@ -90,7 +109,7 @@ class _Sources(NamedTuple):
             training,
             _torch.is_any_autocast_enabled() and autocast_dtype(pool[0].device),
             torch.are_deterministic_algorithms_enabled(),
-            self.is_first_microbatch is not None and may_keep_weights(scope, pool[0].device),
+            self.is_first_microbatch is not None and (may_keep_weights(scope, pool[0].device), first is None),
             *facts,
         )
 
@@ -138,14 +157,6 @@ def _put(table: dict[Any, _Value], key: object, value: _Value, most: int) -> Non
     table[key] = value
 
 
-def _modes(sources: _Sources) -> tuple[Scope | None, Sequence[Checkpoint], bool]:
-    """The scope, the enclosing checkpoints, and whether delayed scales learn."""
-    if sources.caller is None:
-        return None, (), False
-    scope, checkpoints = autocast.local.scope, recompute.enclosing_checkpoints()
-    return scope, checkpoints, trains(scope, checkpoints)
-
-
 class Unprepared:
     """A call that must be described. As its request's `prepare`, it prepares the next one."""
 
@@ -165,9 +176,9 @@ class Unprepared:
         if not preparation.has_only_leaves():
             return
         sources = preparation.sources()
-        scope, _, training = _modes(sources)
-        pool, key = sources.collect(leaves, scope, training)
-        if key is None or (planned := preparation.planned(pool, scope.settings if scope else None)) is None:
+        modes = _UNQUANTIZED if call.caller is None else _present_modes(request.applied.first)
+        pool, key = sources.collect(leaves, modes)
+        if key is None or (planned := preparation.planned(pool, modes.settings)) is None:
             return
         prepared: _Prepared | None = self._caller.prepared.get(structure)
         if prepared is None or prepared.sources != sources:
@@ -276,7 +287,6 @@ def repeat(caller: Caller, opened: type, *tree: object) -> tuple[Tensor, ...] | 
         or native.watch.exporter is not None
         or caller.inspector is not None
         or _torch.is_intercepted()
-        or recompute.is_recomputing()
     ):
         return None
     caller.misses += 1
@@ -291,46 +301,66 @@ def repeat(caller: Caller, opened: type, *tree: object) -> tuple[Tensor, ...] | 
         return Unprepared(caller, opened, tree, structure) if is_known else None
     if not prepared.repeats:
         return None
-    sources = prepared.sources
-    scope, checkpoints, training = _modes(sources)
-    pool, key = sources.collect(leaves, scope, training)
+    sources, modes = prepared.sources, _UNQUANTIZED
+    if sources.caller is not None:
+        first = None
+        if recompute.is_recomputing() and (first := leaves[sources.caller].recomputed()) is None:
+            return None  # the described call says whether that is safe
+        modes = _present_modes(first)
+    pool, key = sources.collect(leaves, modes)
     planned = prepared.plans.get(key or ())
     if planned is None:
         return Unprepared(caller, opened, tree, structure)
+    if planned.scaled and _lacks_scales([leaves[place] for place in sources.states], modes):
+        return None
+    caller.misses = 0
+    return _run(planned, sources, leaves.__getitem__, pool, modes)
 
+
+def _lacks_scales(states: list[ScalingState], modes: _Modes) -> bool:
+    """Then the call's plan has no input for them."""
+    if modes.first is not None:
+        return None in modes.first.generations
+    return not modes.training and any(state.tensor is None for state in states)
+
+
+def _run(
+    planned: _Planned, sources: _Sources, leaf: Callable[[int], Any], pool: list[Any], modes: _Modes
+) -> tuple[Tensor, ...]:
+    """Does what the described call does, while it fills the rest of the pool."""
     plan, order, differentiable, settings, draws_seed, scaled, checks, stand_ins, keepings, accumulations, stacks = (
         planned
     )
-    leaf, delayed = leaves.__getitem__, None
-    if scaled:
-        states = [*map(leaf, sources.states)]
-        if not training and any(state.tensor is None for state in states):  # then the plan has no input for it
-            return None
-    caller.misses = 0
+    _, checkpoints, _, training, first = modes
+    caller: Caller | None = None if sources.caller is None else leaf(sources.caller)
     for function, places, values in checks:
         function(*map(leaf, places), *values)
-    if sources.caller is not None:  # in a container of operations, that of its first linear layer
-        caller = leaf(sources.caller)
-    if scope and scope.settings and scope.settings.history:
-        caller.repeat(scope.settings, torch.is_grad_enabled())
+    if caller and (first or (modes.settings and modes.settings.history)):
+        caller.repeat(modes.settings, torch.is_grad_enabled())
     if stand_ins:
         pool += *map(leaf, sources.stored), *stand_ins.values()
     if draws_seed:
         pool.append(native.draw_seed(plan.device))
+    delayed = None
     if settings and scaled:
-        heads, generations = read_scales(states, settings, plan.device, training, None)
+        states = [*map(leaf, sources.states)]
+        heads, generations = read_scales(states, settings, plan.device, training, first)
         delayed = Delayed(settings, dict(zip(scaled, states, strict=True)), generations)
         pool += heads
     reused: dict[str, Kept] = {}
     before_backward: list[Callable[[], None]] = []
     for name, spec, state, weight_places, input_places in keepings:
         weights, own = [*map(leaf, weight_places)], {key: pool[place] for key, place in input_places.items()}
-        kept = kept_weights.take(leaf(state), weights, spec, own, bool(sources.is_first_microbatch))
+        if first is None:
+            kept = kept_weights.take(leaf(state), weights, spec, own, bool(sources.is_first_microbatch))
+        else:
+            kept = kept_weights.take_again(leaf(state), weights, spec, own, first, name)
         if delayed and kept.uses:
             reused[name] = kept
         before_backward += kept_weights.use(kept, weights, own, checkpoints)
         pool += kept.checked.inputs.values()
-    caller.record(checkpoints, settings, training, delayed.generations if delayed else (), reused)
+    if caller:
+        caller.record(checkpoints, settings, training, delayed.generations if delayed else (), reused)
     if not differentiable:
         return tuple(plan.forward([*map(pool.__getitem__, order)])[0])
     extras = None

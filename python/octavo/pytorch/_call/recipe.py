@@ -49,6 +49,7 @@ def apply_recipe(request: Request, caller: Caller) -> Delayed | None:
     settings = scope.settings if scope else None
     checkpoints, first = recompute.enclosing_checkpoints(), caller.repeat(settings, torch.is_grad_enabled())
     if first:
+        request.applied.first = first
         settings, training = first.settings, first.training
     else:
         training = trains(scope, checkpoints)

@@ -53,6 +53,7 @@ class AppliedRecipe:
     """The recipe that a call ran with, which in a recomputation is not that of `autocast`."""
 
     spec: RecipeSpec | None = None
+    first: recompute.FirstPass | None = None  # the call that it repeated
 
 
 class Request:

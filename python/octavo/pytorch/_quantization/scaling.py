@@ -1,11 +1,10 @@
 """The state of delayed scaling, and its update."""
 
 import contextlib
-import secrets
 import threading
 import weakref
 from collections.abc import Iterator
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -164,13 +163,9 @@ def _update_plan(recipe: RecipeSpec, history: History, count: int, groups: int, 
 class Updates:
     """The states that have gathered amaxes since they were last updated."""
 
-    def __init__(self) -> None:
+    def __init__(self, task: int = -1) -> None:
+        self.task = task  # the backward pass after which they run
         self._pending: dict[ScalingState, Settings] = {}
-
-    @cached_property
-    def number(self) -> int:
-        """Tells these from all others, those of other processes too."""
-        return secrets.randbits(62)
 
     def add(self, state: ScalingState, settings: Settings) -> None:
         self._pending[state] = settings
@@ -233,6 +228,11 @@ def nested_backward_passes() -> Iterator[None]:
         _local.outermost = before
 
 
+def outermost_backward_task() -> int:
+    """The running backward pass, or the one that it counts as part of."""
+    return _torch.backward_task() if _local.outermost is None else _local.outermost.task
+
+
 def updates_after_backward() -> Updates:
     """The updates that run when the present backward pass ends."""
     if _local.outermost is not None:
@@ -240,6 +240,6 @@ def updates_after_backward() -> Updates:
     task = _torch.backward_task()
     updates = _after_backward.get(task)
     if updates is None:
-        updates = _after_backward[task] = Updates()
+        updates = _after_backward[task] = Updates(task)
         _torch.queue_after_backward(updates)
     return updates
