@@ -86,7 +86,8 @@ class _Sources(NamedTuple):
         they are.
         """
         pool, (scope, _, settings, training, first) = [*map(leaves.__getitem__, self.inputs)], modes
-        differentiates, facts = torch.is_grad_enabled(), []
+        differentiates = torch.is_grad_enabled()
+        facts: list[object] = []
         for place in self.stored:
             weight = leaves[place]
             parts = weight._parts()
@@ -366,7 +367,7 @@ def _run(
     extras = None
     if accumulations or before_backward or stand_ins:
         extras = Extras(
-            [Accumulation(leaf(place), *rest) for place, *rest in accumulations],
+            [Accumulation(leaf(each.weight), *each[1:]) for each in accumulations],
             before_backward,
             stand_ins,
             [Stack(number, [*map(leaf, places)], accumulates) for number, places, accumulates in stacks],

@@ -53,7 +53,7 @@ class Kept:
         plan = native.plan(spec.op, option_text(spec), inputs)
         # Whatever offloads saved tensors leaves parameters where they are.
         parts = [_torch.make_subclass(nn.Parameter, part) for part in plan.forward(list(inputs.values()))[0]]
-        tensors = dict(zip(plan.output_names, parts, strict=True))
+        tensors: dict[str, Tensor] = dict(zip(plan.output_names, parts, strict=True))
         self.copies = Copies(tensors, _stored_as(spec))
         self.checked = Copies(tensors | {"checksum": checksum}, self.copies.spec)  # a layer's plan refreshes these
 
