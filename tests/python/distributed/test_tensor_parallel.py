@@ -11,7 +11,19 @@ import torch.distributed as dist
 import octavo.pytorch as te
 from octavo.pytorch._bridge import native
 from support import ranks
-from support.checks import BF16, FP32, assert_same, each, hook_parts, quantized, random, randomize, step
+from support.checks import (
+    BF16,
+    FP32,
+    NO_DROPOUT,
+    as_tuple,
+    assert_same,
+    each,
+    hook_parts,
+    quantized,
+    random,
+    randomize,
+    step,
+)
 from support.parallel_checks import (
     RECIPES,
     assert_near,
@@ -217,6 +229,49 @@ def test_late_and_accumulated_weight_gradients(device):
 @each_size_of_kernels
 def test_cross_entropy_over_a_shared_vocabulary(device, size):
     on_ranks(size, cross_entropy, device)
+
+
+def prepared_calls(device, name):
+    """Each state lasts until its call is prepared, if it can be, and a copy of the layer describes its call."""
+    split = {"tp_group": dist.group.WORLD, "sequence_parallel": True, "device": device}
+    layer = {
+        "column": lambda: te.LayerNormLinear(
+            HIDDEN, HIDDEN, parallel_mode="column", return_layernorm_output=True, **split
+        ),
+        "row": lambda: te.Linear(2 * HIDDEN, HIDDEN, parallel_mode="row", return_bias=True, **split),
+        "layer": lambda: te.TransformerLayer(HIDDEN, FFN, 4, set_parallel_mode=True, **NO_DROPOUT, **split),
+    }[name]()
+    x = own(random((32, 2, HIDDEN), FP32, device)).requires_grad_()
+
+    def results(layer):
+        torch.manual_seed(1)
+        with quantized("current"):
+            outputs = as_tuple(layer(x, is_first_microbatch=False))
+        return outputs, torch.autograd.grad(sum((y * y + y).sum() for y in outputs), [x, *layer.parameters()])
+
+    def leave_sums_to_the_caller(marked):
+        for parameter in layer.parameters():
+            parameter.sequence_parallel = marked
+
+    def check(is_prepared):
+        for _ in range(4):
+            assert_same(results(layer), results(copy.deepcopy(layer, {id(each): each for each in layer.parameters()})))
+        assert (layer._caller.misses == 0) == is_prepared
+
+    for marked in True, False, True:
+        leave_sums_to_the_caller(marked)
+        check(is_prepared=marked)
+    layer.set_tensor_parallel_group(dist.new_group())  # of the same ranks
+    results(layer)
+    assert layer._caller.misses == 1
+    if name != "row":
+        vars(layer).update(return_layernorm_output_gathered=True, hidden_dropout=0.5)
+        check(is_prepared=False)
+
+
+@each("name", ["column", "row", "layer"])
+def test_a_prepared_call_sees_what_decides_its_collectives(device, name):
+    on_ranks(2, prepared_calls, device, name)
 
 
 def refusals(device):

@@ -82,10 +82,15 @@ class _SumGradients(torch.autograd.Function):
         return None, *[total.view_as(gradient) for total, gradient in zip(sums, gradients, strict=True)]
 
 
+def needs_sum(x: Tensor) -> bool:
+    """Of a tensor that ranks apply to different tokens. `sequence_parallel` leaves the sum to the caller."""
+    return x.requires_grad and not getattr(x, "sequence_parallel", False) and torch.is_grad_enabled()
+
+
 def sum_gradients(group: Group, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Stand-ins for those of the tensors whose gradients Octavo sums. `sequence_parallel` leaves one to the caller."""
-    ours = {name: x for name, x in tensors.items() if x.requires_grad and not getattr(x, "sequence_parallel", False)}
-    if not ours or not torch.is_grad_enabled():
+    """Stand-ins for those of the tensors whose gradients Octavo sums."""
+    ours = {name: x for name, x in tensors.items() if needs_sum(x)}
+    if not ours:
         return {}
     return dict(zip(ours, _SumGradients.apply(group, *ours.values()), strict=True))
 
@@ -171,10 +176,14 @@ class Parallelism:
             pieces = torch.arange(max(self.context.group.ranks, 2), device=own.device)
             inputs["context_parallel.seeds"] = own + pieces[:, None] * _PIECE_STEP
 
+    def changes_returned(self, bias: Tensor | None, gathers: bool) -> bool:
+        """Whether `returned` has anything to do."""
+        sums = bias is not None and "row" in self._modes and needs_sum(bias)
+        return self.tensor is not None and self.sequence_parallel and (sums or gathers)
+
     def returned(self, bias: Tensor | None, rest: list[Tensor], gathers: bool) -> tuple[Tensor | None, list[Tensor]]:
-        """The bias and the norm's output that a module returns beside its result."""
-        if self.tensor is None or not self.sequence_parallel:
-            return bias, rest
+        """The bias and the norm's output that a module returns beside its result, if `changes_returned`."""
+        assert self.tensor is not None
         if bias is not None and "row" in self._modes:
             bias = sum_gradients(self.tensor, {"bias": bias}).get("bias", bias)
         return bias, [_Gather.apply(self.tensor, normed) if gathers else normed for normed in rest]

@@ -28,9 +28,11 @@ from octavo.pytorch._bridge import native
 from octavo.pytorch._call import kept_weights
 from octavo.pytorch._call.function import Extras, Stack
 from octavo.pytorch._call.main_grad import Accumulation
+from octavo.pytorch._call.parallel import needs_sum
 from octavo.pytorch._call.recipe import may_keep_weights, trains
 from octavo.pytorch._call.request import Check, Request
 from octavo.pytorch._call.run import Described, apply_function, autocast_dtype
+from octavo.pytorch._call.sharding import TensorSplit
 from octavo.pytorch._call.structure import Classes, hides_nothing
 from octavo.pytorch._quantization import autocast, recompute
 from octavo.pytorch._quantization.delayed import Delayed, read_scales
@@ -76,6 +78,7 @@ class _Sources(NamedTuple):
     accumulating: list[int]  # weights whose `main_grad` is an input
     states: list[int]
     undescribed: list[int]
+    splits: list[int]  # of tensor parallelism
     caller: int | None  # if the call is quantized as `autocast` says
     is_first_microbatch: bool | None
 
@@ -97,6 +100,9 @@ class _Sources(NamedTuple):
             if (weight := leaves[place]).requires_grad:
                 pool.append(getattr(weight, "main_grad", None))
                 facts.append(bool(getattr(weight, "overwrite_main_grad", False)))
+        if self.splits:
+            facts += [(leaves[place].group, leaves[place].sequence_parallel) for place in self.splits]
+            facts += [x is not None and needs_sum(x) for x in (*pool, *map(leaves.__getitem__, self.undescribed))]
         if not pool or (settings and settings.factory) or not native.are_ordinary(pool):
             return pool, None
         try:
@@ -158,6 +164,13 @@ def _put(table: dict[Any, _Value], key: object, value: _Value, most: int) -> Non
     table[key] = value
 
 
+def _only_runs_its_plan(request: Request, call: Described) -> bool:
+    others = request.delayed_wgrads, request.without_gradient, request.after_running
+    parts_seed = request.parallelism is not None and "seed" in call.inputs
+    lacks_scales = call.delayed is not None and len(call.delayed.states) != len(request.linears)
+    return all(each is None for each in others) and not parts_seed and not lacks_scales
+
+
 class Unprepared:
     """A call that must be described. As its request's `prepare`, it prepares the next one."""
 
@@ -165,10 +178,7 @@ class Unprepared:
         self._caller, self._opened, self._tree, self._structure = caller, opened, tree, structure
 
     def __call__(self, request: Request, call: Described) -> None:
-        others = request.parallelism, request.delayed_wgrads, request.without_gradient, request.after_running
-        if any(each is not None for each in others) or (
-            call.delayed and len(call.delayed.states) != len(request.linears)
-        ):
+        if not _only_runs_its_plan(request, call):
             return
         structure, leaves = _core.flatten(self._tree, self._opened) or (None, [])
         if structure != self._structure:  # another thread has changed the module while it was described
@@ -195,6 +205,7 @@ class _Preparation:
     def __init__(self, request: Request, call: Described, leaves: list[Any]) -> None:
         self._request, self._call = request, call
         self._places = {id(leaf): place for place, leaf in enumerate(leaves)}
+        self._splits = [place for place, leaf in enumerate(leaves) if isinstance(leaf, TensorSplit)]
         self._inputs = dict(call.inputs)  # as autograd gets them in a prepared call
         self._stored: list[Tensor] = []
         self._stand_ins: dict[int, Tensor] = {}
@@ -238,6 +249,7 @@ class _Preparation:
             ),
             self._find([linear.state for linear in request.linears]),
             self._find(request.undescribed),
+            self._splits,
             None if self._call.caller is None else self._places[id(self._call.caller)],
             None if request.is_first_microbatch is None else bool(request.is_first_microbatch),
         )

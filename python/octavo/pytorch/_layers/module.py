@@ -275,10 +275,12 @@ class Module(nn.Module):
 
     def _run_branch(self, request: Request, blocks: Blocks, bias: Tensor | None, layout: str = "") -> Any:
         """Gives `out`, or `(out, [bias], [normed])` if there is a bias to return or the blocks give that output."""
+        ranks, gathers = request.parallelism, getattr(self, "return_layernorm_output_gathered", False)
+        if ranks is None or not ranks.changes_returned(bias, gathers):
+            return self._branch_results(tuple(self._run(request, blocks, layout)), bias)
+        request.prepare = None
         out, *rest = self._run(request, blocks, layout)
-        if request.parallelism is not None:
-            gathers = getattr(self, "return_layernorm_output_gathered", False)
-            bias, rest = request.parallelism.returned(bias, rest, gathers)
+        bias, rest = ranks.returned(bias, rest, gathers)
         return self._branch_results((out, *rest), bias)
 
     def _branch_results(self, outputs: tuple[Tensor, ...], bias: Tensor | None) -> Any:
