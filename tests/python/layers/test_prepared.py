@@ -255,8 +255,9 @@ def test_a_repeated_call_is_not_described(device, name, recipe, mode, plans, des
 
 @each("name", MICROBATCHES)
 @each("recipe", ["current", "delayed"])
-@each("schedule", ["in turn", "pipelined", "checkpointed", "reentrant"])
-def test_microbatches_train_as_described_ones_do(device, name, recipe, schedule, described):
+@each("pipelined", [False, True])
+@each("reentrant", [None, False, True])
+def test_microbatches_train_as_described_ones_do(device, name, recipe, pipelined, reentrant, described):
     """The weights move unseen between microbatches and between the passes, and each step begins with new copies."""
     case = case_of(name, recipe, device)
     (key, x), *rest = case.arguments.items()
@@ -276,15 +277,15 @@ def test_microbatches_train_as_described_ones_do(device, name, recipe, schedule,
             pending = []
             for number in range(3):
                 own = (x.detach() * (number + 1)).requires_grad_()
-                if schedule in ("checkpointed", "reentrant"):
-                    y = checkpoint(call, own, number == 0, use_reentrant=schedule == "reentrant")
+                if reentrant is not None:
+                    y = checkpoint(call, own, number == 0, use_reentrant=reentrant)
                 else:
                     y = call(own, number == 0)
                 pending.append(y.sum())
                 found += y.detach(), own
-                if schedule != "pipelined":
+                if not pipelined:
                     pending.pop().backward()
-                for weight in unseen:
+                for weight in unseen if number else ():  # the second reuses copies whose scale has moved on
                     weight.data.mul_(-1.25)
             for loss in pending:
                 loss.backward()

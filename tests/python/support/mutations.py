@@ -150,6 +150,9 @@ def _of_weight(table, name):
     for label, quantizer in {
         "both copies": te.Float8CurrentScalingQuantizer(e4m3, device=device),
         "one copy": te.Float8CurrentScalingQuantizer(e4m3, device=device, columnwise=False),
+        "powers of two": te.Float8CurrentScalingQuantizer(
+            e4m3, device=device, columnwise=False, force_pow_2_scales=True
+        ),
         "the wrong copy": te.Float8CurrentScalingQuantizer(e4m3, device=device, rowwise=False),
         "strips": te.Float8BlockQuantizer(block_scaling_dim=1),
         "squares": te.Float8BlockQuantizer(block_scaling_dim=2),
