@@ -36,8 +36,6 @@ void store_copies(Call& call, const std::string& name, const GateSite& gate, con
     pairs.emplace_back(tensor, call.exact(within(name, part), tensor.dtype, tensor.shape));
   }
   gated_copy(call.builder(), gate, pairs);
-  // The checksum goes last, so that whoever finds the new one finds the new copies too.
-  gated_copy(call.builder(), {}, {{gate.present, gate.earlier}});
 }
 
 }  // namespace octavo

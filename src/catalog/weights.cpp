@@ -23,7 +23,7 @@ void plan_copies(Call& call, const std::vector<Tensor>& parts, Quantization quan
   for (const auto& [name, tensor] : name_copies(cast(quantization), rowwise, columnwise)) {
     call.output(name, tensor, tensor.shape);
   }
-  if (checksums.present) gated_copy(call.builder(), {}, {{checksums.present, checksums.earlier}});
+  if (checksums.present) gated_copy(call.builder(), checksums, {});
 }
 
 Tensor first_part(Call& call) { return call.floats(call.has("weight.0") ? "weight.0" : "weight"); }

@@ -45,6 +45,7 @@ struct ChecksumArgs {
   uint64_t* sum;  // added to
 };
 
+// The checksum goes last, so that whoever finds the new one finds the new copies too.
 struct GatedCopyArgs {
   static constexpr int kMostParts = 6;
 
@@ -58,6 +59,8 @@ struct GatedCopyArgs {
   Gate gate;
   int count;
   Part parts[kMostParts];
+  uint64_t* checksum;  // the gate's earlier one, which receives its present one
+  unsigned* finished;  // starts at 0, and counts the thread blocks that are done
 };
 
 void run(Cpu, const ChecksumArgs& args);

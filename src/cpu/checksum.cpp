@@ -31,6 +31,7 @@ void run(Cpu /*cpu*/, const ChecksumArgs& args) {
 void run(Cpu /*cpu*/, const GatedCopyArgs& args) {
   if (args.gate.is_shut()) return;
   for (const auto& [from, to, size] : std::span(args.parts, args.count)) std::copy_n(from, size, to);
+  *args.checksum = *args.gate.present;
 }
 
 }  // namespace octavo

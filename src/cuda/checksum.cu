@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 }
 
 __global__ void __launch_bounds__(kThreads) gated_copy_kernel(const __grid_constant__ GatedCopyArgs args) {
-  if (args.gate.is_shut()) return;
+  if (__syncthreads_or(args.gate.is_shut()) != 0) return;  // another stream may shut it meanwhile
   const int64_t first = int64_t{blockIdx.x} * kThreads + threadIdx.x, step = int64_t{gridDim.x} * kThreads;
   for (int number = 0; number < args.count; ++number) {
     const auto [from, to, size] = args.parts[number];
@@ -51,11 +51,17 @@ __global__ void __launch_bounds__(kThreads) gated_copy_kernel(const __grid_const
     }
     if (const int64_t byte = size / 16 * 16 + first; byte < size) to[byte] = from[byte];
   }
+  __threadfence();
+  __syncthreads();
+  if (threadIdx.x == 0 && atomicAdd(args.finished, 1U) == gridDim.x - 1) {
+    __threadfence();
+    *args.checksum = *args.gate.present;
+  }
 }
 
 template <class Args>
 Launch over_parts(Cuda cuda, const Args& args) {
-  int64_t largest = 0;
+  int64_t largest = 1;
   for (int number = 0; number < args.count; ++number) largest = greater(largest, args.parts[number].size);
   const int64_t resident = int64_t{kResidentBlocks} * cuda.multiprocessors;
   return {blocks_for(lesser(ceil_div(largest, int64_t{16} * kThreads), resident)), kThreads};

@@ -23,7 +23,7 @@ struct GateSite {
   }
 };
 
-// Copies the first of each pair of dense, aligned tensors to the second, unless the gate is shut.
+// Unless the gate is shut, copies the first of each pair of dense, aligned tensors to the second, and then shuts it.
 void gated_copy(Builder& builder, const GateSite& gate, const std::vector<std::pair<Tensor, Tensor>>& pairs);
 
 }  // namespace octavo
