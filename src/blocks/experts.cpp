@@ -104,7 +104,7 @@ GroupedLinear::GroupedLinear(Call& call, std::string name, int64_t in_features)
   if (recipe_.rounds_stochastically()) rounding_ = call.rounding();
   const Builder::Scope scope(builder_, name_);
   refresh_copies(call, within(name_, "weight"), weights_.parts(), quantization(Slot::kWeight),
-                 [&](const Quantization& gated) {
+                 [&](const Quantization& gated, const Tensor& /*amax*/) {
                    require(keeps_codes(*gated.quantizer), "kept copies need the scheme tensor, row or block");
                    return weights_.load(gated);
                  });

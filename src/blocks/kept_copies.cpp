@@ -1,5 +1,8 @@
 #include "blocks/kept_copies.h"
 
+#include "blocks/weight.h"
+#include "ops/quantize/produce.h"
+
 namespace octavo {
 namespace {
 
@@ -26,8 +29,15 @@ NamedTensors name_copies(const GroupedOperand& weight, bool rowwise, bool column
   return copies;
 }
 
-GateSite compare_checksums(Call& call, const std::string& name, const std::vector<Tensor>& parts) {
-  return {checksum(call.builder(), parts), call.exact(within(name, "checksum"), DType::kInt64, {1})};
+GateSite compare_checksums(Call& call, const std::string& name, const Checksum& present) {
+  return {present.sum, call.exact(within(name, "checksum"), DType::kInt64, {1})};
+}
+
+Operand cast_weight(Builder& builder, const std::vector<Tensor>& parts, const Quantization& quantization,
+                    const Tensor& amax) {
+  Source source = Source::joined(builder, parts, widest_dtype(parts));
+  if (!quantization.has_many_scales()) source.measured = amax;
+  return produce(builder, source, quantization);
 }
 
 void store_copies(Call& call, const std::string& name, const GateSite& gate, const NamedTensors& copies) {

@@ -15,12 +15,15 @@ using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
 NamedTensors name_copies(const Operand& weight, bool rowwise, bool columnwise);
 NamedTensors name_copies(const GroupedOperand& weight, bool rowwise, bool columnwise);
 
-// Takes the weight's checksum. The gate is shut while that agrees with <name>.checksum.
-GateSite compare_checksums(Call& call, const std::string& name, const std::vector<Tensor>& parts);
+// The gate is shut while the checksum agrees with <name>.checksum.
+GateSite compare_checksums(Call& call, const std::string& name, const Checksum& present);
+// Of a dense layer's weight. `amax` may be absent.
+Operand cast_weight(Builder& builder, const std::vector<Tensor>& parts, const Quantization& quantization,
+                    const Tensor& amax);
 // Stores copies that were cast behind that gate, and then the new checksum.
 void store_copies(Call& call, const std::string& name, const GateSite& gate, const NamedTensors& copies);
 
-// Both steps for a layer, around `cast`, if the call has the checksum.
+// Both steps for a layer, around `cast(quantization, amax)`, if the call has the checksum.
 template <class Cast>
 void refresh_copies(Call& call, const std::string& name, const std::vector<Tensor>& parts, Quantization quantization,
                     const Cast& cast) {
@@ -29,9 +32,10 @@ void refresh_copies(Call& call, const std::string& name, const std::vector<Tenso
           ".rowwise and a recipe that quantizes the weight");
   require(!call.options().flag(within(name, "quantized_only")), name, ".checksum needs the weight's own values");
   const Builder::Scope scope(call.builder(), "refresh");
-  quantization.gate = compare_checksums(call, name, parts);
+  const Checksum present = checksum(call.builder(), parts);
+  quantization.gate = compare_checksums(call, name, present);
   const bool columnwise = call.has(within(name, "columnwise"));
-  store_copies(call, name, quantization.gate, name_copies(cast(quantization), true, columnwise));
+  store_copies(call, name, quantization.gate, name_copies(cast(quantization, present.amax), true, columnwise));
 }
 
 }  // namespace octavo

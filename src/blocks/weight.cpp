@@ -86,10 +86,9 @@ Operand Weight::load(const Quantization& quantization) {
 }
 
 void Weight::refresh(const Quantization& quantization) {
-  refresh_copies(call_, name_, parts_, quantization, [&](const Quantization& gated) {
+  refresh_copies(call_, name_, parts_, quantization, [&](const Quantization& gated, const Tensor& amax) {
     require(decodes_alike(rowwise_->quantizer, *gated.quantizer), name_, ".checksum needs copies of the recipe's kind");
-    Builder& builder = call_.builder();
-    return produce(builder, Source::joined(builder, parts_, widest_dtype(parts_)), gated);
+    return cast_weight(call_.builder(), parts_, gated, amax);
   });
 }
 

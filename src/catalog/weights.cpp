@@ -10,20 +10,19 @@
 namespace octavo {
 namespace {
 
-// `cast` gives the weight's operand for a quantization.
+// `cast(quantization, amax)` gives the weight's operand.
 template <class Cast>
 void plan_copies(Call& call, const std::vector<Tensor>& parts, Quantization quantization, const Cast& cast) {
   const bool rowwise = call.options().flag("rowwise", true), columnwise = call.options().flag("columnwise", true);
-  if (call.has("rowwise") || call.has("columnwise")) {
-    const Builder::Scope scope(call.builder(), "refresh");
-    quantization.gate = compare_checksums(call, "", parts);
-    return store_copies(call, "", quantization.gate, name_copies(cast(quantization), rowwise, columnwise));
-  }
-  const GateSite checksums = call.has("checksum") ? compare_checksums(call, "", parts) : GateSite{};
-  for (const auto& [name, tensor] : name_copies(cast(quantization), rowwise, columnwise)) {
-    call.output(name, tensor, tensor.shape);
-  }
-  if (checksums.present) gated_copy(call.builder(), checksums, {});
+  const bool are_given = call.has("rowwise") || call.has("columnwise");
+  const Builder::Scope scope(call.builder(), are_given ? "refresh" : "");
+  const Checksum present = are_given || call.has("checksum") ? checksum(call.builder(), parts) : Checksum{};
+  const GateSite gate = present.sum ? compare_checksums(call, "", present) : GateSite{};
+  if (are_given) quantization.gate = gate;
+  const NamedTensors copies = name_copies(cast(quantization, present.amax), rowwise, columnwise);
+  if (are_given) return store_copies(call, "", gate, copies);
+  for (const auto& [name, tensor] : copies) call.output(name, tensor, tensor.shape);
+  if (present.sum) store_copies(call, "", gate, {});
 }
 
 Tensor first_part(Call& call) { return call.floats(call.has("weight.0") ? "weight.0" : "weight"); }
@@ -49,9 +48,8 @@ void plan_quantize_weight(Call& call) {
   const std::vector<Tensor> parts = call.parts("weight", {first.columns()});
   Quantization quantization = read_quantization(call, 1);
   if (quantization.quantizer->stochastic) quantization.rounding = call.rounding();
-  plan_copies(call, parts, quantization, [&](const Quantization& gated) {
-    return produce(builder, Source::joined(builder, parts, widest_dtype(parts)), gated);
-  });
+  plan_copies(call, parts, quantization,
+              [&](const Quantization& gated, const Tensor& amax) { return cast_weight(builder, parts, gated, amax); });
 }
 
 void plan_grouped_quantize(Call& call) {
@@ -60,7 +58,8 @@ void plan_grouped_quantize(Call& call) {
   require(!weights.is_stored(), "the weight must not be quantized already");
   const Quantization quantization = read_quantization(call, weights.stack().shape[0]);
   require(keeps_codes(*quantization.quantizer), "the scheme must be tensor, row or block");
-  plan_copies(call, weights.parts(), quantization, [&](const Quantization& gated) { return weights.load(gated); });
+  plan_copies(call, weights.parts(), quantization,
+              [&](const Quantization& gated, const Tensor& /*amax*/) { return weights.load(gated); });
 }
 
 }  // namespace octavo

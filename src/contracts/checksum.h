@@ -28,21 +28,19 @@ struct ChecksumArgs {
       return x ^ (x >> 31U);
     }
 
-    // The terms from this word on, the last of which is filled with zeros.
-    [[nodiscard]] OCTAVO_PORTABLE uint64_t rest(int64_t index) const {
-      uint64_t sum = 0;
-      for (; 8 * index < size; ++index) {
-        uint64_t word = 0;
-        for (int64_t byte = lesser(8 * index + 8, size) - 1; byte >= 8 * index; --byte) word = word << 8U | bytes[byte];
-        sum += term(word, index);
-      }
-      return sum;
+    // Read byte by byte, and filled with zeros past the end.
+    [[nodiscard]] OCTAVO_PORTABLE uint64_t last_word(int64_t index) const {
+      uint64_t word = 0;
+      for (int64_t byte = lesser(8 * index + 8, size) - 1; byte >= 8 * index; --byte) word = word << 8U | bytes[byte];
+      return word;
     }
   };
 
   int count;
   Part parts[kMostParts];
   uint64_t* sum;  // added to
+  DType dtype;
+  float* amax;  // of the parts as values of that dtype, folded into by max; or null
 };
 
 // The checksum goes last, so that whoever finds the new one finds the new copies too.

@@ -1,6 +1,7 @@
 #include "contracts/checksum.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstring>
 #include <span>
@@ -9,6 +10,25 @@
 #include "runtime/threads.h"
 
 namespace octavo {
+namespace {
+
+void take_amax(const ChecksumArgs& args, const ChecksumArgs::Part& part) {
+  constexpr int64_t kRun = 1024;
+  const int64_t elements = part.size / size_of(args.dtype);
+  parallel_for(ceil_div(elements, cpu::kTaskElements), [&](int64_t task) {
+    const int64_t end = lesser((task + 1) * cpu::kTaskElements, elements);
+    std::array<float, kRun> values{};
+    uint32_t bits = 0;
+    for (int64_t first = task * cpu::kTaskElements; first < end; first += kRun) {
+      const int64_t count = lesser(kRun, end - first);
+      cpu::load(args.dtype, part.bytes, first, count, values.data());
+      bits = cpu::largest_magnitude(values.data(), count, bits);
+    }
+    cpu::fold_amax(args.amax, bits);
+  });
+}
+
+}  // namespace
 
 void run(Cpu /*cpu*/, const ChecksumArgs& args) {
   std::atomic<uint64_t> total = *args.sum;
@@ -23,7 +43,8 @@ void run(Cpu /*cpu*/, const ChecksumArgs& args) {
       }
       total += sum;
     });
-    total += part.rest(words);
+    if (8 * words < part.size) total += part.term(part.last_word(words), words);
+    if (args.amax != nullptr) take_amax(args, part);
   }
   *args.sum = total;
 }

@@ -9,6 +9,7 @@ namespace {
 constexpr int kThreads = 512, kResidentBlocks = 2;
 constexpr int kLoadsInFlight = 4;
 
+template <class T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     checksum_kernel(const __grid_constant__ ChecksumArgs args) {
   __shared__ unsigned long long total;
@@ -16,6 +17,12 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   __syncthreads();
   const int64_t first = int64_t{blockIdx.x} * kThreads + threadIdx.x, step = int64_t{gridDim.x} * kThreads;
   uint64_t sum = 0;
+  Amax<T> amax;
+  auto add = [&](const ChecksumArgs::Part& part, uint64_t word, int64_t index) {
+    sum += part.term(word, index);
+    amax.add(static_cast<uint32_t>(word));
+    amax.add(static_cast<uint32_t>(word >> 32U));
+  };
   for (int number = 0; number < args.count; ++number) {
     const ChecksumArgs::Part part = args.parts[number];
     const int64_t pairs = part.size / 16;
@@ -29,11 +36,14 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 #pragma unroll
       for (int turn = 0; turn < kLoadsInFlight; ++turn) {
         const int64_t pair = start + turn * step;
-        if (pair < pairs) sum += part.term(words[turn].x, 2 * pair) + part.term(words[turn].y, 2 * pair + 1);
+        if (pair >= pairs) continue;
+        add(part, words[turn].x, 2 * pair);
+        add(part, words[turn].y, 2 * pair + 1);
       }
     }
-    if (first == 0) sum += part.rest(2 * pairs);
+    if (const int64_t index = 2 * pairs + first; 8 * index < part.size) add(part, part.last_word(index), index);
   }
+  if (args.amax != nullptr) amax.fold_into(args.amax, peek(args.amax));
 #pragma unroll
   for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(kFullWarp, sum, distance);
   if (threadIdx.x % 32 == 0) atomicAdd(&total, sum);
@@ -70,7 +80,8 @@ Launch over_parts(Cuda cuda, const Args& args) {
 }  // namespace
 
 void run(Cuda cuda, const ChecksumArgs& args) {
-  launch(cuda, "checksum", checksum_kernel, over_parts(cuda, args), args);
+  with_float_type(args.dtype,
+                  [&]<class T>() { launch(cuda, "checksum", checksum_kernel<T>, over_parts(cuda, args), args); });
 }
 
 void run(Cuda cuda, const GatedCopyArgs& args) {

@@ -1,5 +1,7 @@
 #include "ops/checksum.h"
 
+#include <algorithm>
+
 #include "contracts/checksum.h"
 #include "ops/copy.h"
 #include "runtime/error.h"
@@ -11,13 +13,17 @@ int64_t count_bytes(const Tensor& tensor) { return count_elements({tensor.elemen
 
 }  // namespace
 
-Tensor checksum(Builder& builder, const std::vector<Tensor>& tensors) {
-  Tensor sum = builder.zeros(DType::kInt64, {1});
+Checksum checksum(Builder& builder, const std::vector<Tensor>& tensors) {
+  const DType dtype = tensors.at(0).dtype;
+  const bool alike = std::ranges::all_of(tensors, [&](const Tensor& tensor) { return tensor.dtype == dtype; });
+  Checksum result{builder.zeros(DType::kInt64, {1}), alike ? builder.zeros(DType::kFloat32, {1}) : Tensor{}};
   uint64_t place = 1;
   for (size_t start = 0; start < tensors.size(); start += ChecksumArgs::kMostParts) {
     Kernel<ChecksumArgs> kernel;
     kernel->count = static_cast<int>(lesser<size_t>(tensors.size() - start, ChecksumArgs::kMostParts));
-    kernel.write(kernel->sum, sum);
+    kernel->dtype = dtype;
+    kernel.write(kernel->sum, result.sum);
+    kernel.offer(kernel->amax, result.amax);
     for (int number = 0; number < kernel->count; ++number) {
       const Tensor& tensor = tensors[start + number];
       const bool transposed = tensor.rank() == 2 && tensor.swap_axes(0, 1).is_dense();
@@ -28,7 +34,7 @@ Tensor checksum(Builder& builder, const std::vector<Tensor>& tensors) {
     }
     kernel.record(builder, "checksum");
   }
-  return sum;
+  return result;
 }
 
 void gated_copy(Builder& builder, const GateSite& gate, const std::vector<std::pair<Tensor, Tensor>>& pairs) {

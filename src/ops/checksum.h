@@ -9,8 +9,13 @@
 
 namespace octavo {
 
-// Of the tensors' bytes, as int64 [1].
-Tensor checksum(Builder& builder, const std::vector<Tensor>& tensors);
+struct Checksum {
+  Tensor sum;   // int64 [1]
+  Tensor amax;  // which the same pass can take, if the tensors have one dtype
+};
+
+// Of the bytes of tensors of floats.
+Checksum checksum(Builder& builder, const std::vector<Tensor>& tensors);
 
 // Two checksums that shut a kernel's gate while they agree. The default leaves it open.
 struct GateSite {

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import weakref
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import octavo.pytorch as te
 from octavo import recipe as recipes
 from octavo.pytorch._bridge import native
-from support.checks import BF16, FP32, LLAMA, NO_DROPOUT, assert_same, build, each, quantized, random, step
+from support.checks import BF16, FP16, FP32, LLAMA, NO_DROPOUT, assert_same, build, each, quantized, random, step
 
 KINDS = [
     recipes.Float8CurrentScaling,
@@ -254,6 +255,22 @@ def test_the_checksum_covers_every_byte(device, rows, columns):
     rowwise, columnwise, scale_inv = native.run("quantize", "format=e4m3", {"x": torch.cat(parts)})
     for found, expected in zip(copies.values(), (rowwise, scale_inv, columnwise, scale_inv), strict=True):
         assert torch.equal(found.view(torch.uint8), expected.view(torch.uint8))
+
+
+@pytest.mark.kernels
+@each("dtypes", [(FP32,), (BF16,), (FP16,), (FP16, FP16), (BF16, FP32)])
+@each("largest", [-300.0, math.inf, math.nan])
+def test_the_checksums_pass_finds_the_amax_in_any_place(device, dtypes, largest):
+    """The last places lie in bytes that fill no load."""
+    for place in 0, 1, 2, 3, 600, -7, -4, -3, -2, -1:
+        parts = [random((33, 31), dtype, device) for dtype in dtypes]
+        parts[-1].view(-1)[place] = largest
+        inputs = {f"weight.{number}": part for number, part in enumerate(parts)}
+        checksum = torch.zeros(1, dtype=torch.int64, device=device)
+        found = native.run("quantize_weight", "format=e4m3 dtype=float32", inputs | {"checksum": checksum})
+        rowwise, _, scale_inv = native.run("quantize", "format=e4m3", {"x": torch.cat(parts)})
+        assert torch.equal(found[1].view(torch.int32), scale_inv.view(torch.int32))
+        assert torch.equal(found[0].view(torch.uint8), rowwise.view(torch.uint8))
 
 
 def test_the_cache_follows_quantized_experts_and_lets_a_module_move(device):
