@@ -9,8 +9,13 @@
 
 namespace octavo {
 
-// Of the tensors' bytes, as int64 [1].
-Tensor checksum(Builder& builder, const std::vector<Tensor>& tensors);
+struct Checksum {
+  Tensor sum;   // int64 [1]
+  Tensor amax;  // which the same pass can take, if the tensors have one dtype
+};
+
+// Of the bytes of tensors of floats.
+Checksum checksum(Builder& builder, const std::vector<Tensor>& tensors);
 
 // Two checksums that shut a kernel's gate while they agree. The default leaves it open.
 struct GateSite {
@@ -23,7 +28,7 @@ struct GateSite {
   }
 };
 
-// Copies the first of each pair of dense, aligned tensors to the second, unless the gate is shut.
+// Unless the gate is shut, copies the first of each pair of dense, aligned tensors to the second, and then shuts it.
 void gated_copy(Builder& builder, const GateSite& gate, const std::vector<std::pair<Tensor, Tensor>>& pairs);
 
 }  // namespace octavo

@@ -4,15 +4,20 @@ A weight may be used several times, and its gradients come in any order. So no c
 first gradient after a forward pass with `is_first_microbatch`, or with `overwrite_main_grad` of each backward pass.
 """
 
-from collections.abc import Iterable
+import functools
+import os
+import secrets
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from octavo._spec.blocks import within
+from octavo.pytorch import _torch
 from octavo.pytorch._call.request import Request
 from octavo.pytorch._quantization import recompute
-from octavo.pytorch._quantization.scaling import updates_after_backward
+from octavo.pytorch._quantization.scaling import outermost_backward_task
 
 # A weight's attribute for the backward pass that last wrote its main_grad. A plain number can be saved with the weight,
 # and unlike a weak reference it does not stop `Module.to` from swapping it.
@@ -34,7 +39,7 @@ def add_inputs(request: Request, inputs: dict[str, Tensor], wanted: list[bool]) 
     """Asks for the gradient of each `main_grad` in place of its weight's."""
     accumulations = []
     for linear in request.linears:
-        if not linear.accumulates:
+        if not linear.accumulates or linear.has_separate_experts:
             continue
         weight, name = linear.weights[0], within(linear.name, "weight")
         number = list(inputs).index(name)
@@ -52,16 +57,25 @@ def add_inputs(request: Request, inputs: dict[str, Tensor], wanted: list[bool]) 
     return accumulations
 
 
-def start_first_microbatch(weights: Iterable[Tensor]) -> None:
+def start_first_microbatch(*weights: Tensor) -> None:
     """In a forward pass with `is_first_microbatch=True`."""
     if not recompute.is_recomputing() and recompute.expects_backward(recompute.enclosing_checkpoints()):
         for weight in weights:
             vars(weight)[_WRITER] = _STALE
 
 
+@functools.cache
+def _first_pass_number() -> int:
+    """A weight may have been saved by another process, whose backward passes must not be taken for these."""
+    return 1 + secrets.randbits(62)
+
+
+os.register_at_fork(after_in_child=_first_pass_number.cache_clear)
+
+
 def backward_pass() -> int:
     """Stands for the running backward pass, with those that its reentrant checkpoints start."""
-    return updates_after_backward().number
+    return _first_pass_number() + outermost_backward_task()
 
 
 def claim_overwrite(weight: Tensor, running: int) -> bool:
@@ -74,3 +88,27 @@ def clear_if_stale(weight: Tensor, main_grad: Tensor, running: int) -> None:
     """Before a kernel that can only add."""
     if claim_overwrite(weight, running):
         main_grad.zero_()
+
+
+def report_added(weight: Any) -> Tensor | None:
+    """What autograd gets in place of a gradient that went into `main_grad`. Megatron's hooks run only for a tensor."""
+    if not hasattr(weight, "grad_added_to_main_grad"):
+        return None
+    weight.grad_added_to_main_grad = True
+    return torch.zeros((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
+
+
+def spread(stack: Tensor, weights: Sequence[Any], wanted: Sequence[bool], accumulates: bool) -> Sequence[Tensor | None]:
+    """The gradients of separate experts, from their stack."""
+    if not accumulates:
+        return stack.unbind()
+    batches: dict[bool, tuple[list[Tensor], list[Tensor]]] = {}
+    running = backward_pass()
+    for weight, gradient, is_wanted in zip(weights, stack.unbind(), wanted, strict=True):
+        if is_wanted:
+            batch = batches.setdefault(claim_overwrite(weight, running), ([], []))
+            batch[0].append(weight.main_grad)
+            batch[1].append(gradient)
+    for overwrites in sorted(batches, reverse=True):  # the copies first, since two experts may be tied
+        (_torch.foreach_copy_ if overwrites else _torch.foreach_add_)(*batches[overwrites])
+    return [report_added(weight) if is_wanted else None for weight, is_wanted in zip(weights, wanted, strict=True)]

@@ -275,13 +275,19 @@ class Module(nn.Module):
 
     def _run_branch(self, request: Request, blocks: Blocks, bias: Tensor | None, layout: str = "") -> Any:
         """Gives `out`, or `(out, [bias], [normed])` if there is a bias to return or the blocks give that output."""
+        ranks, gathers = request.parallelism, getattr(self, "return_layernorm_output_gathered", False)
+        if ranks is None or not ranks.changes_returned(bias, gathers):
+            return self._branch_results(tuple(self._run(request, blocks, layout)), bias)
+        request.prepare = None
         out, *rest = self._run(request, blocks, layout)
-        if request.parallelism is not None:
-            gathers = getattr(self, "return_layernorm_output_gathered", False)
-            bias, rest = request.parallelism.returned(bias, rest, gathers)
-        if bias is not None:  # FSDP frees the parameter's memory as soon as this call returns
-            rest = [bias.to(out.dtype, copy=_torch.is_fsdp_managed(self)), *rest]
-        return (out, *rest) if rest else out
+        bias, rest = ranks.returned(bias, rest, gathers)
+        return self._branch_results((out, *rest), bias)
+
+    def _branch_results(self, outputs: tuple[Tensor, ...], bias: Tensor | None) -> Any:
+        if bias is None:
+            return outputs if len(outputs) > 1 else outputs[0]
+        # FSDP frees the parameter's memory as soon as this call returns.
+        return outputs[0], bias.to(outputs[0].dtype, copy=_torch.is_fsdp_managed(self)), *outputs[1:]
 
     def _checked_delayed_wgrads(self) -> DelayedWgrads:
         """DDP and FSDP reduce gradients in the backward pass, and would never see those that come after it."""
