@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge.native import is_capturing
 from octavo.pytorch._call.run import autocast_dtype
-from octavo.pytorch._models import attention, stock, subclasses
+from octavo.pytorch._models import attention, stock, subclasses, tied
 from octavo.pytorch._models.families import readers
 from octavo.pytorch._models.families.batch import Batch, Given, arrange, whole
 from octavo.pytorch._models.families.derived import StandIn, original_of, stand_down, stand_in
@@ -256,7 +256,7 @@ def _run_fused(stack: Any, keywords: dict[str, Any]) -> Any:
     if found is None:
         return None
     if keywords.get("inputs_embeds") is None:
-        keywords.update(inputs_embeds=stack.embed_tokens(keywords["input_ids"]), input_ids=None)
+        keywords.update(inputs_embeds=tied.embed(stack.embed_tokens, keywords["input_ids"]), input_ids=None)
     x = keywords["inputs_embeds"]
     if not stock.is_plain(x) or x.dim() != 3 or x.numel() == 0:
         return None

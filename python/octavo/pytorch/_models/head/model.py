@@ -22,6 +22,7 @@ from octavo.pytorch._models.families.readers import stays_in_graph
 from octavo.pytorch._models.head.call import HeadCall
 from octavo.pytorch._models.head.logits import Logits
 from octavo.pytorch._models.head.loss import Targets, native_loss
+from octavo.pytorch._models.tied import Tie
 from octavo.pytorch._quantization import autocast
 
 _LOSSES = "transformers.loss.loss_utils"
@@ -65,6 +66,7 @@ class _Step:
     def __init__(self, model: Any, targets: Targets) -> None:
         self._head, self._stock_loss, self._targets = model.lm_head, model.loss_function, targets
         self._calls: list[HeadCall] = []
+        self._tie = Tie(self._head.weight)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._head, name)
@@ -73,7 +75,7 @@ class _Step:
     def __call__(self, x: Tensor) -> Any:
         weight, bias = self._head.weight, self._head.bias
         if stock.is_plain(x) and x.dim() > 1 and takes(x, weight, bias) and weight.shape[1:] == x.shape[-1:]:
-            call = HeadCall(self._head, x, weight, bias)
+            call = HeadCall(self._head, x, self._tie.for_head(weight), bias)
             if not _would_use_tf32(self._head, call):
                 self._calls.append(call)
                 return Logits.of(call)
