@@ -8,15 +8,32 @@
 namespace octavo {
 namespace {
 
-// Whether a GEMM for each part's gradient beats one for all and a copy of each part. Each must fill the device twice,
-// and block scales cannot be cut.
+// Whether a GEMM for each part's gradient beats one for all and a copy of each part: it must take no more waves of
+// tiles, unless each part fills the device twice.
 bool multiplies_by_parts(const Target& target, const std::vector<Tensor>& parts, const Factor& dy) {
-  auto is_large = [&](const Tensor& part) {
+  const Quantizer& quantizer = dy.quantizer;
+  const bool can_cut = quantizer.scheme == Scheme::kTensor || (quantizer.scheme == Scheme::kBlock && !quantizer.square);
+  if (parts.size() == 1 || !dy.is_quantized() || !can_cut) return false;
+  const int64_t wave = std::max(target.multiprocessors, 1);
+  int64_t all = 0, waves = 0, fewest = kMaxElements;
+  for (const Tensor& part : parts) {
+    if (part.shape[0] % kQuantizedPadding != 0) return false;
     const int64_t tiles = ceil_div(part.shape[0], 128) * ceil_div(part.columns(), 256);
-    return part.shape[0] % kQuantizedPadding == 0 && tiles >= int64_t{2} * target.multiprocessors;
-  };
-  return parts.size() > 1 && dy.is_quantized() && dy.quantizer.scheme == Scheme::kTensor &&
-         std::ranges::all_of(parts, is_large);
+    all += tiles;
+    waves += ceil_div(tiles, wave);
+    fewest = std::min(fewest, tiles);
+  }
+  return fewest >= 2 * wave || (fewest > 0 && waves == ceil_div(all, wave));
+}
+
+// Block scales lie block by block, so those of some rows are gathered.
+Factor some_rows(Builder& builder, Factor factor, int64_t first, int64_t rows) {
+  factor.rows = rows;
+  factor.data = factor.data.slice(0, first, rows);
+  if (factor.block_scales) {
+    factor.block_scales = dense(builder, factor.block_scales.slice(1, first, rows), DType::kFloat32);
+  }
+  return factor;
 }
 
 }  // namespace
@@ -183,9 +200,7 @@ void LinearBlock::parameter_gradients(const Operand& dy, const Operand& x) {
   } else if (const Factor all = over_rows(dy); multiplies_by_parts(builder_.target(), receivers, all)) {
     int64_t first = 0;
     for (const Tensor& part : receivers) {
-      Factor own = all;
-      own.rows = part.shape[0];
-      own.data = all.data.slice(0, std::exchange(first, first + own.rows), own.rows);
+      const Factor own = some_rows(builder_, all, std::exchange(first, first + part.shape[0]), part.shape[0]);
       call_.gradient(part, gemm(builder_, "wgrad", own, input, spec));
     }
   } else {

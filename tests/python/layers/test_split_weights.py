@@ -43,12 +43,18 @@ def test_a_gate_and_an_up_projection_take_no_copy(device):
     assert names.count("weight.quantize") == 2 and not [name for name in names if name.endswith("copy")]
 
 
-def test_large_parts_get_the_gradient_of_the_whole(device):
+@pytest.mark.parametrize(
+    "recipe", [Float8CurrentScaling(use_power_2_scales=True), RECIPES["block"]], ids=["current", "block"]
+)
+@each("shares", [(4, 4), (4, 1, 1)])
+def test_large_parts_get_the_gradient_of_the_whole(device, recipe, shares):
     """On a GPU only parts that fill it get a GEMM of their own."""
-    rows, columns = (8192, 2048) if device == "cuda" else (32, 48)
-    splits = {"gate": rows, "up": rows}
-    split = build(te.Linear, columns, 2 * rows, bias=False, parameters_split=splits, dtype=BF16, device=device)
-    whole = te.Linear(columns, 2 * rows, bias=False, params_dtype=BF16, device=device)
-    x, dy = random((128, columns), BF16, device), random((128, 2 * rows), BF16, device)
-    actual, expected = (step(layer, x, dy, "current") for layer in (split, whole))
-    assert_same(torch.cat([actual["gate_weight"], actual["up_weight"]]), expected["weight"])
+    rows, columns = (1024, 4096) if device == "cuda" else (16, 48)
+    splits = {f"part{number}": rows * share for number, share in enumerate(shares)}
+    rows *= sum(shares)
+    split = build(te.Linear, columns, rows, bias=False, parameters_split=splits, dtype=BF16, device=device)
+    whole = te.Linear(columns, rows, bias=False, params_dtype=BF16, device=device)
+    x = random((256, columns), BF16, device)
+    dy = random((256, rows), BF16, device) * 2 ** torch.randint(4, (rows,), device=device)
+    actual, expected = (step(layer, x, dy, recipe) for layer in (split, whole))
+    assert_same(torch.cat([actual[f"{name}_weight"] for name in splits]), expected["weight"])
