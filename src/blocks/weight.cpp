@@ -49,7 +49,8 @@ Weight::Weight(Call& call, const std::string& name, int64_t columns)
     : call_(call),
       columns_(columns),
       transposed_(call.options().flag("transposed_weights")),
-      parts_(transposed_ ? std::vector{read_transposed(call, name, columns)} : call.parts(name, {columns})) {
+      parts_(transposed_ ? std::vector{read_transposed(call, name, columns)} : call.parts(name, {columns})),
+      last_scale_(call.state(within(name, "last_scale"), DType::kFloat32, {1})) {
   require(!parts_.empty(), "input ", name, " is required");
   rowwise_ = read_copy(within(name, "rowwise"), rows(), columns);
   if (!rowwise_) return;
@@ -88,7 +89,9 @@ Factor Weight::forward(const Quantization& quantization) {
     takes_copies_ = true;
     return *rowwise_;
   }
-  loaded_ = load(quantization);
+  Quantization guessing = quantization;
+  if (quantization.quantizer && !quantization.scale) guessing.guess = last_scale_;
+  loaded_ = load(guessing);
   return over_columns(loaded_);
 }
 

@@ -4,6 +4,9 @@
 // it comes quantized already. If those are all there is, the option <name>.quantized_only says that <name> is never to
 // be read: it then only gives the shape and dtype of the gradient.
 //
+// Under current scaling, the input <name>.last_scale is a float32 [1] that the caller keeps between calls. It may hold
+// anything, and changes no result. The weight is read only once in a call that finds its scale there.
+//
 // With the option transposed_weights, <name> and its gradient are [in, out], as JAX keeps them.
 #pragma once
 
@@ -39,6 +42,7 @@ class Weight {
   int64_t columns_;
   bool transposed_;
   std::vector<Tensor> parts_;  // [out, in], as a view if transposed
+  Tensor last_scale_;
   std::optional<Factor> rowwise_, columnwise_;
   bool quantized_only_ = false;
   bool takes_copies_ = false;  // they are of the kind that the recipe asks for

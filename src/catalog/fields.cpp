@@ -156,6 +156,7 @@ Fields lora() {
 Fields quantized_weight() {
   return all({input("scaling", "For delayed scaling: float32 [2, 3], the first two rows of a state"),
               quantized_copy("weight.rowwise"), quantized_copy("weight.columnwise"),
+              input("weight.last_scale", "For current scaling: float32 [1], kept between calls to spare a pass"),
               flag("weight.quantized_only", "The weight's own values are never read")});
 }
 

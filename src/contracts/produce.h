@@ -85,7 +85,8 @@ struct SourceArgs {
   Dropout dropout;
   RowPart later[kLaterParts];  // for kCopy, or null
   AttentionGradientSource attention;
-  Gate gate;  // for kCopy
+  Gate gate;        // for kCopy
+  uint16_t* peaks;  // for a gated kActivation: those of contracts/gated_amax.h; or null, as it must be on the CPU
 
   [[nodiscard]] OCTAVO_PORTABLE RowPart part_of(int64_t row) const {
     RowPart found{x, 0};
@@ -96,11 +97,25 @@ struct SourceArgs {
   }
 };
 
+// Spares a matrix whose scale seldom changes its measuring pass. A first pass casts by the scale that an earlier call
+// kept, and takes the amax. The second casts again only if that scale was not the right one, and keeps the right one.
+// Another stream may replace the kept scale meanwhile, so the first pass notes every scale that it goes by.
+struct ScaleGuess {
+  uint32_t* notes;        // first pass: two zeros, folded into by max with a scale's bits and with their complement
+  const uint32_t* noted;  // second pass: those
+  float* kept;            // second pass
+
+  [[nodiscard]] OCTAVO_PORTABLE bool was(float scale) const {
+    return noted != nullptr && noted[0] == to_bits(scale) && noted[1] == ~to_bits(scale);
+  }
+};
+
 struct ProduceArgs : SourceArgs {
   // The measuring pass writes only the first sink's amax, and nothing if that sink's scale is known.
   bool measure;
   // If the first sink's scale is known, an earlier kernel has written its row-wise copy and measured its amax.
   bool cast_early;
+  ScaleGuess guess;  // for kCopy
   Sink sinks[2];
 };
 

@@ -236,6 +236,13 @@ void run(Cpu /*cpu*/, const ProduceArgs& args) {
     to[0].sink.amax = args.sinks[0].amax;
   } else {
     to = {cpu::open(args.sinks[0]), cpu::open(args.sinks[1])};
+    const ScaleGuess& guess = args.guess;
+    if (guess.notes != nullptr) {
+      guess.notes[0] = to_bits(to[0].scale);
+      guess.notes[1] = ~guess.notes[0];
+    }
+    if (guess.kept != nullptr) *guess.kept = to[0].scale;
+    if (guess.was(to[0].scale) && args.sinks[0].plain == nullptr && args.sinks[0].tile_sums == nullptr) return;
   }
   const int64_t across = ceil_div(args.columns, cpu::kWidth);
   parallel_for(ceil_div(args.rows, kTileRows) * across, [&](int64_t task) {

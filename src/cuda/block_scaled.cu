@@ -294,17 +294,15 @@ __device__ __forceinline__ void stage_tile(const SourceArgs& args, int64_t row, 
                                            Stage<T>* stages) {
   constexpr int kTogether = std::is_same_v<Make, CopyProducer> ? kTile / kPassRows : 1;
   const unsigned pack = threadIdx.x % 16;
+  if constexpr (Make::kParts > 1) prefetch_gradient_inputs<T>(args, row + kPassRows, column);
 #pragma unroll 1
   for (unsigned first = threadIdx.x / 16 * kPatchRows; first < kTile; first += kTogether * kPassRows) {
     Place places[kTogether];
     Patch<T> parts[kTogether][Make::kParts];
 #pragma unroll
     for (int pass = 0; pass < kTogether; ++pass) {
-      Place& place = places[pass] = {row + first + pass * kPassRows, column + pack * kPack};
-      place.rows = min(pack_count(place.row, args.rows), kPatchRows);
-      place.columns = pack_count(place.column, args.columns);
-      place.whole = whole;
-      Make::template compute<T>(args, place, parts[pass]);
+      places[pass] = Place::of(args, row + first + pass * kPassRows, column + pack * kPack, whole);
+      Make::template compute<T>(args, places[pass], parts[pass]);
     }
 #pragma unroll
     for (int pass = 0; pass < kTogether; ++pass) {

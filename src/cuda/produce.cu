@@ -107,6 +107,14 @@ __device__ __forceinline__ void flush_tile(const ProduceArgs& args, const Sink& 
   }
 }
 
+// A whole warp calls this. `seen` are earlier notes, which spare most warps the atomics.
+__device__ __forceinline__ void note_scale(uint32_t* notes, uint2 seen, float scale) {
+  const uint32_t bits = to_bits(scale);
+  if (__shfl_sync(kFullWarp, bits, 0) == bits && threadIdx.x % 32 != 0) return;
+  if (bits > seen.x) atomicMax(notes, bits);
+  if (~bits > seen.y) atomicMax(notes + 1, ~bits);
+}
+
 struct Tiling {
   unsigned tiles, across;
   bool whole;
@@ -120,9 +128,17 @@ constexpr int kResidentBlocks = sizeof(T) == 4 ? 1 : (Make::kParts > 1 ? 2 : 4);
 template <class Make, class T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Make, T>)
     produce_kernel(const __grid_constant__ ProduceArgs args, const Tiling tiling) {
+  wait_for_previous_kernel();
+  if (args.measure || args.guess.notes != nullptr) allow_next_kernel();  // which is the second pass
   allow_thin_gemm(args.rows);
-  if (std::is_same_v<Make, CopyProducer> && args.gate.is_shut()) return;
+  constexpr bool kCopies = std::is_same_v<Make, CopyProducer>;
+  if (kCopies && args.gate.is_shut()) return;
   if (args.measure && args.sinks[0].source.is_known()) return;
+  if (Make::kParts > 1 && !args.measure && blockIdx.x < tiling.tiles) {  // for the second half of the block's tile
+    const unsigned tile = tiling.tiles - 1 - blockIdx.x;
+    prefetch_gradient_inputs<T>(args, int64_t{tile / tiling.across} * kTile + kPassRows,
+                                int64_t{tile % tiling.across} * kTile);
+  }
   extern __shared__ Stage stages[];
   Sums* sums = reinterpret_cast<Sums*>(stages + Make::kParts);
   constexpr int kSinks = Make::kParts > Make::kMainParts ? 2 : 1;
@@ -133,6 +149,9 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Make, T>)
     scales[index] = sink.source.get();
     if (blockIdx.x == 0 && threadIdx.x == 0) sink.publish(scales[index]);
   }
+  if (kCopies && args.guess.kept != nullptr && blockIdx.x == 0 && threadIdx.x == 0) *args.guess.kept = scales[0];
+  if (kCopies && args.guess.was(scales[0]) && args.sinks[0].plain == nullptr && args.sinks[0].tile_sums == nullptr)
+    return;
   float* const amax_target = args.sinks[0].amax;
   if (tiling.may_be_done && args.sinks[0].source.is_known()) {
     if (blockIdx.x > 0 || threadIdx.x > 0 || amax_target == nullptr) return;
@@ -140,6 +159,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Make, T>)
     return;
   }
   const float amax_seen = peek(amax_target);
+  uint32_t* const notes = kCopies ? args.guess.notes : nullptr;
+  const uint2 notes_seen = notes != nullptr ? __ldcg(reinterpret_cast<const uint2*>(notes)) : uint2{};
   Amax<T> amax;
 
   for (unsigned step = blockIdx.x; step < tiling.tiles; step += gridDim.x) {
@@ -148,10 +169,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Make, T>)
     const int64_t row = int64_t{tile / tiling.across} * kTile, column = int64_t{tile % tiling.across} * kTile;
 #pragma unroll 1
     for (int pass = 0; pass < kTile / kPassRows; ++pass) {
-      Place place{row + pass * kPassRows + threadIdx.x / 16 * kPatchRows, column + threadIdx.x % 16 * kPack};
-      place.rows = min(pack_count(place.row, args.rows), kPatchRows);
-      place.columns = pack_count(place.column, args.columns);
-      place.whole = tiling.whole;
+      const Place place = Place::of(args, row + pass * kPassRows + threadIdx.x / 16 * kPatchRows,
+                                    column + threadIdx.x % 16 * kPack, tiling.whole);
       Patch<T> parts[Make::kParts];
       Make::template compute<T>(args, place, parts);
 #pragma unroll
@@ -178,6 +197,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Make, T>)
     if (step + gridDim.x < tiling.tiles) __syncthreads();
   }
   if (amax_target != nullptr) amax.fold_into(amax_target, amax_seen);
+  if (notes != nullptr) note_scale(notes, notes_seen, scales[0]);
 }
 
 template <class Make>
@@ -192,11 +212,15 @@ void launch_produce(Cuda cuda, const ProduceArgs& args) {
       (staged ? Make::kParts * sizeof(Stage) : 0) + (summed ? Make::kMainParts * sizeof(Sums) : 0);
   with_float_type(args.dtype, [&]<class T>() {
     // Such a pass often has nothing to do, which a grid that the device holds at once finds out soonest.
-    const int64_t blocks =
-        args.measure || may_be_done ? lesser<int64_t>(tiles, cuda.multiprocessors * kResidentBlocks<Make, T>) : tiles;
+    const bool often_idle = args.measure || may_be_done || args.guess.noted != nullptr;
+    const int64_t blocks = often_idle ? lesser<int64_t>(tiles, cuda.multiprocessors * kResidentBlocks<Make, T>) : tiles;
     // An empty matrix still gets its scale.
-    launch(cuda, "produce", produce_kernel<Make, T>, {blocks_for(greater<int64_t>(blocks, 1)), kThreads, shared_bytes},
-           args, Tiling{blocks_for(tiles), blocks_for(across), whole, staged, may_be_done});
+    const Launch shape{blocks_for(greater<int64_t>(blocks, 1)), kThreads, shared_bytes};
+    const Tiling tiling{blocks_for(tiles), blocks_for(across), whole, staged, may_be_done};
+    // An early start closes a gap on the device, and costs the host time, which only a large matrix has to spare.
+    if (tiles >= 4 * cuda.multiprocessors)
+      return launch_early(cuda, "produce", produce_kernel<Make, T>, shape, args, tiling);
+    launch(cuda, "produce", produce_kernel<Make, T>, shape, args, tiling);
   });
 }
 

@@ -37,6 +37,7 @@ void Generator::weights(const std::string& prefix, int64_t out, int64_t in, bool
     rate(adapter + "dropout");
   }
   if (delayed_) add(prefix + "scaling", kFloat32, {2, 3});
+  if (rarely()) add(prefix + "weight.last_scale", kFloat32, {1});
   if (normed) norm(prefix, in);
 }
 

@@ -17,6 +17,10 @@ struct Place {
   int rows, columns;  // how many are inside the matrix
   bool whole;         // every pack is complete and aligned
 
+  static __device__ __forceinline__ Place of(const SourceArgs& args, int64_t row, int64_t column, bool whole) {
+    return {row, column, min(pack_count(row, args.rows), kPatchRows), pack_count(column, args.columns), whole};
+  }
+
   __device__ __forceinline__ int64_t read_row(int i) const { return i < rows ? row + i : 0; }
   __device__ __forceinline__ int64_t read_column() const { return columns > 0 ? column : 0; }
 
@@ -52,6 +56,19 @@ inline bool has_whole_packs(const SourceArgs& args) {
   }
   return args.columns % kPack == 0 && args.x_stride % kPack == 0 && args.other_stride % kPack == 0 &&
          is_aligned(args.x) && is_aligned(args.other) && is_aligned(args.gamma) && is_aligned(args.bias);
+}
+
+// Starts what an activation's gradient reads of 64 rows by 128 columns on its way into the L2 cache. Its kernels have
+// registers for two thread blocks only, whose own loads are too few to keep the memory busy.
+template <class T>
+__device__ __forceinline__ void prefetch_gradient_inputs(const SourceArgs& args, int64_t row, int64_t column) {
+  constexpr unsigned kLines = sizeof(T), kRows = 64;  // of 128 bytes, in a row
+  row += threadIdx.x / kLines, column += threadIdx.x % kLines * (128 / kLines);
+  if (threadIdx.x >= kRows * kLines || row >= args.rows || column >= args.columns) return;
+  const T* x = static_cast<const T*>(args.x) + row * args.x_stride + column;
+  prefetch(x);
+  if (args.activation.gated) prefetch(x + args.columns);
+  prefetch(static_cast<const T*>(args.other) + row * args.other_stride + column);
 }
 
 // A producer writes kParts patches. The first kMainParts go side by side into the first sink, and any other into the
@@ -131,6 +148,7 @@ struct ActivationProducer {
     place.load(args.x, args.x_stride, 0, a);
     if constexpr (kGated) place.load(args.x, args.x_stride, args.columns, b);
     if constexpr (kBackward) place.load(args.other, args.other_stride, 0, dy);
+    if constexpr (kGated && !kBackward) note_peak(args, place, a, b);
     // The switch is inside the loop: outside, the compiler unpacks all four rows ahead of it and runs out of registers.
 #pragma unroll
     for (int i = 0; i < kPatchRows; ++i) {
@@ -148,6 +166,18 @@ struct ActivationProducer {
         for (int part = 0; part < kParts; ++part) out[part][i] = Pack<T>::round(values[part]);
       });
     }
+  }
+
+ private:
+  template <class T>
+  static __device__ __forceinline__ void note_peak(const SourceArgs& args, const Place& place, const Patch<T>& a,
+                                                   const Patch<T>& b) {
+    if (args.peaks == nullptr || place.rows == 0 || place.columns == 0) return;
+    Amax<T> peak;
+#pragma unroll
+    for (int i = 0; i < kPatchRows; ++i) peak.add(a[i]), peak.add(b[i]);
+    const int64_t patch = place.row / kPatchRows * ceil_div(args.columns, kPack) + place.column / kPack;
+    args.peaks[patch] = static_cast<uint16_t>(peak.bits() >> 16U);
   }
 };
 

@@ -11,6 +11,22 @@
 
 namespace octavo {
 
+// The tensors of contracts/attention_gradient.h.
+struct AttentionGradient {
+  AttentionGradientShape shape;
+  Tensor dq_sums, turns, places, query_angles, key_angles;
+
+  template <class Args>
+  void bind(Kernel<Args>& kernel, AttentionGradientSource& source) const {
+    static_cast<AttentionGradientShape&>(source) = shape;
+    kernel.read(source.dq_sums, dq_sums);
+    kernel.read(source.turns, turns);
+    kernel.read(source.places, places);
+    kernel.read(source.query_angles, query_angles);
+    kernel.read(source.key_angles, key_angles);
+  }
+};
+
 // A matrix that is not computed yet. Matrices are 2-D with dense rows, and share one dtype.
 struct Source {
   Producer producer = Producer::kCopy;
@@ -22,10 +38,7 @@ struct Source {
   Tensor measured;             // its amax, if an earlier kernel takes it
   Tensor codes, block_scales;  // its row-wise copy, if an earlier kernel writes that as RowCast says
   std::vector<Tensor> later;   // for a copy: the rows after those of x
-  struct {
-    AttentionGradientShape shape;
-    Tensor dq_sums, turns, places, query_angles, key_angles;
-  } attention{};
+  AttentionGradient attention{};
 
   static Source of(const Tensor& x);
   // Row ranges as one matrix of `dtype`. Where it can, the kernel reads them where they lie.
@@ -70,12 +83,7 @@ struct Source {
     kernel.read(args.mean, mean);
     kernel.read(args.rstd, rstd);
     dropout.bind(kernel);
-    static_cast<AttentionGradientShape&>(args.attention) = attention.shape;
-    kernel.read(args.attention.dq_sums, attention.dq_sums);
-    kernel.read(args.attention.turns, attention.turns);
-    kernel.read(args.attention.places, attention.places);
-    kernel.read(args.attention.query_angles, attention.query_angles);
-    kernel.read(args.attention.key_angles, attention.key_angles);
+    attention.bind(kernel, args.attention);
   }
 };
 
@@ -85,8 +93,9 @@ const char* name_of(Producer producer);
 Operand produce(Builder& builder, const Source& source, const Quantization& quantization = {});
 
 // The gradient of f(x) by x, and f(x) once more from the same read of x. `value` must repeat an earlier cast.
+// `peaks` are those that came with f(x), or absent.
 std::pair<Operand, Operand> activation_backward(Builder& builder, const Tensor& dy, const Tensor& x,
                                                 const Activation& activation, const Quantization& gradient = {},
-                                                const Quantization& value = {});
+                                                const Quantization& value = {}, const Tensor& peaks = {});
 
 }  // namespace octavo

@@ -26,6 +26,7 @@ struct Quantization {
   // For outer scales: amaxes to raise and then scale by, so that the parts of a matrix can agree on them.
   Tensor rowwise_amax, columnwise_amax;
   GateSite gate;  // while it is shut, the cast of a matrix that exists already writes nothing
+  Tensor guess;   // where a matrix that exists already keeps its measured scale between calls: see ScaleGuess
 
   [[nodiscard]] bool has_many_scales() const { return quantizer && quantizer->scheme != Scheme::kTensor; }
 };
@@ -41,6 +42,7 @@ struct Operand {
   int64_t rows = 0, columns = 0;
   Tensor plain;
   Tensor tile_sums;  // sum_rows() of this gives the column sums, as a bias's gradient needs
+  Tensor peaks;      // of a gated activation's input, if its kernel notes them for activation_backward()
   // These are present only with a quantizer.
   std::optional<Quantizer> quantizer;
   Tensor rowwise, columnwise;
