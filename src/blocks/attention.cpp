@@ -196,12 +196,15 @@ Heads AttentionBlock::normed_and_turned() {
   return merge_groups(heads);
 }
 
-void AttentionBlock::differentiate_norms_and_turns() {
+void AttentionBlock::differentiate_norms_and_turns(const std::optional<DqSums>& dq) {
+  PackedHeads by_line = packed_gradients();
+  by_line.sequence_first = false;
+  const AttentionGradient sums = dq ? closing_source(builder_, by_line, *dq).attention : AttentionGradient{};
   const Heads to = unpack(d_projected_);
   const auto [of_q, of_k] = normed_rope_backward(
       builder_,
       {{d_heads_.q, to.q, query_angles_, rope_scale_}, {d_heads_.k, to.k, key_angles_, rope_scale_}, {to.v, to.v}},
-      fused_norms_.value(), {projected_heads_.q, projected_heads_.k}, rope_interleaved_, d_projected_.q);
+      fused_norms_.value(), {projected_heads_.q, projected_heads_.k}, rope_interleaved_, d_projected_.q, sums);
   q_norm_.give_gradient(of_q);
   k_norm_.give_gradient(of_k);
 }
@@ -236,8 +239,8 @@ void AttentionBlock::attend(const Projected& projected) {
     heads = merge_groups(q_norm_ ? normalize(heads) : heads);
     if (repacks_ || disposable_) zero_padding(heads);
   }
-  spec_.takes_dq_sums =
-      !repacks_ && !memory_ && !call_.options().has("context_parallel.group") && can_close(packed_gradients());
+  spec_.takes_dq_sums = !call_.options().has("context_parallel.group") &&
+                        (fused_norms_ || (!repacks_ && !memory_ && can_close(packed_gradients())));
   attention_.emplace(spread_, spec_, heads, merge_groups(as_heads(context_, false)), merge_groups(d_heads_));
   const Builder::Scope scope(builder_, name_);
   attention_->forward();
@@ -292,12 +295,14 @@ LazyMatrix AttentionBlock::backward(const LazyMatrix& dy) {
   }
   // The norms' gradient needs the projection anyway, so their results are not kept.
   if (fused_norms_) attention_->take_recomputed(normed_and_turned());
+  std::optional<DqSums> dq;
   {
     const Builder::Scope scope(builder_, name_);
     const Attention::Gradients gradients = attention_->backward(merge_groups(as_heads(d_context, false)));
     give_gradients(call_, name_, gradients);
-    if (gradients.dq_sums) {
-      const Source source = closing_source(builder_, packed_gradients(), *gradients.dq_sums);
+    dq = gradients.dq_sums;
+    if (dq && !fused_norms_) {
+      const Source source = closing_source(builder_, packed_gradients(), *dq);
       return LazyMatrix::casting(builder_, [this, source](const Quantization& quantization) {
         const Builder::Scope closing(builder_, name_);
         return produce(builder_, source, quantization);
@@ -305,7 +310,7 @@ LazyMatrix AttentionBlock::backward(const LazyMatrix& dy) {
     }
   }
   if (fused_norms_) {
-    differentiate_norms_and_turns();
+    differentiate_norms_and_turns(dq);
   } else if (repacks_ || query_angles_) {
     move(q_norm_ ? normalize_backward(d_heads_) : d_heads_, unpack(d_projected_), !turns_last_, OCTAVO_BACKWARD);
   }

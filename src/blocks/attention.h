@@ -83,7 +83,7 @@ class AttentionBlock : public Block {
   // Both at once, from the projection. Its values stay where they are.
   [[nodiscard]] bool can_norm_while_turning(const Heads& projected) const;
   Heads normed_and_turned();
-  void differentiate_norms_and_turns();
+  void differentiate_norms_and_turns(const std::optional<DqSums>& dq);
   void zero_padding(const Heads& heads);
   [[nodiscard]] PackedHeads packed_gradients() const;
   // Each fills context_.

@@ -4,6 +4,7 @@
 // works out each head's norm again, so nothing is kept but the input.
 #pragma once
 
+#include "contracts/attention_gradient.h"
 #include "contracts/rope.h"
 
 namespace octavo {
@@ -21,7 +22,11 @@ struct NormedRopeArgs : RopeArgs {
   Norm norms[2];
   int64_t shares;  // of the tokens
 
-  // A head must divide a warp's 32 pairs of 8-element vectors.
+  // Backward, if it has `dq_sums`: where the queries' gradient lies instead, for the tokens that attention takes. Its
+  // places go line by line, and its angles are not used. Only CUDA has it.
+  AttentionGradientSource dq;
+
+  // A head must divide a warp's 32 vectors of 8 elements.
   static constexpr bool takes(int64_t size) { return size >= 16 && size <= 256 && (size & (size - 1)) == 0; }
 };
 

@@ -7,6 +7,38 @@
 
 namespace octavo {
 
+// The sums of eight channels of one query's gradient.
+struct DqRun {
+  Pack<float> sums;
+  uint32_t turns;
+
+  static __device__ __forceinline__ int64_t tile_of(const AttentionGradientSource& source, unsigned query,
+                                                    unsigned head) {
+    return (query >> source.tile_shift) * source.heads + head;
+  }
+
+  static __device__ __forceinline__ const float* place_of(const AttentionGradientSource& source, unsigned query,
+                                                          unsigned head, unsigned channel) {
+    const unsigned tile_queries = 1U << source.tile_shift;
+    return source.dq_sums + tile_of(source, query, head) * source.tile_floats +
+           DqPiece::offset_in_tile(query & (tile_queries - 1), channel, tile_queries);
+  }
+
+  static __device__ __forceinline__ DqRun load(const AttentionGradientSource& source, unsigned query, unsigned head,
+                                               unsigned channel) {
+    return {Pack<float>::load(place_of(source, query, head, channel)),
+            source.turns[tile_of(source, query, head) * kDqRounds]};
+  }
+
+  template <class T>
+  __device__ __forceinline__ Pack<T> rounded(const AttentionGradientSource& source) const {
+    float values[kPack];
+#pragma unroll
+    for (int j = 0; j < kPack; ++j) values[j] = sums[j] * source.scale;
+    return turns != 0 ? Pack<T>::round(values) : Pack<T>{};
+  }
+};
+
 struct AttentionGradientProducer {
   static constexpr int kParts = 1, kMainParts = 1;
 
@@ -50,23 +82,11 @@ struct AttentionGradientProducer {
   static __device__ __forceinline__ void load_sums(const AttentionGradientSource& source,
                                                    const TokenPlace (&tokens)[kPatchRows], unsigned head,
                                                    unsigned channel, Patch<T>& dq) {
-    const unsigned tile_queries = 1U << source.tile_shift;
-    Pack<float> sums[kPatchRows];
-    uint32_t turns[kPatchRows];
+    DqRun runs[kPatchRows];
 #pragma unroll
-    for (int i = 0; i < kPatchRows; ++i) {
-      const unsigned query = max(tokens[i].query, 0), tile = (query >> source.tile_shift) * source.heads + head;
-      const unsigned offset = DqPiece::offset_in_tile(query & (tile_queries - 1), channel, tile_queries);
-      sums[i] = Pack<float>::load(source.dq_sums + int64_t{tile} * source.tile_floats + offset);
-      turns[i] = source.turns[int64_t{tile} * kDqRounds];
-    }
+    for (int i = 0; i < kPatchRows; ++i) runs[i] = DqRun::load(source, max(tokens[i].query, 0), head, channel);
 #pragma unroll
-    for (int i = 0; i < kPatchRows; ++i) {
-      float values[kPack];
-#pragma unroll
-      for (int j = 0; j < kPack; ++j) values[j] = sums[i][j] * source.scale;
-      dq[i] = turns[i] != 0 ? Pack<T>::round(values) : Pack<T>{};
-    }
+    for (int i = 0; i < kPatchRows; ++i) dq[i] = runs[i].rounded<T>(source);
   }
 
   // The special function unit is good to 2^-21 from -pi to pi. Two fused steps bring an angle there, with an error that

@@ -130,8 +130,9 @@ void normed_rope(Builder& builder, const std::vector<Rotation>& rotations, const
 
 std::array<Tensor, 2> normed_rope_backward(Builder& builder, const std::vector<Rotation>& rotations,
                                            const std::array<HeadRmsNorm, 2>& norms, const std::array<Tensor, 2>& inputs,
-                                           bool interleaved, const Tensor& whole) {
+                                           bool interleaved, const Tensor& whole, const AttentionGradient& dq) {
   Kernel<NormedRopeArgs> kernel = normed_kernel(builder, rotations, norms, interleaved, OCTAVO_BACKWARD);
+  dq.bind(kernel, kernel->dq);
   std::array<Tensor, 2> gamma_parts;
   for (size_t index = 0; index < inputs.size(); ++index) {
     NormedRopeArgs::Norm& norm = kernel->norms[index];

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "ops/attention/sequences.h"
+#include "ops/quantize/produce.h"
 
 namespace octavo {
 
@@ -41,9 +42,9 @@ bool can_norm_with_rope(const Tensor& heads, const Tensor& angles);
 void normed_rope(Builder& builder, const std::vector<Rotation>& rotations, const std::array<HeadRmsNorm, 2>& norms,
                  bool interleaved);
 // `inputs` were the forward pass's `from`. A third rotation is that of values which are in their place in `whole`.
-// Gives FP32 rows that add up to each gamma's gradient.
+// `dq` has no sums, or else those of the queries' gradient. Gives FP32 rows that add up to each gamma's gradient.
 std::array<Tensor, 2> normed_rope_backward(Builder& builder, const std::vector<Rotation>& rotations,
                                            const std::array<HeadRmsNorm, 2>& norms, const std::array<Tensor, 2>& inputs,
-                                           bool interleaved, const Tensor& whole);
+                                           bool interleaved, const Tensor& whole, const AttentionGradient& dq);
 
 }  // namespace octavo

@@ -1,6 +1,7 @@
 """On Hopper one kernel rounds dq, turns RoPE back and casts. Every way in which it finds a token's head is tried."""
 
 import random as draws
+from functools import partial
 
 import pytest
 import torch
@@ -49,9 +50,10 @@ def batch(layout, ragged, device):
 
 @each("layout", ["sbhd", "bshd", "thd"])
 @each("seed", range(6))
-def test_gradients_through_a_rotation_match_float64(device, layout, seed):
+@each("norms", [{}, {"qk_norm_type": "RMSNorm", "qk_norm_before_rope": True}])
+def test_gradients_through_a_rotation_match_float64(device, layout, seed, norms):
     dtype, recipe = [(BF16, "plain"), (FP16, "plain"), (BF16, "current")][seed % 3]
-    module, heads, options = attention(device, seed, dtype, qkv_format=layout)
+    module, heads, options = attention(device, seed, dtype, qkv_format=layout, **norms)
     size = options["kv_channels"]
     # Unrelated angles tell a channel's from its partner's, and large ones are those of a long context.
     width = max(16, size // 32 * 16 if seed % 2 else size) if size < 128 else (48, 128)[layout == "bshd"]
@@ -68,7 +70,7 @@ def test_gradients_through_a_rotation_match_float64(device, layout, seed):
     if device == "cuda" and planned_capability() == (9, 0):
         with quantized(recipe):
             names = [each.name for each in te.explain(module, x, rotary_pos_emb=tables, **lengths)]
-        assert "close_attention" in names
+        assert ("normed_rope_backward" if norms else "close_attention") in names
         assert not {"round_dq", "rope_backward"} & set(names)
 
 
@@ -101,3 +103,19 @@ def test_the_cast_has_the_bytes_of_separate_kernels(device, layout, ragged, reci
     # The sines differ in their last bits, which tips about one rounding to BF16 in a thousand.
     for found, wanted in zip(fused, separate, strict=True):
         assert (found - wanted).float().norm() <= torch.finfo(BF16).eps * wanted.float().norm()
+
+
+@each("size", [16, 128, 256])
+def test_the_norms_of_heads_take_queries_that_see_no_key(device, size):
+    """Whole tiles of their sums are never written."""
+    options = {"qk_norm_type": "RMSNorm", "qk_norm_before_rope": True, "kv_channels": size, "num_gqa_groups": 2}
+    options |= {"qkv_format": "bshd", "fuse_qkv_params": True, "attn_mask_type": "arbitrary"}
+    module = build(te.MultiheadAttention, WIDTH, 6, attention_dropout=0.0, dtype=BF16, device=device, **options)
+    mask = (torch.arange(140, device=device) < 128)[:, None].expand(1, 1, 140, 140)
+    arguments = {"attention_mask": mask, "rotary_pos_emb": random((140, 1, 1, size), FP32, device)}
+    known = arguments | {"terms": reference.hiding(mask)}
+    check(
+        partial(module, **arguments),
+        lambda a, p: reference.multihead_attention(a, p, p["x"], 6, options | known)[0],
+        {"x": leaf((2, 140, WIDTH), BF16, device)},
+    )
