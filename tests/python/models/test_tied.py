@@ -73,3 +73,67 @@ def test_an_embedding_that_does_more_is_called(device, lookups, change):
         CHANGES[change](model)
     assert relative_error(*map(gradient, models)) < 1e-4
     assert not lookups
+
+
+def test_both_passes_of_a_checkpoint_around_the_model_call_the_embedding(device, lookups):
+    def recomputed(model):
+        ids = torch.tensor(IDS, device=device)
+        loss = checkpoint(lambda: model(ids, labels=ids, use_cache=False).loss, use_reentrant=False)
+        return torch.autograd.grad(loss, model.lm_head.weight)[0]
+
+    assert relative_error(*map(recomputed, pair(device))) < 1e-4
+    assert not lookups
+
+
+BETWEEN = {
+    "other memory": lambda weight: setattr(weight, "data", 2 * weight.data),
+    "frozen": lambda weight: weight.requires_grad_(False),
+}
+
+
+@each("change", BETWEEN)
+def test_the_head_takes_the_weight_as_it_is_by_then(device, lookups, change):
+    def results(model):
+        weight, ids = model.lm_head.weight, torch.tensor(IDS, device=device)
+        model.model.register_forward_hook(lambda *_: (BETWEEN[change](weight), None)[1])
+        loss = model(ids, labels=ids, use_cache=False).loss
+        weight.requires_grad_()
+        loss.backward()
+        return loss, weight.grad
+
+    for actual, expected in zip(*map(results, pair(device)), strict=True):
+        assert relative_error(actual, expected) < 1e-4
+    assert lookups == [1]
+
+
+def test_the_head_and_the_stack_may_have_a_backward_pass_each(device, lookups):
+    def in_two_passes(model):
+        ends, ids = [], torch.tensor(IDS, device=device)
+
+        def cut(_, __, outputs):
+            ends.extend([outputs.last_hidden_state, outputs.last_hidden_state.detach().requires_grad_()])
+            outputs.last_hidden_state = ends[1]
+
+        model.model.register_forward_hook(cut)
+        model(ids, labels=ids, use_cache=False).loss.backward()
+        ends[0].backward(ends[1].grad)
+        return model.lm_head.weight.grad
+
+    assert relative_error(*map(in_two_passes, pair(device))) < 1e-4
+    assert lookups == [1]
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="this PyTorch has no grad_dtype")
+def test_a_wider_gradient_is_summed_in_its_own_dtype(device, monkeypatch):
+    model, _ = pair(device, BF16)
+    model.lm_head.weight.grad_dtype = FP32
+    actual = gradient(model)
+    monkeypatch.setattr(tied, "_FEWEST_WORDS_PER_TOKEN", VOCABULARY)
+    assert_same(actual, gradient(model))
+
+
+def test_a_padding_id_outside_the_vocabulary_is_refused(device):
+    model, _ = pair(device)
+    model.model.embed_tokens.padding_idx = VOCABULARY + 3
+    with pytest.raises(AssertionError, match="within num_embeddings"):
+        gradient(model)

@@ -1,6 +1,7 @@
 """An embedding that is tied to the head adds its few rows to the head's gradient, in place.
 
-Autograd would fill a second gradient with zeros, and add all of it. The result has the same bits.
+Autograd would fill a second gradient with zeros, and add all of it. The sum of the two has the same bits. Any third
+term, such as a penalty on the weight, is added to that sum.
 """
 
 import threading
@@ -25,7 +26,9 @@ class Tie:
         _local.tie = weakref.ref(self)
 
     def for_head(self, weight: Tensor) -> Tensor:
-        return self.stand_in if weight is self.weight else weight
+        """A hook may have frozen the weight since the lookup, or given it other memory."""
+        has_stand_in = weight is self.weight and self.stand_in is not weight
+        return self.stand_in if has_stand_in and weight.requires_grad and weight.is_set_to(self.stand_in) else weight
 
 
 class _Local(threading.local):
@@ -43,12 +46,13 @@ def _is_bare_lookup(module: Any) -> bool:
 
 
 def _gains(module: Any, ids: Tensor, weight: Tensor) -> bool:
-    """A checkpoint must find the same graph when it runs the stack again, without the model around it."""
+    """A checkpoint must find the same graph in both passes, and may run the stack again without the model around it."""
     if not (_is_bare_lookup(module) and module.weight is weight and type(ids) is Tensor):
         return False
     trains = type(weight) is nn.Parameter and weight.requires_grad and torch.is_grad_enabled()
     is_sparse = 0 < ids.numel() * _FEWEST_WORDS_PER_TOKEN <= len(weight)
-    return trains and is_sparse and not recompute.enclosing_checkpoints()
+    sums_in_own_dtype = trains and getattr(weight, "grad_dtype", weight.dtype) == weight.dtype
+    return sums_in_own_dtype and is_sparse and not (recompute.enclosing_checkpoints() or recompute.is_recomputing())
 
 
 def embed(module: Any, ids: Tensor) -> Any:
@@ -64,16 +68,17 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ids: Tensor, padding_id: int | None) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(ids)
+        # A backward pass for the head alone would free a saved tensor, and the embedding's may follow.
+        ctx.ids = ids.flatten().to(torch.int64, copy=True)
         ctx.words = len(weight)
         ctx.padding_id = -1 if padding_id is None else padding_id % ctx.words
-        return nn.functional.embedding(ids, weight), weight.detach()
+        return nn.functional.embedding(ids, weight, padding_id), weight.detach()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, of_head: Tensor | None) -> tuple[Tensor | None, ...]:
         if dy is None:
             return of_head, None, None
-        ids, sum_by_id = ctx.saved_tensors[0].flatten().long(), torch.ops.aten.embedding_dense_backward
+        ids, sum_by_id = ctx.ids, torch.ops.aten.embedding_dense_backward
         dy, count = dy.reshape(len(ids), -1), len(ids)
         if of_head is None or torch.is_grad_enabled():
             own = sum_by_id(dy, ids, ctx.words, ctx.padding_id, False)
