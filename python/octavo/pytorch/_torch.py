@@ -146,6 +146,14 @@ def _guard_data() -> torch.library.Library:
     return library
 
 
+def awaits_gradient(node: Any) -> bool:
+    """Whether the running backward pass wants what flows into this node. One with `inputs` leaves some out."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # its answer for a leaf whose gradient `autograd.grad` returns
+        return True
+
+
 def rearm_gradient_hooks(leaf: Tensor) -> None:
     """After `swap_tensors`, which leaves them on the object but not on the tensor behind it, where autograd looks."""
     if leaf._backward_hooks is not None:

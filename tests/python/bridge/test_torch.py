@@ -134,6 +134,16 @@ def test_each_backward_pass_has_a_task_and_ends_with_its_callbacks():
     assert_same(gradients, [torch.full((3,), 2.0)] * 2)
 
 
+@each("run", [torch.autograd.grad, lambda y, inputs: y.backward(inputs=inputs)])
+def test_a_backward_pass_awaits_the_gradients_of_its_inputs_alone(run):
+    x, other, seen = ones(), ones(), []
+    y = x * other
+    nodes = [node for node, _ in y.grad_fn.next_functions]
+    y.register_hook(lambda _: seen.extend(map(_torch.awaits_gradient, [*nodes, None])))
+    run(y.sum(), [x])
+    assert seen == [True, False, False]
+
+
 def test_a_view_has_a_base_whose_version_it_moves():
     x = torch.ones(3)
     before = _torch.version_of(x)

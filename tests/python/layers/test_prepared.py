@@ -300,6 +300,20 @@ def test_microbatches_train_as_described_ones_do(device, name, recipe, pipelined
     assert len(described) - always <= 6  # the first two calls with either flag, and a recomputation of each
 
 
+def test_a_backward_pass_for_the_input_alone_leaves_the_experts_main_grad(device, described):
+    layer = build(te.GroupedLinear, 2, WIDTH, WIDTH, dtype=FP32, device=device, fuse_wgrad_accumulation=True)
+    x, weights = torch.ones(4, WIDTH, device=device, requires_grad=True), [layer.weight0, layer.weight1]
+    for _ in range(4):
+        for weight in weights:
+            weight.main_grad = torch.zeros_like(weight)
+        loss = layer(x, [1, 3]).sum()
+        torch.autograd.grad(loss, [x], retain_graph=True)
+        loss.backward(inputs=[x], retain_graph=True)
+        loss.backward(inputs=weights)
+        assert [weight.main_grad.unique().tolist() for weight in weights] == [[1], [3]]
+    assert len(described) == 2
+
+
 @each("holder", [lambda: torch.tensor(1e-5), lambda: np.array(1e-5)])
 def test_a_number_that_changes_in_place(device, holder, plans):
     case = case_of("mlp", "current", device)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from octavo.pytorch import _torch
 from octavo.pytorch._bridge import native
 from octavo.pytorch._bridge.delayed_wgrad import FirstHalf
 from octavo.pytorch._call import main_grad
@@ -121,7 +122,9 @@ class Function(torch.autograd.Function):
         for number, weights, accumulates in stacks:
             if (stack := gradients[3 + number]) is not None:
                 own = slice(4 + number, 4 + number + len(weights))
-                gradients[own] = main_grad.spread(stack, weights, ctx.needs_input_grad[own], accumulates)
+                edges = ctx.next_functions[1 + number : 1 + number + len(weights)] if accumulates else ()
+                if not accumulates or any(_torch.awaits_gradient(node) for node, _ in edges):
+                    gradients[own] = main_grad.spread(stack, weights, ctx.needs_input_grad[own], accumulates)
                 gradients[3 + number] = None
         if torch.is_grad_enabled():
             leaves = [getattr(node, "variable", None) for node, _ in ctx.next_functions]
