@@ -188,6 +188,14 @@ def test_a_validation_leaves_the_delayed_scales_alone(device, grouped, first):
     assert_same(layer.get_extra_state(), before)
 
 
+@each("grouped", [False, True])
+def test_microbatches_of_a_validation_before_there_are_delayed_scales(device, grouped):
+    layer, _, arguments = dense_or_grouped(grouped, device)
+    with quantized("delayed"), torch.no_grad():
+        for first in True, False:
+            assert_same(layer(*arguments, is_first_microbatch=first), layer(*arguments))
+
+
 @each("reentrant", [False, True])
 @each("between", ["nothing", "first microbatch", "validation"])
 def test_a_recomputed_microbatch_has_the_copies_of_its_first_pass(device, reentrant, between):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from octavo._spec.blocks import within
 from octavo._spec.settings import RecipeSpec, Settings
 from octavo.pytorch._bridge import native
 from octavo.pytorch._call import kept_weights
@@ -77,6 +78,8 @@ def _reuse_weights(request: Request, recipe: RecipeSpec, training: bool, first: 
         spec = None if linear.name in request.stored_weights else kept_weights.spec_of(linear, recipe, training)
         if spec is None:
             continue
+        if not spec.record_amax and within(linear.name, "scaling") not in request.inputs:
+            spec = spec._replace(record_amax=True)  # without scales the op refuses that option
         if first is None:
             kept = kept_weights.add_to(request, linear, spec, anew=bool(request.is_first_microbatch))
         else:
