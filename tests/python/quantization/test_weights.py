@@ -196,6 +196,16 @@ def test_microbatches_of_a_validation_before_there_are_delayed_scales(device, gr
             assert_same(layer(*arguments, is_first_microbatch=first), layer(*arguments))
 
 
+@each("dtype", [FP32, BF16, torch.float64])
+def test_a_stored_weight_keeps_its_attributes_when_its_layer_is_converted(device, dtype):
+    with te.quantized_model_init():
+        layer = te.Linear(16, 16, device=device)
+    total = torch.zeros(16, 16, device=device)
+    vars(layer.weight).update(main_grad=total, overwrite_main_grad=True)
+    layer.to(device, dtype)
+    assert layer.weight.dtype == dtype and layer.weight.main_grad is total and layer.weight.overwrite_main_grad
+
+
 @each("reentrant", [False, True])
 @each("between", ["nothing", "first microbatch", "validation"])
 def test_a_recomputed_microbatch_has_the_copies_of_its_first_pass(device, reentrant, between):

@@ -217,8 +217,10 @@ class Module(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`to` and its like swap a quantized weight, where they give a plain one other data."""
         swapped = [each for each in self.parameters(recurse=False) if isinstance(each, QuantizedTensor)]
+        added = [weight._added_attributes() for weight in swapped]
         super()._apply(fn, recurse)
-        for weight in swapped:
+        for weight, attributes in zip(swapped, added, strict=True):
+            vars(weight).update(attributes)
             _torch.rearm_gradient_hooks(weight)
         return self
 

@@ -362,12 +362,16 @@ class QuantizedTensor(Decodable):
         torch.autograd.graph.increment_version(self)
         vars(self).update(new._parts())
 
+    def _added_attributes(self) -> dict[str, Any]:
+        """Those that others have put on it, such as `main_grad`."""
+        own = {*self._part_names, "_part_names", "quantizer"}
+        return {name: value for name, value in vars(self).items() if name not in own}
+
     def _become_plain(self, values: Tensor) -> None:
         """It stays the object that optimizers and other modules hold, with its attributes and its gradient."""
         plain, gradient = values.data, self.grad
         plain = nn.Parameter(plain) if isinstance(self, nn.Parameter) else plain
-        own = {*self._part_names, "_part_names", "quantizer"}
-        vars(plain).update({name: value for name, value in vars(self).items() if name not in own})
+        vars(plain).update(self._added_attributes())
         torch.utils.swap_tensors(self, plain.requires_grad_(self.requires_grad))
         _torch.rearm_gradient_hooks(self)
         self.grad = gradient.to(values) if gradient is not None and gradient.shape == values.shape else None
