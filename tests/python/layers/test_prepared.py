@@ -314,6 +314,17 @@ def test_a_backward_pass_for_the_input_alone_leaves_the_experts_main_grad(device
     assert len(described) == 2
 
 
+def test_an_expert_that_gets_other_data_between_the_passes(device):
+    layer = te.GroupedLinear(2, WIDTH, WIDTH, device=device)
+    for _ in range(4):
+        x = torch.ones(4, WIDTH, device=device, requires_grad=True)
+        layer.weight1.data = torch.ones_like(layer.weight1)
+        loss = layer(x, [0, 4]).sum()
+        layer.weight1.data = torch.zeros_like(layer.weight1)
+        loss.backward()
+        assert x.grad.unique().tolist() == [WIDTH]
+
+
 @each("holder", [lambda: torch.tensor(1e-5), lambda: np.array(1e-5)])
 def test_a_number_that_changes_in_place(device, holder, plans):
     case = case_of("mlp", "current", device)

@@ -74,9 +74,11 @@ class Function(torch.autograd.Function):
     def forward(
         ctx: Any, plan: native.Plan, delayed: Delayed | None, extras: Extras | None, *inputs: Tensor
     ) -> tuple[Tensor | None, ...]:
-        accumulations, _, stand_ins, _ = extras = extras or _NO_EXTRAS
+        accumulations, _, stand_ins, stacks = extras = extras or _NO_EXTRAS
         if stand_ins:
             inputs = tuple(map(stand_ins.get, range(len(inputs)), inputs))
+        for number, weights, _ in stacks:  # as a described call saves them, beyond the reach of `.data =`
+            inputs = *inputs[: number + 1], *map(Tensor.detach, weights), *inputs[number + 1 + len(weights) :]
         outputs, saved = plan.forward(inputs)
         kept: list[Tensor | None] = [*map(inputs.__getitem__, plan.kept_inputs)]
         if delayed or accumulations:  # these change between the passes, so the backward pass looks them up again
