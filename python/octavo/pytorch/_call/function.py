@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from octavo.pytorch import _torch
 from octavo.pytorch._bridge import native
 from octavo.pytorch._bridge.delayed_wgrad import FirstHalf
 from octavo.pytorch._call import main_grad
@@ -73,9 +74,11 @@ class Function(torch.autograd.Function):
     def forward(
         ctx: Any, plan: native.Plan, delayed: Delayed | None, extras: Extras | None, *inputs: Tensor
     ) -> tuple[Tensor | None, ...]:
-        accumulations, _, stand_ins, _ = extras = extras or _NO_EXTRAS
+        accumulations, _, stand_ins, stacks = extras = extras or _NO_EXTRAS
         if stand_ins:
             inputs = tuple(map(stand_ins.get, range(len(inputs)), inputs))
+        for number, weights, _ in stacks:  # as a described call saves them, beyond the reach of `.data =`
+            inputs = *inputs[: number + 1], *map(Tensor.detach, weights), *inputs[number + 1 + len(weights) :]
         outputs, saved = plan.forward(inputs)
         kept: list[Tensor | None] = [*map(inputs.__getitem__, plan.kept_inputs)]
         if delayed or accumulations:  # these change between the passes, so the backward pass looks them up again
@@ -121,7 +124,9 @@ class Function(torch.autograd.Function):
         for number, weights, accumulates in stacks:
             if (stack := gradients[3 + number]) is not None:
                 own = slice(4 + number, 4 + number + len(weights))
-                gradients[own] = main_grad.spread(stack, weights, ctx.needs_input_grad[own], accumulates)
+                edges = ctx.next_functions[1 + number : 1 + number + len(weights)] if accumulates else ()
+                if not accumulates or any(_torch.awaits_gradient(node) for node, _ in edges):
+                    gradients[own] = main_grad.spread(stack, weights, ctx.needs_input_grad[own], accumulates)
                 gradients[3 + number] = None
         if torch.is_grad_enabled():
             leaves = [getattr(node, "variable", None) for node, _ in ctx.next_functions]
