@@ -23,7 +23,7 @@ from support.checks import (
     step,
 )
 
-SIZE = 192, 128  # whose backward pass is cuDNN's on Hopper too
+SIZE = 192, 192  # whose backward pass is cuDNN's on Hopper too
 
 
 def can_share(device):

@@ -195,9 +195,6 @@ class Plan:
         return made
 
     def _allocate(self, rooms: list[Room], read: Sequence[Tensor]) -> list[Tensor]:
-        """`require_untraced` and `allocate`, which in the usual case ask PyTorch only once what is watching."""
-        if self._gpu is not None and not _torch.is_intercepted() and self._gpu == _torch.current_gpu():
-            return [*starmap(_torch.empty_on_current_gpu, rooms)]
         require_untraced(self._op, read)
         return allocate(rooms, self.device)
 

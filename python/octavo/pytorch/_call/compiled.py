@@ -23,7 +23,7 @@ from octavo.pytorch._bridge.handles import object_of
 from octavo.pytorch._quantization import recompute
 from octavo.pytorch._quantization.delayed import Delayed, add_scaling
 from octavo.pytorch._quantization.recompute import Caller
-from octavo.pytorch._quantization.scaling import ScalingState
+from octavo.pytorch._quantization.scaling import SLOTS, ScalingState
 
 _SEPARATOR = ";"
 _VALIDATION = write_options(RecipeSpec(record_amax=False))
@@ -42,7 +42,7 @@ class _Call(NamedTuple):
     training: bool
     quantizes: bool | None  # None without linear layers
     settings: Settings | None  # only with delayed scaling
-    states: tuple[str, ...]
+    states: dict[str, int]  # the columns of each
 
     def layouts(self, sizes: Sequence[Any]) -> dict[str, native.Layout]:
         layouts, rest = {}, tuple(sizes)
@@ -50,10 +50,9 @@ class _Call(NamedTuple):
             layouts[name], rest = (dtype, rest[:rank], rest[rank : 2 * rank]), rest[2 * rank :]
         return layouts
 
-    def plan(
-        self, sizes: Sequence[int], device: torch.device, states: Iterable[tuple[str, Tensor]] = ()
-    ) -> native.Plan:
-        layouts = self.layouts(sizes) | {name: (head.dtype, tuple(head.shape), head.stride()) for name, head in states}
+    def plan(self, sizes: Sequence[int], device: torch.device, states: Iterable[str]) -> native.Plan:
+        layouts = self.layouts(sizes)
+        layouts |= {name: (torch.float32, (2, self.states[name]), (self.states[name], 1)) for name in states}
         wanted = self.wanted + (False,) * (len(layouts) - len(self.names))
         return native.plan_for_layouts(self.op, self.options, tuple(layouts.items()), wanted, device)
 
@@ -77,7 +76,7 @@ def _parse(description: str) -> _Call:
         training == "True",
         quantizes == "True" if quantizes else None,
         settings,
-        tuple(states.split()),
+        {name: int(columns) for name, columns in (item.split(":") for item in states.split())},
     )
 
 
@@ -100,7 +99,7 @@ def _forward(description: str, sizes: Sequence[int], inputs: list[Tensor], handl
         caller.record(checkpoints, call.settings, training, delayed.generations)
         if not training:
             call = call._replace(options=f"{call.options} {_VALIDATION}")
-    outputs, saved = call.plan(sizes, device, heads.items()).forward([*inputs, *heads.values()])
+    outputs, saved = call.plan(sizes, device, heads).forward([*inputs, *heads.values()])
     return [*outputs, saved]
 
 
@@ -118,7 +117,7 @@ def _backward(
     if call.settings:
         delayed = Delayed(call.settings, dict(enumerate(map(object_of, handles[1:]))))
         heads = list(delayed.backward(saved.device).values())
-    plan, inputs = call.plan(sizes, saved.device, zip(call.states, heads, strict=True)), [*inputs, *heads]
+    plan, inputs = call.plan(sizes, saved.device, call.states), [*inputs, *heads]
     kept = [inputs[number] for number in plan.kept_inputs] + [outputs[number] for number in plan.kept_outputs]
     present = [tensor for tensor in kept if tensor is not None]
     if len(present) != len(kept):
@@ -129,11 +128,11 @@ def _backward(
 def _traced_plan(call: _Call, sizes: Sequence[Any], device: torch.device) -> tuple[native.Plan, bool]:
     """The plan and True; or, if sizes are symbolic, False and a plan for the sizes that were seen first."""
     if all(isinstance(size, int) for size in sizes):
-        return call.plan(sizes, device), True
+        return call.plan(sizes, device, call.states), True
     seen = [_torch.size_hint(size) for size in sizes]
     if None in seen:
         raise NotImplementedError(f"{call.op}: Octavo cannot compile sizes that depend on a tensor's values")
-    return call.plan([int(size or 0) for size in seen], torch.device("cpu")), False
+    return call.plan([int(size or 0) for size in seen], torch.device("cpu"), call.states), False
 
 
 def _fake_forward(description: str, sizes: Sequence[Any], inputs: list[Tensor], handles: list[Tensor]) -> list[Tensor]:
@@ -233,7 +232,8 @@ def run(
         history, gradient = settings.history, settings.recipe.operands[0].gradient
         numbers = (gradient.margin, int(settings.recipe.fp8_dpa), history.length, int(history.most_recent))
         # With dynamic shapes even these numbers are symbolic.
-        delayed = [" ".join([gradient.format, *[f"{guard_scalar(each)}" for each in numbers]]), " ".join(list(states))]
+        columns = [f"{name}:{guard_scalar(SLOTS * state.groups)}" for name, state in states.items()]
+        delayed = [" ".join([gradient.format, *[f"{guard_scalar(each)}" for each in numbers]]), " ".join(columns)]
         handles = [caller.handle, *[state.handle for state in states.values()]]
     flags = [f"{training}", f"{settings is not None}" if states else ""]
     description = _SEPARATOR.join([op_of(call.spec), write_options(call), " ".join(described), *flags, *delayed])
