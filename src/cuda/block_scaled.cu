@@ -294,7 +294,6 @@ __device__ __forceinline__ void stage_tile(const SourceArgs& args, int64_t row, 
                                            Stage<T>* stages) {
   constexpr int kTogether = std::is_same_v<Make, CopyProducer> ? kTile / kPassRows : 1;
   const unsigned pack = threadIdx.x % 16;
-  if constexpr (Make::kParts > 1) prefetch_gradient_inputs<T>(args, row + kPassRows, column);
 #pragma unroll 1
   for (unsigned first = threadIdx.x / 16 * kPatchRows; first < kTile; first += kTogether * kPassRows) {
     Place places[kTogether];

@@ -134,11 +134,6 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Make, T>)
   constexpr bool kCopies = std::is_same_v<Make, CopyProducer>;
   if (kCopies && args.gate.is_shut()) return;
   if (args.measure && args.sinks[0].source.is_known()) return;
-  if (Make::kParts > 1 && !args.measure && blockIdx.x < tiling.tiles) {  // for the second half of the block's tile
-    const unsigned tile = tiling.tiles - 1 - blockIdx.x;
-    prefetch_gradient_inputs<T>(args, int64_t{tile / tiling.across} * kTile + kPassRows,
-                                int64_t{tile % tiling.across} * kTile);
-  }
   extern __shared__ Stage stages[];
   Sums* sums = reinterpret_cast<Sums*>(stages + Make::kParts);
   constexpr int kSinks = Make::kParts > Make::kMainParts ? 2 : 1;

@@ -77,18 +77,18 @@ struct AttentionGradientProducer {
         const float* own_angles = angles + int64_t{tokens[i].angles_row} * source.width;
         out[0][i] = turn_back_with(source, out[0][i], partners[i], own_angles, distance);
       }
-      return;
-    }
-    // There are registers for the angles of two rows only.
+    } else {
+      // There are registers for the angles of two rows only.
 #pragma unroll
-    for (int i = kPatchRows / 2; i < kPatchRows; ++i) {
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(angles + int64_t{tokens[i].angles_row} * source.width));
-    }
+      for (int i = kPatchRows / 2; i < kPatchRows; ++i) {
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(angles + int64_t{tokens[i].angles_row} * source.width));
+      }
 #pragma unroll
-    for (int i = 0; i < kPatchRows; ++i) {
-      const auto own_angles = Pack<float>::load(angles + int64_t{tokens[i].angles_row} * source.width);
-      const Pack<T> result = turn_back(source, out[0][i], own_angles, channel);
-      if (turned) out[0][i] = result;
+      for (int i = 0; i < kPatchRows; ++i) {
+        const auto own_angles = Pack<float>::load(angles + int64_t{tokens[i].angles_row} * source.width);
+        const Pack<T> result = turn_back(source, out[0][i], own_angles, channel);
+        if (turned) out[0][i] = result;
+      }
     }
   }
 

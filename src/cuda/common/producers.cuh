@@ -58,19 +58,6 @@ inline bool has_whole_packs(const SourceArgs& args) {
          is_aligned(args.x) && is_aligned(args.other) && is_aligned(args.gamma) && is_aligned(args.bias);
 }
 
-// Starts what an activation's gradient reads of 64 rows by 128 columns on its way into the L2 cache. Its kernels have
-// registers for two thread blocks only, whose own loads are too few to keep the memory busy.
-template <class T>
-__device__ __forceinline__ void prefetch_gradient_inputs(const SourceArgs& args, int64_t row, int64_t column) {
-  constexpr unsigned kLines = sizeof(T), kRows = 64;  // of 128 bytes, in a row
-  row += threadIdx.x / kLines, column += threadIdx.x % kLines * (128 / kLines);
-  if (threadIdx.x >= kRows * kLines || row >= args.rows || column >= args.columns) return;
-  const T* x = static_cast<const T*>(args.x) + row * args.x_stride + column;
-  prefetch(x);
-  if (args.activation.gated) prefetch(x + args.columns);
-  prefetch(static_cast<const T*>(args.other) + row * args.other_stride + column);
-}
-
 // A producer writes kParts patches. The first kMainParts go side by side into the first sink, and any other into the
 // second.
 struct CopyProducer {
