@@ -168,7 +168,8 @@ class Plan:
             for name, implementation, refusal in self.steps(FORWARD) + self.steps(BACKWARD):
                 if refusal:
                     raise RuntimeError(f"{self._op}: strict mode forbids {name} ({implementation}), since {refusal}")
-        made = self._allocate(self._rooms[FORWARD], inputs)
+        require_untraced(self._op, inputs)
+        made = allocate(self._rooms[FORWARD], self.device)
         self._launch(FORWARD, [*inputs, *made])
         return made[:-2], made[-2]
 
@@ -180,26 +181,20 @@ class Plan:
         destinations: Mapping[int, Tensor] | None = None,
     ) -> list[Tensor]:
         """The gradients of `input_gradients`. `kept` is the tensors of `kept_inputs`, then of `kept_outputs`."""
+        require_untraced(self._op, [*kept, *output_gradients])
         if destinations:
             ports = zip([*self.input_gradients, None], self._rooms[BACKWARD], strict=True)
             rooms = [room for number, room in ports if number not in destinations]
-            new = iter(self._allocate(rooms, [*kept, *output_gradients]))
+            new = iter(allocate(rooms, self.device))
             made = [destinations[number] if number in destinations else next(new) for number in self.input_gradients]
             workspace = next(new)
         else:
-            *made, workspace = self._allocate(self._rooms[BACKWARD], [*kept, *output_gradients])
+            *made, workspace = allocate(self._rooms[BACKWARD], self.device)
         tensors = [*kept]
         for x in output_gradients:
             tensors.append((x if type(x) is Tensor and not x.is_neg() else _readable(x)).contiguous())
         self._launch(BACKWARD, [*tensors, *made, saved, workspace])
         return made
-
-    def _allocate(self, rooms: list[Room], read: Sequence[Tensor]) -> list[Tensor]:
-        """`require_untraced` and `allocate`, which in the usual case ask PyTorch only once what is watching."""
-        if self._gpu is not None and not _torch.is_intercepted() and self._gpu == _torch.current_gpu():
-            return [*starmap(_torch.empty_on_current_gpu, rooms)]
-        require_untraced(self._op, read)
-        return allocate(rooms, self.device)
 
     def _run(self, pass_: int, tensors: list[Tensor]) -> None:
         require_untraced(self._op, tensors)
