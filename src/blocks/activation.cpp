@@ -59,8 +59,6 @@ Operand ActivationBlock::apply(const LazyMatrix& x, const Quantization& quantiza
     const Quantizer blocks{.rule = {.target = largest_value(DType::kE4M3), .power_of_two = true},
                            .scheme = Scheme::kBlock};
     quantized_x_ = over_columns(produce(builder_, Source::of(x_), {blocks}));
-  } else {
-    peaks_ = y.peaks;
   }
   repeated_cast_ = y.again();
   return y;
@@ -93,7 +91,7 @@ Operand ActivationBlock::differentiate(const LazyMatrix& dy, const Quantization&
   if (!results) {
     const Tensor plain = dy.plain();
     const Builder::Scope scope(builder_, name_);
-    results = activation_backward(builder_, plain, wanted.x, activation_, quantization, wanted.value, peaks_);
+    results = activation_backward(builder_, plain, wanted.x, activation_, quantization, wanted.value);
   }
   const auto& [dx, y] = *results;
   if (use_result_) use_result_(y);

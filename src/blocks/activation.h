@@ -28,7 +28,7 @@ class ActivationBlock : public Block {
 
   Activation activation_;
   bool saves_fp8_;
-  Tensor x_, peaks_;
+  Tensor x_;
   std::optional<Factor> quantized_x_;
   Quantization repeated_cast_;
   LazyMatrix::Use use_result_;

@@ -139,7 +139,7 @@ TensorParallel::Arrival TensorParallel::gather_block_scaled(const Operand& own, 
   const Pending codes = all_gather(builder_, group_, columnwise ? cast.columnwise : cast.rowwise);
   const Pending scales = all_gather(builder_, group_, of_copy.blocks ? of_copy.blocks : of_copy.scale_inv);
   return [this, own, cast, codes, scales, columnwise] {
-    Operand whole{own.rows * group_.ranks, own.columns, {}, own.tile_sums, {}, cast.quantizer};
+    Operand whole{own.rows * group_.ranks, own.columns, {}, own.tile_sums, cast.quantizer};
     const Scheme scheme = cast.quantizer->scheme;
     const Tensor gathered = scales.wait();
     const int64_t height = gathered.shape[0] / group_.ranks;

@@ -85,8 +85,7 @@ struct SourceArgs {
   Dropout dropout;
   RowPart later[kLaterParts];  // for kCopy, or null
   AttentionGradientSource attention;
-  Gate gate;        // for kCopy
-  uint16_t* peaks;  // for a gated kActivation: those of contracts/gated_amax.h; or null, as it must be on the CPU
+  Gate gate;  // for kCopy
 
   [[nodiscard]] OCTAVO_PORTABLE RowPart part_of(int64_t row) const {
     RowPart found{x, 0};

@@ -135,7 +135,6 @@ struct ActivationProducer {
     place.load(args.x, args.x_stride, 0, a);
     if constexpr (kGated) place.load(args.x, args.x_stride, args.columns, b);
     if constexpr (kBackward) place.load(args.other, args.other_stride, 0, dy);
-    if constexpr (kGated && !kBackward) note_peak(args, place, a, b);
     // The switch is inside the loop: outside, the compiler unpacks all four rows ahead of it and runs out of registers.
 #pragma unroll
     for (int i = 0; i < kPatchRows; ++i) {
@@ -153,18 +152,6 @@ struct ActivationProducer {
         for (int part = 0; part < kParts; ++part) out[part][i] = Pack<T>::round(values[part]);
       });
     }
-  }
-
- private:
-  template <class T>
-  static __device__ __forceinline__ void note_peak(const SourceArgs& args, const Place& place, const Patch<T>& a,
-                                                   const Patch<T>& b) {
-    if (args.peaks == nullptr || place.rows == 0 || place.columns == 0) return;
-    Amax<T> peak;
-#pragma unroll
-    for (int i = 0; i < kPatchRows; ++i) peak.add(a[i]), peak.add(b[i]);
-    const int64_t patch = place.row / kPatchRows * ceil_div(args.columns, kPack) + place.column / kPack;
-    args.peaks[patch] = static_cast<uint16_t>(peak.bits() >> 16U);
   }
 };
 

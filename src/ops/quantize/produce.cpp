@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "contracts/gated_amax.h"
 #include "ops/copy.h"
 #include "ops/quantize/block_scaled.h"
 #include "ops/quantize/sink.h"
@@ -50,25 +49,6 @@ Operand cast_by_guess(Builder& builder, const Source& source, const Quantization
   second.update(second->guess.kept, quantization.guess);
   second.record(builder, name_of(source.producer));
   return result;
-}
-
-// Where an activation's scale is measured on every call, that of its gradient will be too.
-Tensor room_for_peaks(Builder& builder, const Source& source, const Quantization& quantization) {
-  const bool bounded =
-      source.producer == Producer::kActivation && source.activation.gated && source.activation.curve == Curve::kSwish;
-  if (!bounded || !builder.target().is_cuda() || !quantization.quantizer || quantization.scale) return {};
-  return builder.temporary(DType::kBFloat16, {ceil_div(source.x.shape[0], GatedAmaxArgs::kPatchRows),
-                                              ceil_div(source.columns(), GatedAmaxArgs::kPatchColumns)});
-}
-
-Tensor measure_by_peaks(Builder& builder, const Source& source, const Tensor& peaks) {
-  Tensor amax = builder.zeros(DType::kFloat32, {1});
-  Kernel<GatedAmaxArgs> kernel;
-  source.bind(kernel);
-  kernel.read(kernel->noted_peaks, peaks);
-  kernel.write(kernel->amax, amax);
-  kernel.record(builder, "measure");
-  return amax;
 }
 
 }  // namespace
@@ -132,15 +112,13 @@ Operand produce(Builder& builder, const Source& source, const Quantization& quan
   kernel->cast_early = static_cast<bool>(source.codes);
   Operand result = bind_sink(builder, kernel, *kernel, kernel->sinks[0], kernel->columns, quantization, source.plain,
                              measured, source.codes);
-  result.peaks = room_for_peaks(builder, source, quantization);
-  kernel.offer(kernel->peaks, result.peaks);
   kernel.record(builder, name_of(source.producer));
   return result;
 }
 
 std::pair<Operand, Operand> activation_backward(Builder& builder, const Tensor& dy, const Tensor& x,
                                                 const Activation& activation, const Quantization& gradient,
-                                                const Quantization& value, const Tensor& peaks) {
+                                                const Quantization& value) {
   const Source source{.producer = Producer::kActivationGradient, .x = x, .other = dy, .activation = activation};
   if (gradient.has_many_scales() || value.has_many_scales()) {
     const auto [dx, y] = activation_backward(builder, dy, x, activation);
@@ -152,8 +130,7 @@ std::pair<Operand, Operand> activation_backward(Builder& builder, const Tensor& 
     quantize_blocks(builder, source, results, std::array{gradient, value});
     return {results[0], results[1]};
   }
-  const bool skips = peaks && gradient.quantizer && !gradient.scale;
-  const Tensor measured = skips ? measure_by_peaks(builder, source, peaks) : measure(builder, source, gradient);
+  const Tensor measured = measure(builder, source, gradient);
   Produce kernel;
   source.bind(kernel);
   std::pair results{bind_sink(builder, kernel, *kernel, kernel->sinks[0], x.shape[1], gradient, {}, measured),

@@ -93,9 +93,8 @@ const char* name_of(Producer producer);
 Operand produce(Builder& builder, const Source& source, const Quantization& quantization = {});
 
 // The gradient of f(x) by x, and f(x) once more from the same read of x. `value` must repeat an earlier cast.
-// `peaks` are those that came with f(x), or absent.
 std::pair<Operand, Operand> activation_backward(Builder& builder, const Tensor& dy, const Tensor& x,
                                                 const Activation& activation, const Quantization& gradient = {},
-                                                const Quantization& value = {}, const Tensor& peaks = {});
+                                                const Quantization& value = {});
 
 }  // namespace octavo

@@ -42,7 +42,6 @@ struct Operand {
   int64_t rows = 0, columns = 0;
   Tensor plain;
   Tensor tile_sums;  // sum_rows() of this gives the column sums, as a bias's gradient needs
-  Tensor peaks;      // of a gated activation's input, if its kernel notes them for activation_backward()
   // These are present only with a quantizer.
   std::optional<Quantizer> quantizer;
   Tensor rowwise, columnwise;

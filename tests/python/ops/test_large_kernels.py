@@ -217,25 +217,6 @@ def test_an_activations_gradient_in_the_gemm_equals_its_parts(device, name, case
 
 
 @pytest.mark.kernels
-@each("case", [("swiglu", BF16, 4096), ("geglu", FP16, 4099), ("swiglu", FP32, 2052)])
-@each("outlier", ["none", "gate", "linear", "token", "gradient", "hidden from the gradient", "nan"])
-def test_an_activations_gradient_is_scaled_by_its_exact_amax(device, case, outlier):
-    """On a GPU the measuring kernel skips what cannot hold the amax, so that is put where it looks last."""
-    activation, dtype, ffn = case
-    rows, ffn = (2069, ffn) if device == "cuda" else (21, ffn // 41)
-    mlp = TwoLayers(ffn, activation, device).to(dtype)
-    x, dy = TwoLayers.exact((rows, 128), device).to(dtype), random((rows, 128), dtype, device)
-    with torch.no_grad():
-        mlp.fc1.bias[ffn - 1] = {"gate": 64, "hidden from the gradient": -256}.get(outlier, 0)
-        mlp.fc1.bias[-1] = -64 if outlier == "linear" else 0
-        x[-1] *= 4 if outlier == "token" else 1
-        dy[-1] *= {"gradient": 2, "nan": torch.nan}.get(outlier, 1)
-    fused, parts = (step(mlp, x, dy, "current", call) for call in (None, mlp.in_parts))
-    for name in "x", "fc1.weight":
-        torch.testing.assert_close(fused[name], parts[name], rtol=0, atol=0, equal_nan=outlier == "nan")
-
-
-@pytest.mark.kernels
 def test_a_gradient_that_overflows_in_the_gemm_becomes_nan(device):
     """Under a delayed scale a cast would otherwise clip it, and a loss scaler would not skip the step."""
     rows, ffn = (2304, 4096) if device == "cuda" else (21, 64)
