@@ -112,12 +112,12 @@ class HopperRecorder : public AttentionRecorder {
   }
 
   template <class Args>
-  Kernel<Args> main_kernel_for(const AttentionOperands& operands) {
+  Kernel<Args> main_kernel_for(const AttentionOperands& operands, const Tensor& work_counter) const {
     Kernel<Args> kernel = kernel_for<Args>(operands);
     operands.bind_scores(kernel);
     kernel.read(kernel->bits.hidden, bits_);
     kernel.read(kernel->lists, lists_);
-    kernel.update(kernel->work_counter, builder_.zeros(DType::kInt32, {1}));
+    kernel.update(kernel->work_counter, work_counter);
     return kernel;
   }
 
@@ -150,7 +150,7 @@ class HopperRecorder : public AttentionRecorder {
   }
 
   void forward(const AttentionOperands& operands, const StepLabel& label) {
-    auto kernel = main_kernel_for<HopperAttentionArgs>(operands);
+    auto kernel = main_kernel_for<HopperAttentionArgs>(operands, builder_.zeros(DType::kInt32, {1}));
     if (table_) kernel->pages = pages_of(operands, table_);
     kernel.read(kernel->pages.table, table_);
     kernel.write(kernel->o, operands.output);
@@ -175,6 +175,9 @@ class HopperRecorder : public AttentionRecorder {
     open.read(open->d_o, operands.output_gradient);
     open.read(open->lse, operands.lse);
     open.write(open->buffers.statistics, statistics);
+    // Clearing it here spares the host a launch.
+    const Tensor work_counter = builder_.temporary(DType::kInt32, {1});
+    open.write(open->work_counter, work_counter);
     write_buffers(open);
     open.record(builder_, "attention_statistics");
 
@@ -186,7 +189,7 @@ class HopperRecorder : public AttentionRecorder {
                      : gradient;
     };
     const Tensor new_dk = written(dk), new_dv = written(dv);
-    auto kernel = main_kernel_for<HopperAttentionBackwardArgs>(operands);
+    auto kernel = main_kernel_for<HopperAttentionBackwardArgs>(operands, work_counter);
     kernel->problem.dk = strides_of(new_dk, operands.keys.packed);
     kernel->problem.dv = strides_of(new_dv, operands.keys.packed);
     kernel.read(kernel->d_o, operands.output_gradient);

@@ -1,8 +1,8 @@
 // The kernels before and after the backward pass of Hopper's attention. A block takes one head of one tile of queries.
 //
-// The first works out delta = sum(do * o), lays it beside the lse as the main kernel loads them, and clears the turns.
-// The later ones add up dk and dv where several blocks shared a group's heads, and either round the sums of dq or say
-// where each token's are.
+// The first works out delta = sum(do * o), lays it beside the lse as the main kernel loads them, and clears the turns
+// and the work counter. The later ones add up dk and dv where several blocks shared a group's heads, and either round
+// the sums of dq or say where each token's are.
 #include "cuda/sm90/attention/heads.cuh"
 #include "cuda/sm90/attention/scores.cuh"
 
@@ -32,6 +32,7 @@ template <class T>
 __global__ void __launch_bounds__(kConsumerThreads)
     open_backward_kernel(const __grid_constant__ OpenAttentionBackwardArgs args) {
   constexpr int kLanes = 8, kApart = kConsumerThreads / kLanes, kTogether = 2;  // of a query, and a thread's queries
+  if (blockIdx.x == 0 && threadIdx.x == 0) *args.work_counter = 0;
   const AttentionProblem& p = args.problem;
   const QueryTile tile = QueryTile::of(args, blockIdx.x);
   if (!tile.exists()) return;
