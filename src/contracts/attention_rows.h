@@ -135,18 +135,14 @@ struct SinkArgs {
 // Every gradient is linear in a row's probabilities as it is in the row's d_o. So the backward pass may take
 // exp(score - lse) as it is, if d_o is multiplied by the row's lse_correction().
 struct CorrectGradientArgs {
-  static constexpr float kCoarseLse = 1 << 17;  // from here on, its rounding changes a probability by about 1%
-
   AttentionProblem problem;
   const float* lse;
-  const float* corrections;  // if null, a gradient that would need one becomes NaN
+  const float* corrections;
   const void* d_o;
   void* corrected;
 
   [[nodiscard]] OCTAVO_PORTABLE float factor(int64_t at) const {
-    if (lse[at] == kPaddingLse || lse[at] == -kInfinity) return 1;
-    if (corrections != nullptr) return corrections[at];
-    return fabsf(lse[at]) < kCoarseLse ? 1 : kNotANumber;
+    return lse[at] == kPaddingLse || lse[at] == -kInfinity ? 1 : corrections[at];
   }
 
   [[nodiscard]] OCTAVO_PORTABLE int64_t items() const { return problem.row_count(); }
@@ -158,6 +154,18 @@ struct CorrectGradientArgs {
       store_element(problem.dtype, corrected, c, value == 0 ? value : value * of_row);
     }
   }
+};
+
+// Finds the lines, which must be full, that have a row whose lse is huge or not finite. They get their whole spans and
+// the others empty ones. Every row's correction becomes 1.
+struct FindHugeScoresArgs {
+  static constexpr float kHugeLse = 1 << 14;  // below it, its rounding changes a probability by less than 0.05%
+
+  AttentionProblem problem;
+  const float* lse;
+  float* corrections;  // or null
+  Span* queries;
+  Span* keys;
 };
 
 // deltas = the sum of d_o * o over each row.
@@ -200,6 +208,7 @@ void run(Cpu, const SinkArgs& args);
 void run(Cuda, const SinkArgs& args);
 void run(Cpu, const CorrectGradientArgs& args);
 void run(Cuda, const CorrectGradientArgs& args);
+void run(Cuda, const FindHugeScoresArgs& args);
 void run(Cpu, const DeltasArgs& args);
 void run(Cuda, const DeltasArgs& args);
 void run(Cpu, const PerHeadArgs& args);

@@ -34,6 +34,23 @@ __global__ void __launch_bounds__(kThreads) padding_kernel(const __grid_constant
   if (threadIdx.x == 0) args.spans[blockIdx.x] = bad ? Span::bad() : Span{0, length};
 }
 
+// A block for each line.
+__global__ void __launch_bounds__(kThreads) huge_scores_kernel(const __grid_constant__ FindHugeScoresArgs args) {
+  const AttentionProblem& p = args.problem;
+  bool huge = false;
+  for (int64_t head = 0; head < p.heads; ++head) {
+    for (int64_t query = threadIdx.x; query < p.queries; query += kThreads) {
+      const int64_t at = p.rows.at(blockIdx.x, query, head);
+      huge |= !(fabsf(args.lse[at]) < FindHugeScoresArgs::kHugeLse);
+      if (args.corrections != nullptr) args.corrections[at] = 1;
+    }
+  }
+  huge = __syncthreads_or(huge) != 0;
+  if (threadIdx.x != 0) return;
+  args.queries[blockIdx.x] = {0, huge ? static_cast<int32_t>(p.queries) : 0};
+  args.keys[blockIdx.x] = {0, huge ? static_cast<int32_t>(p.keys) : 0};
+}
+
 template <class T>
 __global__ void __launch_bounds__(kThreads) deltas_kernel(const __grid_constant__ DeltasArgs args) {
   const AttentionProblem& p = args.problem;
@@ -79,6 +96,10 @@ void run(Cuda cuda, const SinkArgs& args) { apply_to_items(cuda, "sink", args); 
 void run(Cuda cuda, const CorrectGradientArgs& args) { apply_to_items(cuda, "correct_gradient", args); }
 void run(Cuda cuda, const CudnnSeedArgs& args) { apply_to_items(cuda, "cudnn_seed", args); }
 void run(Cuda cuda, const CudnnSequencesArgs& args) { apply_to_items(cuda, "cudnn_sequences", args); }
+
+void run(Cuda cuda, const FindHugeScoresArgs& args) {
+  launch(cuda, "find_huge_scores", huge_scores_kernel, {blocks_for(args.problem.batch), kThreads}, args);
+}
 
 void run(Cuda cuda, const DeltasArgs& args) {
   with_float_type(args.problem.dtype, [&]<class T>() {

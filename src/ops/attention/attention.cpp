@@ -186,6 +186,27 @@ void Attention::record(octavo_pass pass) {
   tiled_recorder(builder_, facts_)->record(masked_part(), pass, {"masked_" + label.name, kTiledAttention.name});
 }
 
+void Attention::find_huge_scores() {
+  Kernel<FindHugeScoresArgs> kernel;
+  kernel->problem = facts_.problem;
+  huge_queries_ = builder_.temporary(DType::kInt32, {operands_.queries.batch, 2});
+  huge_keys_ = builder_.temporary(DType::kInt32, {operands_.queries.batch, 2});
+  kernel.read(kernel->lse, operands_.lse);
+  kernel.write(kernel->corrections, operands_.corrections);
+  kernel.write(kernel->queries, huge_queries_);
+  kernel.write(kernel->keys, huge_keys_);
+  kernel.record(builder_, "find_huge_scores");
+}
+
+// The tiled kernel overwrites all that the pass has given for those sequences.
+void Attention::redo_huge_scores(octavo_pass pass) {
+  AttentionOperands part = operands_;
+  part.queries.spans = huge_queries_;
+  part.keys.spans = huge_keys_;
+  const char* name = pass == OCTAVO_FORWARD ? "huge_attention" : "huge_attention_backward";
+  tiled_recorder(builder_, facts_)->record(part, pass, {name, kTiledAttention.name});
+}
+
 void Attention::add_sinks() {
   Kernel<SinkArgs> kernel;
   kernel->problem = facts_.problem;
@@ -212,10 +233,13 @@ Tensor Attention::per_head(const char* name, const Tensor& values, const Tensor&
 Tensor Attention::forward() {
   const AttentionSpec& spec = operands_.spec;
   if (spec.max_logits) operands_.maxima = per_row();
-  if (spec.bias && spec.differentiable && chosen_[OCTAVO_FORWARD].recorder->gives_corrections()) {
-    operands_.corrections = per_row();
-  }
+  if (spec.bias && spec.differentiable) operands_.corrections = per_row();
   record(OCTAVO_FORWARD);
+  const auto takes_huge_scores = [](const Chosen& chosen) { return chosen.recorder->takes_huge_scores(); };
+  if (spec.bias && !std::ranges::all_of(chosen_, takes_huge_scores)) {
+    find_huge_scores();
+    redo_huge_scores(OCTAVO_FORWARD);
+  }
   fill_padding(builder_, spec.queries, spec.keys,
                {{operands_.output, 0}, {operands_.lse, kPaddingLse}, {operands_.maxima, -kInfinity}});
   if (spec.sink) add_sinks();
@@ -257,7 +281,7 @@ Attention::Gradients Attention::backward(Tensor output_gradient) {
   const AttentionSpec& spec = operands_.spec;
   if (spec.fp8) decode_inputs();
   if (spec.differentiable && chosen_[OCTAVO_FORWARD].recorder->is_coarse()) recompute_output();
-  operands_.output_gradient = spec.bias ? corrected(output_gradient) : std::move(output_gradient);
+  operands_.output_gradient = operands_.corrections ? corrected(output_gradient) : std::move(output_gradient);
   operands_.deltas = per_row();
   Kernel<DeltasArgs> deltas;
   deltas->problem = facts_.problem;
@@ -267,6 +291,7 @@ Attention::Gradients Attention::backward(Tensor output_gradient) {
   deltas.record(builder_, "attention_deltas");
 
   record(OCTAVO_BACKWARD);
+  if (spec.bias && !chosen_[OCTAVO_BACKWARD].recorder->takes_huge_scores()) redo_huge_scores(OCTAVO_BACKWARD);
   fill_padding_with_zeros(builder_, spec, operands_.gradients);
   return {spec.bias ? bias_gradient() : Tensor{},
           spec.sinks ? per_head("sink_gradient", operands_.deltas, spec.sinks) : Tensor{},

@@ -50,6 +50,8 @@ class Attention {
   [[nodiscard]] AttentionOperands masked_part() const;
   void choose_implementations();
   void record(octavo_pass pass);
+  void find_huge_scores();
+  void redo_huge_scores(octavo_pass pass);
   void add_sinks();
   Tensor per_head(const char* name, const Tensor& values, const Tensor& sinks);
   Tensor corrected(const Tensor& output_gradient);
@@ -63,6 +65,7 @@ class Attention {
   // As SplitByMaskArgs writes them.
   Tensor plain_queries_, plain_keys_, masked_queries_, masked_keys_;
   bool trims_keys_ = false;
+  Tensor huge_queries_, huge_keys_;  // as FindHugeScoresArgs writes them
 };
 
 }  // namespace octavo

@@ -69,7 +69,7 @@ class HopperRecorder : public AttentionRecorder {
     }
   }
 
-  [[nodiscard]] bool gives_corrections() const override { return true; }
+  [[nodiscard]] bool takes_huge_scores() const override { return true; }
   [[nodiscard]] std::optional<DqSums> dq_sums() const override { return dq_sums_; }
 
   void bias_gradient(const AttentionOperands& operands, const ScoreStrides& strides, const Tensor& result) {

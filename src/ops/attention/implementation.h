@@ -1,7 +1,7 @@
 // What an implementation of attention is given and must do. A new one is an entry of attention_ranking().
 //
 // It computes the tokens of the sequences that it is handed. Padding, sinks, the bias's gradient and the decoding of
-// FP8 inputs are done around it, and so is a mask if it takes none.
+// FP8 inputs are done around it, and so are a mask and huge scores if it takes none.
 #pragma once
 
 #include <memory>
@@ -91,8 +91,8 @@ class AttentionRecorder {
   virtual std::optional<Refusal> prepare(const AttentionOperands& /*operands*/, octavo_pass /*pass*/) { return {}; }
   // Whether its forward pass rounds the probabilities or the output to fewer bits than the output's dtype has.
   [[nodiscard]] virtual bool is_coarse() const { return false; }
-  // Whether its forward pass writes `corrections`.
-  [[nodiscard]] virtual bool gives_corrections() const { return false; }
+  // Whether it is right in rows that a bias makes huge at every key. Its forward pass then writes `corrections`.
+  [[nodiscard]] virtual bool takes_huge_scores() const { return false; }
   virtual void record(const AttentionOperands& operands, octavo_pass pass, const StepLabel& label) = 0;
   // What its backward pass has left in place of dq, which it may if the spec `takes_dq_sums`.
   [[nodiscard]] virtual std::optional<DqSums> dq_sums() const { return {}; }

@@ -7,7 +7,7 @@ class TiledRecorder : public AttentionRecorder {
  public:
   explicit TiledRecorder(Builder& builder) : builder_(builder) {}
 
-  [[nodiscard]] bool gives_corrections() const override { return true; }
+  [[nodiscard]] bool takes_huge_scores() const override { return true; }
 
   void record(const AttentionOperands& operands, octavo_pass pass, const StepLabel& label) override {
     if (pass == OCTAVO_FORWARD) {

@@ -139,11 +139,17 @@ def test_a_result_does_not_depend_on_the_lengths_before_it(device):
 @each("dtype,size", [(FP32, 32), (BF16, 64), (BF16, 192)])
 @each("lowest", [-1e9, None])
 @each("kind", ["rows", "left padding"])
-def test_a_row_with_a_huge_bias_at_every_key_has_the_gradients_of_its_softmax(device, dtype, size, lowest, kind):
-    """Its log-sum-exp rounds to the bias. The reference adds in FP32, like an eager attention."""
-    length, is_causal = 136, kind == "left padding"
-    bias = torch.zeros(1, 1, 1 if is_causal else length, length, dtype=dtype, device=device)
-    (bias if is_causal else bias.mT)[..., :40] = lowest or torch.finfo(dtype).min
+@each("length", [136, 128])
+def test_a_row_with_a_huge_bias_at_every_key_has_the_gradients_of_its_softmax(
+    device, dtype, size, lowest, kind, length
+):
+    """Its log-sum-exp rounds to the bias. The reference adds in FP32, like an eager attention.
+
+    Only the middle sequence has such rows. Before compute capability 9.0, cuDNN takes the round length.
+    """
+    is_causal = kind == "left padding"
+    bias = torch.zeros(3, 1, 1 if is_causal and length % 64 else length, length, dtype=dtype, device=device)
+    (bias if is_causal else bias.mT)[1, ..., :40] = lowest or torch.finfo(dtype).min
     module = te.DotProductAttention(2, size, qkv_format="bshd", attn_mask_type="causal" if is_causal else "no_mask")
 
     def ours(q, k, v, bias):
@@ -154,7 +160,7 @@ def test_a_row_with_a_huge_bias_at_every_key_has_the_gradients_of_its_softmax(de
         later = torch.ones(length, length, dtype=torch.bool, device=device).triu(1) & is_causal
         return torch.einsum("bhij,bjhd->bihd", scores.masked_fill(later, -math.inf).softmax(-1), v).flatten(2)
 
-    *inputs, dy = random((4, 1, length, 2, size), dtype, device)
+    *inputs, dy = random((4, 3, length, 2, size), dtype, device)
     results = []
     for function, as_dtype in (ours, dtype), (plain, FP32):
         leaves = [tensor.detach().to(as_dtype).requires_grad_() for tensor in (*inputs, bias)]
