@@ -26,6 +26,18 @@ __device__ void store_element(void* data, DType dtype, int64_t index, float valu
   with_element_type(dtype, [&]<class T>(T) { static_cast<T*>(data)[index] = static_cast<T>(value); });
 }
 
+// A kernel, since a graph's node for a memset would hold on to the allocation. The ends are cleared byte by byte.
+__global__ void __launch_bounds__(kThreads) clear_kernel(const __grid_constant__ ClearArgs args) {
+  auto* const bytes = static_cast<uint8_t*>(args.data);
+  const int64_t head = lesser(static_cast<int64_t>(-reinterpret_cast<uintptr_t>(bytes) % 16), args.bytes);
+  const int64_t packs = (args.bytes - head) / 16, first = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  for (int64_t pack = first; pack < packs; pack += int64_t{gridDim.x} * kThreads) {
+    reinterpret_cast<uint4*>(bytes + head)[pack] = {};
+  }
+  if (first < head) bytes[first] = 0;
+  if (const int64_t last = head + 16 * packs + first; last < args.bytes) bytes[last] = 0;
+}
+
 // A thread moves one element, or one pack if `packed`.
 __global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ CopyArgs args, bool packed) {
   const int64_t width = packed ? kPack : 1;
@@ -90,7 +102,8 @@ __global__ void __launch_bounds__(kSumColumns* kSumLanes) sum_rows_kernel(const 
 }  // namespace
 
 void run(Cuda cuda, const ClearArgs& args) {
-  if (args.bytes > 0) check_cuda(cudaMemsetAsync(args.data, 0, args.bytes, cuda.stream), "clear");
+  const int64_t blocks = lesser(ceil_div(args.bytes, 16 * kThreads), int64_t{64} * cuda.multiprocessors);
+  launch(cuda, "clear", clear_kernel, {blocks_for(blocks), kThreads}, args);
 }
 
 void run(Cuda cuda, const CopyArgs& args) {

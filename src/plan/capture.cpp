@@ -33,20 +33,21 @@ void free_given_up() {
 
 }  // namespace
 
-void share_with_capture(const std::vector<Step>& steps, CUstream_st* stream) {
+bool share_with_capture(const std::vector<Step>& steps, CUstream_st* stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   cudaGraph_t graph = nullptr;
   // The default stream cannot be captured.
   if (stream != nullptr) check_cuda(cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph), "the stream");
   if (status == cudaStreamCaptureStatusNone) free_given_up();
-  if (status != cudaStreamCaptureStatusActive) return;
+  if (status != cudaStreamCaptureStatusActive) return status != cudaStreamCaptureStatusNone;
   cudaUserObject_t object = nullptr;
   check_cuda(cudaUserObjectCreate(&object, new Share{steps}, give_up, 1, cudaUserObjectNoDestructorSync),
              "cudaUserObjectCreate");
   check_cuda(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove), "cudaGraphRetainUserObject");
+  return true;
 }
 #else
-void share_with_capture(const std::vector<Step>& /*steps*/, CUstream_st* /*stream*/) {}
+bool share_with_capture(const std::vector<Step>& /*steps*/, CUstream_st* /*stream*/) { return false; }
 #endif
 
 }  // namespace octavo

@@ -6,7 +6,7 @@
 
 namespace octavo {
 
-// If `stream` is being captured, gives its graph a share of `steps`. The stream's device must be current.
-void share_with_capture(const std::vector<Step>& steps, CUstream_st* stream);
+// Whether `stream` is being captured. If so, gives its graph a share of `steps`. The stream's device must be current.
+bool share_with_capture(const std::vector<Step>& steps, CUstream_st* stream);
 
 }  // namespace octavo

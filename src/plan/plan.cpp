@@ -79,12 +79,15 @@ void Plan::run(octavo_pass pass, const DLTensor* tensors, CUstream_st* stream) c
     addresses[port] = checked_address(tensors[port], program.ports[port], target.device);
   }
   const DeviceGuard guard(target.device);
-  if (target.is_cuda()) share_with_capture(program.steps, stream);
-  const Frame frame{target, stream, addresses};
+  const bool is_captured = target.is_cuda() && share_with_capture(program.steps, stream);
+  // A profiler ties a kernel to the range in which it was launched.
+  Stream gathering(stream, !is_captured && !is_profiler_attached());
+  const Frame frame{target, gathering, addresses};
   for (const Step& step : program.steps) {
     const ProfilerRange step_range(step.name);
     step.launch(frame, step.relocations);
   }
+  gathering.flush();
 }
 
 }  // namespace octavo

@@ -33,7 +33,7 @@ struct Relocation {
 // What a pass is run on.
 struct Frame {
   const Target& target;
-  CUstream_st* stream;
+  Stream& stream;
   std::span<std::byte* const> ports;
 };
 

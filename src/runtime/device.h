@@ -5,7 +5,7 @@
 
 #include <string>
 
-struct CUstream_st;
+#include "runtime/stream.h"
 
 namespace octavo {
 
@@ -29,7 +29,7 @@ std::string name_of(DLDevice device);
 // Each kernel is a pair of overloads: run(Cpu, args) and run(Cuda, args).
 struct Cpu {};
 struct Cuda {
-  CUstream_st* stream;
+  Stream& stream;
   int multiprocessors;
 };
 

@@ -17,6 +17,8 @@ nvtxDomainHandle_t domain() {
 
 }  // namespace
 
+bool is_profiler_attached() { return domain() != nullptr; }
+
 ProfilerRange::ProfilerRange(const std::string& name, const char* suffix) {
   if (domain() == nullptr) return;
   const std::string whole = name + suffix;
@@ -30,6 +32,7 @@ ProfilerRange::~ProfilerRange() {
   if (domain() != nullptr) nvtxDomainRangePop(domain());
 }
 #else
+bool is_profiler_attached() { return false; }
 ProfilerRange::ProfilerRange(const std::string& /*name*/, const char* /*suffix*/) {}
 ProfilerRange::~ProfilerRange() = default;
 #endif

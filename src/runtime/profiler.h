@@ -5,6 +5,8 @@
 
 namespace octavo {
 
+bool is_profiler_attached();
+
 class ProfilerRange {
  public:
   explicit ProfilerRange(const std::string& name, const char* suffix = "");

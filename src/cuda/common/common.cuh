@@ -215,16 +215,28 @@ inline unsigned blocks_for(int64_t count) {
   return static_cast<unsigned>(count);
 }
 
+// The arguments must have the very types of the kernel's parameters.
+template <class... Arguments>
+void submit(Cuda cuda, const char* name, void (*kernel)(Arguments...), const Launch& shape, bool early,
+            const Arguments&... arguments) {
+  static_assert(sizeof...(Arguments) <= Launches::kMostArguments);
+  const KernelLaunch described{name,
+                               reinterpret_cast<const void*>(kernel),
+                               {shape.grid.x, shape.grid.y, shape.grid.z},
+                               {shape.block.x, shape.block.y, shape.block.z},
+                               static_cast<unsigned>(shape.shared_bytes),
+                               early && shape.clustered ? shape.grid.x : 0,
+                               early};
+  cuda.stream.launch(described, std::array{bytes_of(arguments)...});
+}
+
 template <class... Parameters>
 void launch(Cuda cuda, const char* name, void (*kernel)(Parameters...), const Launch& shape,
-            std::type_identity_t<Parameters>... arguments) {
+            const std::type_identity_t<Parameters>&... arguments) {
   if (shape.grid.x == 0 || shape.grid.y == 0) return;
   if (shape.shared_bytes > 48 * 1024)
     allow_shared_bytes(name, reinterpret_cast<const void*>(kernel), shape.shared_bytes);
-  void* pointers[] = {&arguments...};
-  check_cuda(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), shape.grid, shape.block, pointers,
-                              shape.shared_bytes, cuda.stream),
-             name);
+  submit(cuda, name, kernel, shape, false, arguments...);
 }
 
 }  // namespace octavo

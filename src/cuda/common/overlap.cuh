@@ -37,15 +37,8 @@ void launch_early(Cuda cuda, const char* name, void (*kernel)(Parameters...), co
   if (static_cast<int>(shape.shared_bytes) > built.maxDynamicSharedSizeBytes) {
     allow_shared_bytes(name, reinterpret_cast<const void*>(kernel), shape.shared_bytes);
   }
-  cudaLaunchAttribute attributes[2]{};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {shape.grid.x, 1, 1};
   // A newer GPU may be running code that was built for an older one, which does not wait.
-  const unsigned count = built.ptxVersion < 90 ? 0 : (shape.clustered ? 2 : 1);
-  const cudaLaunchConfig_t config{shape.grid, shape.block, shape.shared_bytes, cuda.stream, attributes, count};
-  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), name);
+  submit(cuda, name, kernel, shape, built.ptxVersion >= 90, arguments...);
 }
 
 // Starts to copy 4 or 16 bytes to shared memory. Unless `present`, it writes zeros and reads nothing.

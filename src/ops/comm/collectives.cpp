@@ -47,7 +47,7 @@ void Pending::record(octavo_collective collective, const std::string& refusal,
     exchange.from = frame.ports[relocations[0].port] + relocations[0].offset;
     exchange.to = frame.ports[relocations[1].port] + relocations[1].offset;
     exchange.device = frame.target.device;
-    exchange.stream = frame.stream;
+    exchange.stream = frame.stream.flush();
     call_exchange(exchange);
   };
   std::vector<Use> uses{{0, from_.buffer, from_.offset * size, Access::kRead},

@@ -45,21 +45,18 @@ int64_t l2_cache_bytes() {
   return bytes;
 }
 
-void launch_clusters(Cuda cuda, const void* kernel, const void* argument, int64_t clusters, int cluster_blocks,
+void launch_clusters(Cuda cuda, const void* kernel, Argument argument, int64_t clusters, int cluster_blocks,
                      int threads, int shared_bytes) {
   if (clusters == 0) return;
   allow_shared_bytes("gemm", kernel, shared_bytes);
   const int64_t blocks = lesser<int64_t>(clusters, greater(cuda.multiprocessors / cluster_blocks, 1)) * cluster_blocks;
-  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {static_cast<unsigned>(cluster_blocks), 1, 1};
-  const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(blocks),
-                                  .blockDim = static_cast<unsigned>(threads),
-                                  .dynamicSmemBytes = static_cast<size_t>(shared_bytes),
-                                  .stream = cuda.stream,
-                                  .attrs = &cluster,
-                                  .numAttrs = 1};
-  void* arguments = const_cast<void*>(argument);
-  check_cuda(cudaLaunchKernelExC(&config, kernel, &arguments), "gemm");
+  const KernelLaunch launch{.name = "gemm",
+                            .function = kernel,
+                            .grid = {static_cast<unsigned>(blocks), 1, 1},
+                            .block = {static_cast<unsigned>(threads), 1, 1},
+                            .shared_bytes = static_cast<unsigned>(shared_bytes),
+                            .cluster_blocks = static_cast<unsigned>(cluster_blocks)};
+  cuda.stream.launch(launch, {&argument, 1});
 }
 
 }  // namespace octavo::sm90

@@ -32,7 +32,7 @@ CUtensorMap make_tensor_map(const void* data, DType dtype, std::span<const Axis>
 int64_t l2_cache_bytes();
 
 // Launches as many of `clusters` as the device holds at once.
-void launch_clusters(Cuda cuda, const void* kernel, const void* argument, int64_t clusters, int cluster_blocks,
+void launch_clusters(Cuda cuda, const void* kernel, Argument argument, int64_t clusters, int cluster_blocks,
                      int threads, int shared_bytes);
 
 }  // namespace octavo::sm90

@@ -541,7 +541,7 @@ void launch_backward(Cuda cuda, const BackwardArguments& arguments) {
   auto launch = [&]<ScoreVariant kVariant>() {
     using C = BackwardConfig<T, kQk, kV, kVariant>;
     static_assert(sizeof(typename C::SharedStorage) <= 227 * 1024);
-    launch_clusters(cuda, reinterpret_cast<const void*>(attention_backward_kernel<C>), &arguments,
+    launch_clusters(cuda, reinterpret_cast<const void*>(attention_backward_kernel<C>), bytes_of(arguments),
                     arguments.scheduler.count(), 1, kThreads, sizeof(typename C::SharedStorage));
   };
   if constexpr (kQk == 192) {

@@ -227,7 +227,7 @@ __global__ void __launch_bounds__(kThreads, 1) bias_gradient_kernel(const __grid
 template <class C>
 void launch_variant(Cuda cuda, const Arguments& arguments) {
   static_assert(sizeof(typename C::SharedStorage) <= 227 * 1024);
-  launch_clusters(cuda, reinterpret_cast<const void*>(bias_gradient_kernel<C>), &arguments, arguments.tiles, 1,
+  launch_clusters(cuda, reinterpret_cast<const void*>(bias_gradient_kernel<C>), bytes_of(arguments), arguments.tiles, 1,
                   kThreads, sizeof(typename C::SharedStorage));
 }
 

@@ -280,7 +280,7 @@ void launch_forward(Cuda cuda, const ForwardArguments& arguments) {
       arguments.args.variant(), [&]<ScoreVariant kVariant>() {
         using C = ForwardConfig<T, kQk, kV, kVariant>;
         static_assert(sizeof(typename C::SharedStorage) <= 227 * 1024);
-        launch_clusters(cuda, reinterpret_cast<const void*>(attention_kernel<C>), &arguments,
+        launch_clusters(cuda, reinterpret_cast<const void*>(attention_kernel<C>), bytes_of(arguments),
                         arguments.scheduler.count(), 1, kThreads, sizeof(typename C::SharedStorage));
       });
 }

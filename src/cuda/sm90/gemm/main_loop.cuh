@@ -315,7 +315,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 template <class C, class TileScheduler, class Epilogue>
 void launch_gemm(Cuda cuda, const Arguments<TileScheduler, Epilogue>& args, int64_t tiles) {
   static_assert(C::kStoreBuffers >= 1);
-  launch_clusters(cuda, reinterpret_cast<const void*>(gemm_kernel<C, TileScheduler, Epilogue>), &args, tiles,
+  launch_clusters(cuda, reinterpret_cast<const void*>(gemm_kernel<C, TileScheduler, Epilogue>), bytes_of(args), tiles,
                   C::kCluster, kThreads, sizeof(typename C::SharedStorage));
 }
 
