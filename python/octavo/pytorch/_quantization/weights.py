@@ -48,6 +48,7 @@ class Kept:
         """`inputs` are those of the spec's op."""
         self.key, self.spec = key, spec
         self.uses = 0  # each of which may have cast again
+        self._refreshes: dict[tuple[str, ...], native.Plan] = {}  # by the names of their inputs
         (checksum,) = native.allocate([_CHECKSUM], next(iter(inputs.values())).device)
         inputs = inputs | {"checksum": checksum}
         plan = native.plan(spec.op, option_text(spec), inputs)
@@ -58,7 +59,12 @@ class Kept:
         self.checked = Copies(tensors | {"checksum": checksum}, self.copies.spec)  # a layer's plan refreshes these
 
     def refresh(self, inputs: dict[str, Tensor]) -> None:
-        native.run_spec(self.spec, inputs | self.checked.inputs)
+        """For weights that it `can_follow`, whose layout is therefore that of every earlier refresh."""
+        inputs = inputs | self.checked.inputs
+        names = tuple(inputs)
+        if names not in self._refreshes:
+            self._refreshes[names] = native.plan(self.spec.op, option_text(self.spec), inputs)
+        self._refreshes[names].forward([*inputs.values()])
         self.uses += 1
 
     def can_follow(self, weights: Sequence[Tensor]) -> bool:
