@@ -2,7 +2,7 @@
 
 It collects its tensors in a *pool*, from which it takes the plan's inputs by their places. The pool has, in this order:
 the plain leaves that are inputs, the parts of stored weights and each `main_grad`, which all decide the plan; then the
-stored weights, the stand-ins, the seed, the delayed scales, and the kept copies of weights.
+stored weights, the stand-ins, the seed, the delayed scales or the weights' last ones, and the kept copies of weights.
 """
 
 import operator
@@ -16,7 +16,7 @@ from octavo._spec.ops import Quantize
 from octavo._spec.settings import Settings
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge import native
-from octavo.pytorch._call import kept_weights
+from octavo.pytorch._call import kept_weights, last_scales
 from octavo.pytorch._call.function import Extras, Stack
 from octavo.pytorch._call.main_grad import Accumulation
 from octavo.pytorch._call.parallel import needs_sum
@@ -123,6 +123,7 @@ class Planned(NamedTuple):
     settings: Settings | None  # as they are for its layers
     draws_seed: bool
     scaled: list[int]  # the numbers of the inputs that are delayed scales
+    with_last_scales: list[int]  # the states of the layers whose weights come with their last scales
     checks: list[Check]
     stand_ins: dict[int, Tensor]
     keepings: list[Keeping]
@@ -141,9 +142,8 @@ def run_planned(
     planned: Planned, sources: Sources, leaf: Callable[[int], Any], pool: list[Any], modes: Modes
 ) -> tuple[Tensor, ...]:
     """Does what the described call does, while it fills the rest of the pool."""
-    plan, order, differentiable, settings, draws_seed, scaled, checks, stand_ins, keepings, accumulations, stacks = (
-        planned
-    )
+    plan, order, differentiable, settings, draws_seed, scaled, with_last_scales = planned[:7]
+    checks, stand_ins, keepings, accumulations, stacks = planned[7:]
     _, checkpoints, _, training, first = modes
     caller: Caller | None = None if sources.caller is None else leaf(sources.caller)
     for function, places, values in checks:
@@ -160,6 +160,8 @@ def run_planned(
         heads, generations = read_scales(states, settings, plan.device, training, first)
         delayed = Delayed(settings, dict(zip(scaled, states, strict=True)), generations)
         pool += heads
+    for state in with_last_scales:
+        pool.append(last_scales.scale_of(leaf(state), plan.device))
     reused: dict[str, Kept] = {}
     before_backward: list[Callable[[], None]] = []
     for name, spec, state, weight_places, input_places in keepings:

@@ -78,6 +78,7 @@ class Preparation:
         pool = [*start, *self._stored, *self._stand_ins.values()]
         pool += [self._inputs["seed"]] if request.draws_seed else []
         pool += [inputs[number] for number in scaled]
+        pool += [self._inputs[within(linear.name, "weight.last_scale")] for linear in request.with_last_scales]
         for kept in request.kept_weights.values():
             pool += kept.checked.inputs.values()
         in_pool = {id(x): place for place, x in enumerate(pool)}
@@ -99,6 +100,7 @@ class Preparation:
             settings if settings is None or request.linears else settings.of_attention(),
             request.draws_seed,
             scaled,
+            self._find([linear.state for linear in request.with_last_scales]),
             [each._replace(objects=tuple(self._find(each.objects))) for each in request.checks],
             self._stand_ins,
             keepings,

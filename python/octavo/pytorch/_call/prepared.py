@@ -118,5 +118,7 @@ def repeat(caller: Caller, opened: type, *tree: object) -> tuple[Tensor, ...] | 
         return Unprepared(caller, opened, tree, structure)
     if planned.scaled and lacks_scales([leaves[place] for place in sources.states], modes):
         return None
+    if planned.with_last_scales and native.is_capturing(planned.plan.device):
+        return None
     caller.misses = 0
     return run_planned(planned, sources, leaves.__getitem__, pool, modes)

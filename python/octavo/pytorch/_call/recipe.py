@@ -1,4 +1,4 @@
-"""Which recipe a call runs under, and what that adds to its inputs: a seed, delayed scales and kept weights."""
+"""Which recipe a call runs under, and what that adds to its inputs: a seed, scales and kept weights."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ import torch
 from octavo._spec.blocks import within
 from octavo._spec.settings import RecipeSpec, Settings
 from octavo.pytorch._bridge import native
-from octavo.pytorch._call import kept_weights
+from octavo.pytorch._call import kept_weights, last_scales
 from octavo.pytorch._call.request import Request
 from octavo.pytorch._quantization import autocast, recompute
 from octavo.pytorch._quantization.delayed import Delayed, add_scaling
@@ -64,6 +64,8 @@ def apply_recipe(request: Request, caller: Caller) -> Delayed | None:
     reused = {}
     if request.applied.spec and request.is_first_microbatch is not None and may_keep_weights(scope, request.device):
         reused = _reuse_weights(request, request.applied.spec, training, first)
+    if settings and not settings.history:
+        last_scales.add_to(request, settings.recipe)
     if delayed is None:
         caller.record(checkpoints, settings, training, ())
     else:

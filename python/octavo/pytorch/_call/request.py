@@ -67,6 +67,7 @@ class Request:
     prepare: Callable[..., None] | None = None  # is shown the planned call, which the module may then repeat
     before_backward: tuple[Callable[[], None], ...] = ()  # each runs before the first backward pass only
     undescribed: Sequence[Tensor] = ()  # that the module holds and reads on every call, but not to describe it
+    with_last_scales: Sequence[LinearLayer] = ()  # whose weights come with their last scales
     checks: tuple[Check, ...] = ()
     draws_seed = False  # from PyTorch's own generator
 

@@ -17,7 +17,7 @@ from octavo.pytorch._call.request import LinearLayer, Request
 from octavo.pytorch._call.run import run
 from octavo.pytorch._layers.module import Module
 from octavo.pytorch._layers.norm import describe_norm
-from octavo.pytorch._models import frozen_weights, stock, subclasses, weight_scales
+from octavo.pytorch._models import frozen_weights, stock, subclasses
 from octavo.pytorch._models.sharded import frozen, tensor_parallel
 from octavo.pytorch._quantization import autocast, block_weights
 from octavo.pytorch._quantization.tensor import QuantizedTensor
@@ -87,7 +87,6 @@ class Converted(Module):
     def _run_in_scope(self, request: Request, blocks: Blocks, layout: str) -> Sequence[Tensor]:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             frozen_weights.add_copies(self, request)
-            weight_scales.add_last_scales(request)
         return Module._run(self, request, blocks, layout)
 
 

@@ -81,7 +81,7 @@ def _is_worth_keeping(linear: LinearLayer, key: list[object], device: torch.devi
     return known.kept_bytes > 0
 
 
-def stateless_recipe(request: Request) -> RecipeSpec | None:
+def _stateless_recipe(request: Request) -> RecipeSpec | None:
     """Delayed scales learn from every cast."""
     scope = autocast.local.scope
     if scope is None or scope.settings is None or scope.calibrating:
@@ -113,7 +113,7 @@ def add_copies(module: Module, request: Request) -> None:
             frozen.append(linear)
         elif linear.state.cached_weight is not None:
             _forget(linear.state)
-    recipe = stateless_recipe(request) if frozen else None
+    recipe = _stateless_recipe(request) if frozen else None
     if recipe is None:
         return
     may_keep = _may_keep(module, request)

@@ -8,15 +8,15 @@ from torch.utils.checkpoint import checkpoint
 
 import octavo.pytorch as te
 from octavo import recipe as recipes
-from octavo.pytorch._models import weight_scales
-from support.checks import BF16, FP16, FP32, assert_same, each, leaf, random, run_op, step
+from octavo.pytorch._call import last_scales
+from support.checks import BF16, FP16, FP32, assert_same, build, each, leaf, random, run_op, step
 
 CURRENT = {f"{operand}.format": "e4m3" for operand in ("input", "weight", "gradient")}
 
 
 @pytest.fixture(autouse=True)
 def any_size(monkeypatch):
-    monkeypatch.setattr(weight_scales, "_FEWEST_VALUES_ON_A_GPU", 0)
+    monkeypatch.setattr(last_scales, "_FEWEST_VALUES", 0)
 
 
 @pytest.mark.kernels
@@ -67,3 +67,20 @@ def test_only_a_measured_scale_of_16_bit_values_is_kept(device, recipe, dtype, g
     names = [each.name for each in steps]
     assert ("weight.guess" in names) == guesses
     assert not guesses or "weight.measure" not in names
+
+
+@each("is_first_microbatch", [None, False])
+def test_a_prepared_call_of_an_own_layer_follows_every_write(device, is_first_microbatch):
+    layer = build(te.LayerNormMLP, 48, 64, dtype=BF16, device=device)
+    x, dy = random((2, 24, 48), BF16, device)
+
+    def results(module):
+        return step(module, x, dy, "current", lambda x: module(x, is_first_microbatch))
+
+    for value in 3, 3, 3, 1, 0, 5, 5:
+        layer.fc2_weight.data[0, 0] = value
+        assert_same(results(layer), results(copy.deepcopy(layer)))
+    assert any(each and each.plans for each in layer._caller.prepared.values())
+    with te.autocast():
+        names = [each.name for each in te.explain(layer, x, is_first_microbatch)]
+    assert ("fc2.weight.guess" in names) == (is_first_microbatch is None)
