@@ -4,6 +4,7 @@
 #include "contracts/gemm.h"
 #include "contracts/produce.h"
 #include "contracts/row_cast.h"
+#include "contracts/side_cast.h"
 #include "formats/activation.h"
 
 namespace octavo {
@@ -11,6 +12,7 @@ namespace octavo {
 // cuBLASLt's fields are not used, and neither are alpha and beta.
 struct HopperGemmArgs : GemmArgs {
   uint32_t* tile_counter;  // two zeros, for the tiles claimed and the clusters finished
+  SideCast side_cast;      // only for FP8 factors
 };
 
 // d, which may be null, is the input of a gated activation. Its result goes to `plain`, to `cast`, or to neither.

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "contracts/copy.h"
+#include "plan/side_jobs.h"
 #include "runtime/error.h"
 
 namespace octavo {
@@ -124,7 +125,6 @@ void Builder::prune() {
         continue;
       }
       for (const Use& use : uses) {
-        buffers_[use.buffer].used.at(pass) = true;
         if (use.access == Access::kRead) needed[use.buffer] = true;
       }
     }
@@ -218,6 +218,12 @@ Program Builder::link(octavo_pass pass, int64_t saved_bytes) {
 
 Plan Builder::finish(const std::string& op) {
   prune();
+  for (const octavo_pass pass : {OCTAVO_FORWARD, OCTAVO_BACKWARD}) {
+    hand_out_side_jobs(recordings_.at(pass));
+    for (const Recording& recording : recordings_.at(pass)) {
+      for (const Use& use : recording.uses) buffers_[use.buffer].used.at(pass) = true;
+    }
+  }
   const int64_t saved_bytes = place_saved();
   return {op, target_, {link(OCTAVO_FORWARD, saved_bytes), link(OCTAVO_BACKWARD, saved_bytes)}};
 }

@@ -9,28 +9,9 @@
 #include <utility>
 #include <vector>
 
-#include "plan/plan.h"
+#include "plan/recording.h"
 
 namespace octavo {
-
-enum class Access : uint8_t {
-  kRead,
-  kWrite,   // the step runs if something reads this
-  kOffer,   // likewise, but the kernel gets a null pointer if nothing does
-  kUpdate,  // written whenever the step runs, and no reason to run it
-};
-
-struct Use {
-  size_t field;
-  int buffer;
-  int64_t offset;  // in bytes
-  Access access;
-};
-
-struct Recording {
-  Step step;
-  std::vector<Use> uses;
-};
 
 class Builder {
  public:
@@ -58,6 +39,9 @@ class Builder {
 
   void begin_backward();
   void record(Recording recording);
+  // These two are about the step just recorded. See plan/side_jobs.h.
+  void offer_side_job(SideJob job) { recordings_.at(pass_).back().side_job = std::move(job); }
+  void offer_to_carry(Carrier carrier) { recordings_.at(pass_).back().carrier = std::move(carrier); }
   Plan finish(const std::string& op);
   // Moves the steps whose names end in "wgrad" to the end of the backward pass. See plan/delay.h.
   void delay_wgrad();
@@ -147,11 +131,29 @@ class Kernel {
     builder.record({step(description...), uses_});
   }
 
+  [[nodiscard]] SideJob as_side_job(int64_t size) const {
+    static_assert(std::is_trivially_copyable_v<Args>);
+    const Argument bytes = bytes_of(args_);
+    return {{bytes.begin(), bytes.end()}, uses_, size};
+  }
+
+  // `job` is the member that takes a side job's arguments.
+  template <class Job>
+  [[nodiscard]] Carrier as_carrier(Job Args::* job, int64_t capacity) const {
+    auto launch_with = [kernel = *this, job](Argument bytes) mutable {
+      std::memcpy(&(kernel.args_.*job), bytes.data(), sizeof(Job));
+      return kernel.step("").launch;
+    };
+    return {offset_of(&(args_.*job)), capacity, launch_with};
+  }
+
  private:
+  size_t offset_of(const void* member) const {
+    return static_cast<size_t>(static_cast<const std::byte*>(member) - reinterpret_cast<const std::byte*>(&args_));
+  }
+
   void bind(const void* pointer, const Tensor& tensor, Access access) {
-    if (!tensor) return;
-    const auto field = static_cast<const std::byte*>(pointer) - reinterpret_cast<const std::byte*>(&args_);
-    uses_.push_back({static_cast<size_t>(field), tensor.buffer, tensor.offset * size_of(tensor.dtype), access});
+    if (tensor) uses_.push_back({offset_of(pointer), tensor.buffer, tensor.offset * size_of(tensor.dtype), access});
   }
 
   Args args_{};

@@ -38,9 +38,11 @@ struct Frame {
 };
 
 struct Step {
+  using Launch = std::function<void(const Frame&, const std::vector<Relocation>&)>;
+
   std::string name, implementation, refusal;
   std::vector<Relocation> relocations;
-  std::function<void(const Frame&, const std::vector<Relocation>&)> launch;
+  Launch launch;
   bool delayed = false;  // see plan/delay.h
 };
 

@@ -41,7 +41,19 @@ bool beats_cublas(const Target& target, const Product& product) {
   if (!a.block_scales) return !product.fast_accumulation && fills_two_waves(target, product);
   // cuBLASLt would need a second kernel for rows of padding.
   if (a.rows != a.data.shape[0] || b.rows != b.data.shape[0]) return true;
-  return b.quantizer.square && fills_two_waves(target, product);
+  return fills_two_waves(target, product);
+}
+
+// A square takes an idle warp about 20 us, so the product must last longer. While it does, those warps get through
+// about one value for each 4000 of its multiplications.
+template <class Args>
+void offer_to_carry(Builder& builder, const Product& product, const Kernel<Args>& kernel) {
+  constexpr double kFewestMultiplications = 0x1p35, kMultiplicationsPerValue = 4000;
+  const double multiplications =
+      static_cast<double>(product.a.rows) * static_cast<double>(product.b.rows * product.a.depth());
+  if (!product.a.is_quantized() || multiplications < kFewestMultiplications) return;
+  const auto capacity = static_cast<int64_t>(std::min(multiplications / kMultiplicationsPerValue, 0x1p62));
+  builder.offer_to_carry(kernel.template as_carrier<SideCast>(&Args::side_cast, capacity));
 }
 
 std::optional<Refusal> refuse_linear(const Target& target, const Product& product) {
@@ -55,6 +67,7 @@ Progress record_linear(Builder& builder, const Product& product, const std::stri
   const Tensor d = product.bind(builder, kernel);
   kernel.update(kernel->tile_counter, builder.zeros(DType::kInt32, {2}));
   kernel.record(builder, product.name, "octavo", refusal);
+  offer_to_carry(builder, product, kernel);
   return {.d = d};
 }
 
@@ -83,6 +96,7 @@ Progress record_gated(Builder& builder, const Product& product, const std::strin
   kernel.offer(kernel->plain, activated.plain);
   activated.cast_early(builder, kernel, epilogue.quantization);
   kernel.record(builder, product.name + "_activation", "octavo", refusal);
+  offer_to_carry(builder, product, kernel);
   return {.d = d, .activated = activated};
 }
 

@@ -2,6 +2,7 @@
 
 #include "contracts/block_scaled.h"
 #include "ops/copy.h"
+#include "ops/quantize/side_cast.h"
 
 namespace octavo {
 namespace {
@@ -85,6 +86,11 @@ void quantize_blocks(Builder& builder, const Source& source, std::span<Operand> 
   }
   passes.measure.record(builder, "measure");
   passes.cast.record(builder, name_of(source.producer));
+  if (auto side = side_cast(builder, source, quantizations[0], results[0])) {
+    side->offer((*side)->square_scales[0], results[0].rowwise_scales.blocks);
+    side->offer((*side)->square_scales[1], results[0].columnwise_scales.blocks);
+    offer_side_cast(builder, *side);
+  }
 }
 
 }  // namespace octavo

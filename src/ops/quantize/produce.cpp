@@ -5,6 +5,7 @@
 
 #include "ops/copy.h"
 #include "ops/quantize/block_scaled.h"
+#include "ops/quantize/side_cast.h"
 #include "ops/quantize/sink.h"
 
 namespace octavo {
@@ -45,6 +46,12 @@ Operand cast_by_guess(Builder& builder, const Source& source, const Quantization
   first.offer(sink.columnwise, result.columnwise);
   first.write(first->guess.notes, notes);
   first.record(builder, "guess");
+  if (auto side = side_cast(builder, source, quantization, result)) {
+    side->read((*side)->source.known, quantization.guess);
+    side->write((*side)->amax, amax);
+    side->write((*side)->notes, notes);
+    offer_side_cast(builder, *side);
+  }
   second.read(second->guess.noted, notes);
   second.update(second->guess.kept, quantization.guess);
   second.record(builder, name_of(source.producer));
@@ -113,6 +120,14 @@ Operand produce(Builder& builder, const Source& source, const Quantization& quan
   Operand result = bind_sink(builder, kernel, *kernel, kernel->sinks[0], kernel->columns, quantization, source.plain,
                              measured, source.codes);
   kernel.record(builder, name_of(source.producer));
+  if (auto side = side_cast(builder, source, quantization, result)) {
+    side->read((*side)->source.known, quantization.scale);
+    side->read((*side)->source.measured, measured);
+    side->update((*side)->amax, quantization.amax);
+    side->offer((*side)->scale, result.scale);
+    side->offer((*side)->scale_inv, result.scale_inv);
+    offer_side_cast(builder, *side);
+  }
   return result;
 }
 

@@ -46,7 +46,7 @@ struct SquareRing {
 template <DType kA, DType kB, Promotion kHow, Variant kVariant = kUsual>
 struct Config {
   static constexpr Promotion kPromotion = kHow;
-  static constexpr bool kBlockScaled = kHow >= Promotion::kSquares;
+  static constexpr bool kIsFp8 = is_fp8(kA), kBlockScaled = kHow >= Promotion::kSquares;
   static constexpr bool kTransposedA = (kVariant & kTransposeA) != 0, kTransposedB = (kVariant & kTransposeB) != 0;
   using Types = WgmmaTypes<kA, kB, kTransposedA, kTransposedB>;
 

@@ -3,6 +3,7 @@
 
 #include "contracts/hopper_gemm.h"
 #include "cuda/sm90/gemm/epilogue_stages.cuh"
+#include "cuda/sm90/gemm/side_cast.cuh"
 #include "cuda/sm90/gemm/tile_scheduler.cuh"
 
 namespace octavo::sm90 {
@@ -116,13 +117,15 @@ template <class C, class Epilogue>
 void launch_dense(Cuda cuda, const HopperGemmArgs& args, const Epilogue& epilogue, bool paired = false) {
   const int64_t m = args.problem.m, n = args.problem.n, k = args.problem.k;
   const GemmLayout &a = args.problem.a, &b = args.problem.b;
-  const Arguments<OddRowTileScheduler, Epilogue> arguments{map_factor(args.a, a, m, k, C::kBoxRowsOfA),
-                                                           map_factor(args.b, b, n, k, C::kBoxRowsOfB),
-                                                           epilogue,
-                                                           OddRowTileScheduler::of<C>(m, n, k, paired),
-                                                           block_scales(args.a_scale, a, m, k),
-                                                           block_scales(args.b_scale, b, n, k),
-                                                           args.tile_counter};
+  using SideJob = std::conditional_t<C::kIsFp8, SideCaster, NoSideJob>;
+  Arguments<OddRowTileScheduler, Epilogue, SideJob> arguments{map_factor(args.a, a, m, k, C::kBoxRowsOfA),
+                                                              map_factor(args.b, b, n, k, C::kBoxRowsOfB),
+                                                              epilogue,
+                                                              OddRowTileScheduler::of<C>(m, n, k, paired),
+                                                              block_scales(args.a_scale, a, m, k),
+                                                              block_scales(args.b_scale, b, n, k),
+                                                              args.tile_counter};
+  if constexpr (C::kIsFp8) arguments.side_job = {args.side_cast};
   launch_gemm<C>(cuda, arguments, arguments.scheduler.tiles());
 }
 

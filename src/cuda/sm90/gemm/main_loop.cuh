@@ -22,13 +22,20 @@ namespace octavo::sm90 {
 // tenth of its speed. An Epilogue may also have these:
 //   bool is_needless() const   whether to compute no tile at all
 //   State prepare() const      called once by each consumer, for a last argument of store()
-template <class TileScheduler, class Epilogue>
+// The producer warpgroup's other three warps call the SideJob, with true in one warp of the grid:
+//   void run(bool is_first) const
+struct NoSideJob {
+  __device__ __forceinline__ void run(bool) const {}
+};
+
+template <class TileScheduler, class Epilogue, class SideJob = NoSideJob>
 struct Arguments {
   CUtensorMap a, b;  // with the Config's boxes
   Epilogue epilogue;
   TileScheduler scheduler;
   BlockScales a_scales, b_scales;
   uint32_t* tile_counter;  // two zeros, for the tiles claimed and the clusters finished
+  SideJob side_job;
 };
 
 inline constexpr unsigned kNoTile = 1U << 31U;  // an index past every scheduler's last
@@ -203,8 +210,8 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < 64; ++i) {
       const int r = row_of_accumulator(i);
-      if constexpr (kColumns) {
-        accumulators[i] = fmaf(partial[i] * columns.next(i), stage.row_scales[r], accumulators[i]);
+      if constexpr (kColumns) {  // the column's scale lies in the partial sum's register bank, so it comes second
+        accumulators[i] = fmaf(partial[i] * stage.row_scales[r], columns.next(i), accumulators[i]);
       } else {
         const float scale = C::kBlockScaled ? stage.row_scales[r] * stage.square_scales[half] : 1.0F;
         accumulators[i] = fmaf(partial[i], scale, accumulators[i]);
@@ -261,9 +268,20 @@ class Consumer {
   unsigned square_slot_ = 0;
 };
 
-template <class C, class TileScheduler, class Epilogue>
+// Even and odd registers are two banks, and a promotion is slower if its partial sum and its accumulator share one. An
+// epilogue that stores FP32 pairs would make ptxas put them so. Stores of the swapped pairs, which must never run, make
+// it do the opposite.
+template <int kCount>
+__device__ __forceinline__ void swap_register_banks(const float (&accumulators)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) {
+    asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(0), "f"(accumulators[i + 1]), "f"(accumulators[i]));
+  }
+}
+
+template <class C, class TileScheduler, class Epilogue, class SideJob>
 __global__ void __launch_bounds__(kThreads, 1)
-    gemm_kernel(const __grid_constant__ Arguments<TileScheduler, Epilogue> args) {
+    gemm_kernel(const __grid_constant__ Arguments<TileScheduler, Epilogue, SideJob> args) {
 #if OCTAVO_SM90A
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<typename C::SharedStorage*>(memory);
@@ -289,6 +307,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     warpgroup_reg_dealloc<40>();
     first_index = warp_uniform(first_index);
     if (warp == kConsumerWarps && elect_one()) load_operands<C>(args, shared, first_index);
+    if (warp > kConsumerWarps) args.side_job.run(blockIdx.x == 0 && warp == kConsumerWarps + 1);
   } else {
     warpgroup_reg_alloc<232>();
     Consumer<C> consumer(shared);
@@ -298,6 +317,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       for_each_tile<C>(args.scheduler, index_of, [&](const Tile& tile, unsigned index) {
         Accumulators<C> accumulators;
         consumer.accumulate(tile, accumulators);
+        if (C::kBlockScaled && args.tile_counter == nullptr) swap_register_banks(accumulators);
         args.epilogue.template store<C>(tile, index, accumulators, stores, state...);
       });
     };
@@ -312,11 +332,11 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 // `tiles` counts those of whole clusters, and may be an upper bound.
-template <class C, class TileScheduler, class Epilogue>
-void launch_gemm(Cuda cuda, const Arguments<TileScheduler, Epilogue>& args, int64_t tiles) {
+template <class C, class TileScheduler, class Epilogue, class SideJob>
+void launch_gemm(Cuda cuda, const Arguments<TileScheduler, Epilogue, SideJob>& args, int64_t tiles) {
   static_assert(C::kStoreBuffers >= 1);
-  launch_clusters(cuda, reinterpret_cast<const void*>(gemm_kernel<C, TileScheduler, Epilogue>), bytes_of(args), tiles,
-                  C::kCluster, kThreads, sizeof(typename C::SharedStorage));
+  launch_clusters(cuda, reinterpret_cast<const void*>(gemm_kernel<C, TileScheduler, Epilogue, SideJob>), bytes_of(args),
+                  tiles, C::kCluster, kThreads, sizeof(typename C::SharedStorage));
 }
 
 }  // namespace octavo::sm90
