@@ -221,6 +221,15 @@ PackedHeads AttentionBlock::packed_gradients() const {
           interleaved_,   query_angles_,           key_angles_, rope_scale_, rope_interleaved_};
 }
 
+// Unevenly spaced query heads have no view in the projection's gradient. Attention needs none if it leaves all of dq in
+// its sums, which it does where no token is padding. A mask or FP8 would copy the inputs into the gradients' layout.
+bool AttentionBlock::can_close_backward() const {
+  if (call_.options().has("context_parallel.group") || memory_ || q_norm_ || !can_close(packed_gradients()))
+    return false;
+  const bool on_hopper = builder_.target().capability == 90 && call_.dtype() != DType::kFloat32;
+  return !repacks_ || (on_hopper && !spec_.queries.spans && !spec_.mask.hidden && !spec_.fp8);
+}
+
 void AttentionBlock::attend(const Projected& projected) {
   d_projected_.q = builder_.temporary(call_.dtype(), projected.q.shape);
   d_projected_.kv = key_value_ ? builder_.temporary(call_.dtype(), projected.kv.shape) : d_projected_.q;
@@ -234,13 +243,13 @@ void AttentionBlock::attend(const Projected& projected) {
   } else {
     auto separate = [&] { return Heads{new_heads(false), new_heads(true), new_heads(true)}; };
     heads = repacks_ ? separate() : unpack(projected);
-    d_heads_ = repacks_ ? separate() : unpack(d_projected_);
+    d_heads_ = repacks_ && !can_close_backward() ? separate() : unpack(d_projected_);
+    if (repacks_ && can_close_backward()) d_heads_.q = new_heads(false);
     if (repacks_ || query_angles_) move(unpack(projected), heads, !turns_last_, OCTAVO_FORWARD);
     heads = merge_groups(q_norm_ ? normalize(heads) : heads);
     if (repacks_ || disposable_) zero_padding(heads);
   }
-  spec_.takes_dq_sums = !call_.options().has("context_parallel.group") &&
-                        (fused_norms_ || (!repacks_ && !memory_ && can_close(packed_gradients())));
+  spec_.takes_dq_sums = fused_norms_ ? !call_.options().has("context_parallel.group") : can_close_backward();
   attention_.emplace(spread_, spec_, heads, merge_groups(as_heads(context_, false)), merge_groups(d_heads_));
   const Builder::Scope scope(builder_, name_);
   attention_->forward();

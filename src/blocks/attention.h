@@ -87,6 +87,7 @@ class AttentionBlock : public Block {
   void zero_padding(const Heads& heads);
   [[nodiscard]] PackedHeads packed_gradients() const;
   // Each fills context_.
+  [[nodiscard]] bool can_close_backward() const;
   void attend(const Projected& projected);
   void attend_over_cache(Heads heads);
 

@@ -317,8 +317,10 @@ __device__ __forceinline__ void stage_tile(const SourceArgs& args, int64_t row, 
   }
 }
 
+// As many as leave enough registers not to spill.
 template <class Make, class T, bool kNv>
-constexpr int kResidentBlocks = sizeof(T) == 4 || kHoldsPatches<Make> || kNv ? 2 : 4;
+constexpr int kResidentBlocks =
+    sizeof(T) == 4 || kHoldsPatches<Make> || kNv ? 2 : (std::is_same_v<Make, AttentionGradientProducer> ? 3 : 4);
 
 template <class Make, class T, bool kNv>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Make, T, kNv>)

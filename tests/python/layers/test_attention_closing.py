@@ -30,9 +30,9 @@ pytestmark = pytest.mark.kernels
 WIDTH, LENGTHS, ROOMS = 48, [70, 0, 131, 1], [70, 3, 140, 1]
 
 
-def attention(device, seed, dtype=BF16, size=None, **options):
+def attention(device, seed, dtype=BF16, size=None, grouping=None, **options):
     rng = draws.Random(seed)
-    heads, groups, interleaved = rng.choice([(3, 3, True), (3, 3, False), (6, 2, False), (3, 1, True)])
+    heads, groups, interleaved = grouping or rng.choice([(3, 3, True), (3, 3, False), (6, 2, False), (3, 1, True)])
     options |= {"num_gqa_groups": groups, "qkv_weight_interleaved": interleaved, "fuse_qkv_params": True}
     options |= {"kv_channels": size or (16, 32, 64, 128)[seed % 4], "rotary_pos_interleaved": rng.random() < 0.5}
     module = build(te.MultiheadAttention, WIDTH, heads, attention_dropout=0.0, dtype=dtype, device=device, **options)
@@ -74,6 +74,19 @@ def test_gradients_through_a_rotation_match_float64(device, layout, seed, wide, 
             names = [each.name for each in te.explain(module, x, rotary_pos_emb=tables, **lengths)]
         assert ("normed_rope_backward" if norms else "close_attention") in names
         assert not {"round_dq", "rope_backward"} & set(names)
+
+
+@each("layout", ["sbhd", "bshd"])
+@each("seed", range(6))
+def test_query_heads_that_lie_between_their_groups_keys_are_closed_too(device, layout, seed):
+    dtype, recipe = [(BF16, "plain"), (FP16, "plain"), (BF16, "current")][seed % 3]
+    module, heads, options = attention(device, seed, dtype, grouping=(6, 2, True), qkv_format=layout)
+    known = {"rotary_pos_emb": tuple(random((2, 140, 1, 1, options["kv_channels"]), FP32, device))} if seed else {}
+    x = leaf(batch(layout, False, device)[0], dtype, device)
+    call = partial(module, **known)
+    check(call, lambda a, p: reference.multihead_attention(a, p, p["x"], heads, options | known)[0], {"x": x}, recipe)
+    if device == "cuda" and planned_capability() == (9, 0):
+        assert "close_attention" in [each.name for each in te.explain(module, x, **known)]
 
 
 @each("layout,ragged", [("sbhd", True), ("bshd", True), ("bshd", False), ("thd", True)])
