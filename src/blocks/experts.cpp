@@ -131,9 +131,9 @@ Tensor GroupedLinear::forward(const Groups& groups, const Source& x, const Gathe
                        {call_.dtype(), out_features(), dense(builder_, bias, DType::kFloat32), recipe_.fast_fprop});
 }
 
-GroupedFactor GroupedLinear::backward_factor(const GroupedOperand& operand, const Groups* groups) {
-  if (recipe_.backward == Backward::kQuantized || recipe_.calibrates) return operand.columnwise;
-  const bool decodes = recipe_.backward == Backward::kDequantized;
+GroupedFactor GroupedLinear::backward_factor(Backward form, const GroupedOperand& operand, const Groups* groups) {
+  if (form == Backward::kQuantized) return operand.columnwise;
+  const bool decodes = form == Backward::kDequantized;
   return {(decodes ? decode(builder_, operand, groups, call_.dtype()) : operand.plain).swap_axes(1, 2)};
 }
 
@@ -151,7 +151,8 @@ Tensor GroupedLinear::backward(const Source& dy, const Gather& gather) {
     again.amax = {};
     weight_ = weights_.load(again, {.amaxes = weight_.amaxes});
   }
-  return multiply_rows(builder_, "dgrad", groups_, gradient.rowwise, backward_factor(weight_, nullptr),
+  return multiply_rows(builder_, "dgrad", groups_, gradient.rowwise,
+                       backward_factor(recipe_.backward, weight_, nullptr),
                        {call_.dtype(), input_.columns, {}, recipe_.fast_dgrad});
 }
 
@@ -162,8 +163,11 @@ void GroupedLinear::parameter_gradients(const GroupedOperand& dy) {
     if (!call_.options().flag(within(name_, "overwrite_main_grad"))) residual = receiver;
   }
   const GroupedSpec spec{receiver.dtype, input_.columns, {}, recipe_.fast_wgrad};
-  call_.gradient(receiver, multiply_over_rows(builder_, "wgrad", groups_, dy.columnwise,
-                                              backward_factor(input_, &groups_), out_features(), spec, residual));
+  const GroupedFactor gradient =
+      recipe_.wgrad == recipe_.backward ? dy.columnwise : backward_factor(recipe_.wgrad, dy, &groups_);
+  call_.gradient(receiver,
+                 multiply_over_rows(builder_, "wgrad", groups_, gradient,
+                                    backward_factor(recipe_.wgrad, input_, &groups_), out_features(), spec, residual));
   if (!call_.has(within(name_, "bias"))) return;
   const Tensor bias = call_.input(within(name_, "bias"));
   call_.gradient(bias, sum_groups(builder_, groups_, dy, bias.dtype));

@@ -45,7 +45,7 @@ class GroupedLinear {
  private:
   [[nodiscard]] Quantization quantization(Slot slot) const;
   void take_copy(const std::string& name, GroupedFactor& copy);
-  GroupedFactor backward_factor(const GroupedOperand& operand, const Groups* groups);
+  GroupedFactor backward_factor(Backward form, const GroupedOperand& operand, const Groups* groups);
   void parameter_gradients(const GroupedOperand& dy);
 
   Call& call_;

@@ -154,7 +154,7 @@ LazyMatrix LinearBlock::backward(const LazyMatrix& dy) {
     parameter_gradients(gradient, input_again());
   }
   LazyMatrix dx = adding([this, gradient](const Tensor& residual) { return input_gradient(gradient, residual); });
-  if (lora_) return dx;
+  if (lora_ || recipe_.wgrad != recipe_.backward) return dx;
   dx.differentiate = [this, gradient](const ActivationGradient& wanted) {
     const Builder::Scope scope(builder_, name_);
     return try_activation_backward_gemm(builder_, "dgrad", over_columns(gradient), weight_.backward(recipe_),
@@ -165,7 +165,7 @@ LazyMatrix LinearBlock::backward(const LazyMatrix& dy) {
 
 // x travels during the first product, and dx during the second.
 LazyMatrix LinearBlock::column_backward(const Operand& dy) {
-  const auto arrival = parallel_.gather_again(input_again(), whole_cast_, recipe_.backward);
+  const auto arrival = parallel_.gather_again(input_again(), whole_cast_, recipe_.wgrad);
   const Pending dx = parallel_.reduce(input_gradient(dy));
   parameter_gradients(dy, arrival());
   return LazyMatrix::of(builder_, dx.wait());
@@ -195,18 +195,19 @@ void LinearBlock::parameter_gradients(const Operand& dy, const Operand& x) {
     require(tap.shape == dy.plain.shape, name, " must have shape ", dy.plain.shape, ", got ", tap.shape);
     call_.gradient(tap, duplicate(builder_, dy.plain, tap.dtype));
   }
-  const Factor input = recipe_.backward_factor(builder_, x, call_.dtype());
+  const Factor input = recipe_.wgrad_input(builder_, x, call_.dtype());
+  const Factor all = recipe_.wgrad_gradient(builder_, dy, call_.dtype());
   if (weight_.transposed()) {
     require(!call_.has(scoped("main_grad")), "option transposed_weights cannot be combined with main_grad");
-    call_.gradient(receivers[0], gemm(builder_, "wgrad", input, over_rows(dy), spec));
-  } else if (const Factor all = over_rows(dy); multiplies_by_parts(builder_.target(), receivers, all)) {
+    call_.gradient(receivers[0], gemm(builder_, "wgrad", input, all, spec));
+  } else if (multiplies_by_parts(builder_.target(), receivers, all)) {
     int64_t first = 0;
     for (const Tensor& part : receivers) {
       const Factor own = some_rows(builder_, all, std::exchange(first, first + part.shape[0]), part.shape[0]);
       call_.gradient(part, gemm(builder_, "wgrad", own, input, spec));
     }
   } else {
-    call_.gradient(receivers, gemm(builder_, "wgrad", over_rows(dy), input, spec));
+    call_.gradient(receivers, gemm(builder_, "wgrad", all, input, spec));
   }
   lora_.parameter_gradients(x.plain);
   if (!biases_.empty()) call_.gradient(biases_, sum_rows(builder_, dy.tile_sums, widest_dtype(biases_)));

@@ -17,6 +17,14 @@ Tensor read_scales(Call& call, const std::string& name, DType dtype, const std::
   return call.exact(name, dtype, *shape);
 }
 
+Factor factor_as(Backward form, Builder& builder, const Operand& operand, DType dtype) {
+  if (form == Backward::kQuantized) return over_rows(operand);
+  const Tensor plain =
+      form == Backward::kHighPrecision ? operand.plain : dequantize(builder, over_columns(operand), dtype);
+  const Tensor matrix = dense(builder, plain.slice(0, 0, operand.rows).slice(1, 0, operand.columns), dtype);
+  return over_rows(matrix);
+}
+
 }  // namespace
 
 Quantizer read_scheme(Options& options, const std::string& operand, DType format) {
@@ -96,8 +104,9 @@ Recipe::Recipe(Options& options, const std::string& layer) {
   options.flag("fp8_dpa");  // attention reads it, and one recipe serves layers with and without that
   backward = options.choice<Backward>(
       "backward", {{"high_precision", Backward::kHighPrecision}, {"dequantized", Backward::kDequantized}}, backward);
+  wgrad = options.flag("high_precision_wgrad") ? Backward::kHighPrecision : backward;
   // Calibration leaves the operands plain, so the backward pass takes them as they are.
-  if (calibrates) backward = Backward::kQuantized;
+  if (calibrates) backward = wgrad = Backward::kQuantized;
   auto& [input, weight, gradient] = quantizers;
   if (options.flag("square_wgrad_input")) {
     require(input->scheme == Scheme::kBlock, "option square_wgrad_input needs the scheme block for the input");
@@ -124,11 +133,15 @@ Quantization Recipe::quantization(Slot slot, const Tensor& scaling, const Roundi
 }
 
 Factor Recipe::backward_factor(Builder& builder, const Operand& operand, DType dtype) const {
-  if (backward == Backward::kQuantized) return over_rows(operand);
-  const Tensor plain =
-      backward == Backward::kHighPrecision ? operand.plain : dequantize(builder, over_columns(operand), dtype);
-  const Tensor matrix = dense(builder, plain.slice(0, 0, operand.rows).slice(1, 0, operand.columns), dtype);
-  return over_rows(matrix);
+  return factor_as(backward, builder, operand, dtype);
+}
+
+Factor Recipe::wgrad_input(Builder& builder, const Operand& x, DType dtype) const {
+  return factor_as(wgrad, builder, x, dtype);
+}
+
+Factor Recipe::wgrad_gradient(Builder& builder, const Operand& dy, DType dtype) const {
+  return wgrad == backward ? over_rows(dy) : factor_as(wgrad, builder, dy, dtype);
 }
 
 }  // namespace octavo

@@ -33,12 +33,16 @@ struct Recipe {
   }
   // An input or a weight as a factor of the backward pass, which sums over its rows.
   [[nodiscard]] Factor backward_factor(Builder& builder, const Operand& operand, DType dtype) const;
+  // The two factors of the weight's gradient.
+  [[nodiscard]] Factor wgrad_input(Builder& builder, const Operand& x, DType dtype) const;
+  [[nodiscard]] Factor wgrad_gradient(Builder& builder, const Operand& dy, DType dtype) const;
 
   std::array<std::optional<Quantizer>, kSlots> quantizers;  // all three or none
   bool fast_fprop = false, fast_dgrad = false, fast_wgrad = false;
   bool record_amax = true;
   bool calibrates = false;  // records the amaxes of inputs and weights, and quantizes nothing
   Backward backward = Backward::kQuantized;
+  Backward wgrad = Backward::kQuantized;  // differs if only the input's gradient is a quantized product
 };
 
 }  // namespace octavo

@@ -123,6 +123,7 @@ Fields recipe() {
   const Fields fast = flag("fast_accumulation", "The tensor cores' partial sums are not promoted to FP32");
   return all({operand_quantizers(), under("fprop", fast), under("dgrad", fast), under("wgrad", fast),
               flag("square_wgrad_input", "For block: the input has squares in the weight's gradient"),
+              flag("high_precision_wgrad", "The weight's gradient is computed from the original input and gradient"),
               option("record_amax", "flag", "1", "Amaxes go into each scaling"),
               flag("calibrate", "Quantizes nothing, and records the amaxes of inputs and weights"),
               flag("fp8_dpa", "Attention's forward pass runs in FP8"),

@@ -203,7 +203,8 @@ void Head::plan_total() {
     const RoundingSite rounding = recipe.rounds_stochastically() ? call_.rounding() : RoundingSite{};
     const Operand dlogits = produce(builder_, Source::of(logits), recipe.quantization(Slot::kGradient, {}, rounding));
     dx.add_product(tokens, over_columns(dlogits), backward_weight);
-    dweight.add_product(words_, over_rows(dlogits), recipe.backward_factor(builder_, input, dtype));
+    dweight.add_product(words_, recipe.wgrad_gradient(builder_, dlogits, dtype),
+                        recipe.wgrad_input(builder_, input, dtype));
     copy(builder_, sum_rows(builder_, dlogits.tile_sums, DType::kFloat32),
          bias_parts.slice(0, chunk, 1).reshape({words_.count}));
   }

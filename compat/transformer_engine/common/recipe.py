@@ -2,6 +2,8 @@
 
 import inspect
 import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from octavo import recipe as _octavo
@@ -37,8 +39,23 @@ class _Lenient:
         initialize(*arguments, **keywords)
 
 
+@dataclass(init=False)
 class DelayedScaling(_Lenient, _octavo.DelayedScaling):
-    pass
+    """With `override_linear_precision=(False, False, True)`, the weights' gradients are no FP8 products."""
+
+    override_linear_precision: tuple[bool, ...] = (False, False, False)  # fprop, dgrad, wgrad
+
+    def __init__(self, *arguments: Any, override_linear_precision: Sequence[bool] = (False,) * 3, **keywords: Any):
+        self.override_linear_precision = tuple(override_linear_precision)
+        super().__init__(*arguments, **keywords)
+
+    def _settings(self) -> Any:
+        override, settings = tuple(self.override_linear_precision), super()._settings()
+        if override not in ((False, False, False), (False, False, True)):
+            raise NotImplementedError(
+                f"{type(self).__name__}: override_linear_precision must be (False, False, wgrad), got {override}"
+            )
+        return settings._replace(recipe=settings.recipe._replace(high_precision_wgrad=bool(override[2])))
 
 
 class Float8CurrentScaling(_Lenient, _octavo.Float8CurrentScaling):

@@ -32,6 +32,7 @@ class RecipeSpec(NamedTuple):
     calibrate: bool = False  # records amaxes and quantizes nothing
     record_amax: bool = True
     square_wgrad_input: bool = False
+    high_precision_wgrad: bool = False
 
     def of_layer(self, name: str) -> Operands:
         """The quantizers of one linear layer."""

@@ -182,7 +182,7 @@ def surface(device):
     with pytest.warns(UserWarning, match="ignores interval, margn"):
         assert delayed(interval=2, margn=1) == delayed()
     with pytest.raises(NotImplementedError, match="override_linear_precision"):
-        delayed(override_linear_precision=(False, False, True))
+        delayed(override_linear_precision=(False, True, True))
 
     grouped, twin = (te.pytorch.GroupedLinear(2, 16, 16, device=device) for _ in range(2))
     x = torch.randn(8, 16, device=device)
