@@ -26,6 +26,7 @@ from transformer_engine.pytorch import (
 )
 from transformer_engine.pytorch.attention import DotProductAttention, MultiheadAttention
 from transformer_engine.pytorch.cpu_offload import ManualOffloadSynchronizer
+from transformer_engine.pytorch.graph import make_graphed_callables
 from transformer_engine.pytorch.module import (
     GroupedLinear,
     LayerNorm,
@@ -108,6 +109,7 @@ __all__ = [
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "make_graphed_callables",
     "module",
     "ops",
     "optimizers",

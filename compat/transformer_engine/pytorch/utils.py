@@ -15,6 +15,7 @@ __all__ = [
     "interleave_glu_tensor",
     "is_bf16_available",
     "is_bf16_compatible",
+    "make_weak_ref",
     "scaled_init_method_normal",
 ]
 
@@ -41,6 +42,11 @@ def is_bf16_compatible() -> bool:
 def is_bf16_available(return_reason: bool = False) -> bool | tuple[bool, str]:
     reason = "" if is_bf16_compatible() else "BF16 tensor cores need a GPU of compute capability 8.0 or more"
     return (not reason, reason) if return_reason else not reason
+
+
+def make_weak_ref(tensor: Tensor) -> Tensor:
+    """Only Megatron-Core's own graphs call it, and those do not work here."""
+    raise NotImplementedError('make_weak_ref: use Megatron-Core with cuda_graph_impl="transformer_engine"')
 
 
 def init_method_normal(sigma: float) -> Callable[[Tensor], Tensor]:

@@ -1,11 +1,8 @@
 """The names of the `transformer_engine` shim, imported here and forgotten again, so that no other test finds it."""
 
-import importlib
 import inspect
 import itertools
 import pickle
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,8 +13,7 @@ import octavo.pytorch
 from octavo import recipe
 from support import ranks
 from support.checks import BF16, FP32, NO_DROPOUT, assert_same, each, leaf, random
-
-COMPAT = str(Path(__file__).parents[3] / "compat")
+from support.shim import forgetting, shim
 
 # What Automodel and BioNeMo import from below `transformer_engine.pytorch`.
 PATHS = {
@@ -39,20 +35,10 @@ PATHS = {
 }
 
 
-def shim(path=""):
-    """For ranks too. The path is gone again at once, since clients look for the package there."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(COMPAT)
-        return importlib.import_module(f"transformer_engine.pytorch{path and '.'}{path}")
-
-
 @pytest.fixture(scope="module", autouse=True)
 def forgotten():
-    before = set(sys.modules)
-    yield
-    ranks.close()
-    for name in [name for name in set(sys.modules) - before if name.startswith("transformer_engine")]:
-        del sys.modules[name]
+    with forgetting():
+        yield
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import multiprocessing
 import os
 import sys
 import types
@@ -11,6 +12,10 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
+
+from octavo.pytorch._bridge import native
+from octavo.pytorch._training import graph
+from support import simulated_graphs
 
 COMPAT = Path(__file__).parents[3] / "compat"
 VOCABULARY, LENGTH = 64, 16
@@ -77,7 +82,8 @@ def gpt(seed=0, spec=None, **options):
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
     from megatron.core.transformer import TransformerConfig
 
-    tensor_parallel.model_parallel_cuda_manual_seed(seed, force_reset_rng=True)
+    tracker = options.get("use_te_rng_tracker", False)
+    tensor_parallel.model_parallel_cuda_manual_seed(seed, te_rng_tracker=tracker, force_reset_rng=True)
     torch.manual_seed(seed)
     settings = {
         "num_layers": 2,
@@ -125,3 +131,95 @@ def summed(gradients):
     for gradient in gradients.values():
         dist.all_reduce(gradient)
     return gradients
+
+
+gathered_bytes = []  # of each all-gather of parameters
+
+
+@functools.cache
+def _one_collective_at_a_time():
+    """Megatron-Core coalesces those of its buckets, and gloo would give them all one dtype."""
+    from megatron.core.distributed import param_and_grad_buffer as buffers
+
+    def gather(whole, own, group, async_op):
+        gathered_bytes.append(whole.nbytes)
+        dist.all_gather_into_tensor(whole, own.clone(), group)
+
+    def scatter(own, whole, op, group, async_op):
+        dist.reduce_scatter_tensor(own, whole.clone(), op, group)
+
+    buffers._coalescing_manager = lambda *_, **__: contextlib.nullcontext(mock.Mock())
+    buffers.dist_all_gather_func, buffers.dist_reduce_scatter_func = gather, scatter
+
+
+class Training:
+    """A model in BF16 with DDP and the distributed optimizer. Each data-parallel rank has its own tokens."""
+
+    def __init__(self, seed=0, ddp=None, optimizer=None, **options):
+        from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+        from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+        _one_collective_at_a_time()
+        precision = {"bf16": True, "params_dtype": torch.bfloat16}
+        self.gpt = gpt(seed, **precision | {"use_cpu_initialization": False, "init_method_std": 0.05} | options)
+        gathers = {"fp8_param_gather": self.gpt.config.fp8_param}
+        ddp = {"grad_reduce_in_fp32": True, "use_distributed_optimizer": True, **gathers} | (ddp or {})
+        self.model = DistributedDataParallel(self.gpt.config, DistributedDataParallelConfig(**ddp), self.gpt)
+        optimizer = {"lr": 3e-3, "use_distributed_optimizer": True, **precision} | (optimizer or {})
+        config = OptimizerConfig(fp8_recipe=self.gpt.config.fp8_recipe, **optimizer)
+        self.optimizer = get_megatron_optimizer(config, [self.model])
+
+    def steps(self, count):
+        """The mean loss of each step's two microbatches."""
+        from megatron.core import parallel_state
+
+        generator = torch.Generator().manual_seed(parallel_state.get_data_parallel_rank())
+        lines, losses = torch.randint(VOCABULARY, (2, 1, LENGTH + 1), generator=generator), torch.zeros(count)
+        for number in range(count):
+            self.model.zero_grad_buffer()
+            self.optimizer.zero_grad()
+            self.gpt.set_is_first_microbatch()
+            for line, context in zip(lines, (self.model.no_sync, contextlib.nullcontext), strict=True):
+                with context():
+                    loss = self.model(line[:, :-1], None, None, labels=line[:, 1:]).float().mean()
+                    loss.backward()
+                losses[number] += loss.detach() / 2
+            self.model.finish_grad_sync()
+            self.optimizer.step()
+        return losses
+
+    def state(self, **options):
+        weights, layout = self.gpt.sharded_state_dict(), {"distrib_optim_sharding_type": "dp_reshardable"}
+        return {"model": weights, "optimizer": self.optimizer.sharded_state_dict(weights, metadata=layout, **options)}
+
+    def capture(self):
+        """Simulated graphs of the layers. Gives Megatron-Core's helper, and a list that grows with each replay."""
+        from megatron.core.num_microbatches_calculator import reconfigure_num_microbatches_calculator
+        from megatron.core.transformer.cuda_graphs import TECudaGraphHelper
+
+        reconfigure_num_microbatches_calculator(
+            rank=0, rampup_batch_size=None, global_batch_size=2, micro_batch_size=1, data_parallel_size=1
+        )
+        helper, replays = TECudaGraphHelper([self.model], self.gpt.config, LENGTH, 1, [self.optimizer]), []
+
+        class Capturer(simulated_graphs.Capturer):
+            @contextlib.contextmanager
+            def capture(self):
+                with super().capture() as replay, mock.patch.object(native, "is_capturing", lambda _: True):
+                    yield lambda: replays.append(replay())
+
+        with mock.patch.object(graph, "_Capturer", Capturer):
+            helper.create_cudagraphs()
+        if self.model.ddp_config.overlap_param_gather:
+            helper.cuda_graph_set_manual_hooks()
+        return helper, replays
+
+
+def end_checkpoint_writer():
+    """Megatron-Core keeps a process for its results, which would outlive the rank."""
+    for child in multiprocessing.active_children():
+        child.kill()
+        child.join()
+    for name, module in list(sys.modules.items()):
+        if name.endswith("filesystem_async"):
+            module._results_queue = None

@@ -33,7 +33,10 @@ class Recording(TorchDispatchMode):
     def replay(self):
         with torch.no_grad():
             for function, args, kwargs, result in self.steps:
-                for old, new in zip(tree_leaves(result), tree_leaves(function(*args, **kwargs)), strict=True):
+                results = tree_leaves(function(*args, **kwargs))
+                if getattr(function, "namespace", "") == "c10d":  # a graph orders what follows after a collective
+                    torch.distributed.Work.unbox(results[-1]).wait()
+                for old, new in zip(tree_leaves(result), results, strict=True):
                     if isinstance(old, torch.Tensor):
                         old.copy_(new)
 

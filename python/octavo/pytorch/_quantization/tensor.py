@@ -14,7 +14,17 @@ from octavo._spec.quantizers import Decoding
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge import native
 from octavo.pytorch._bridge.native import FLOATS
-from octavo.pytorch._quantization import gradients, history, masters, pickling, replays, unrounded, views, writes
+from octavo.pytorch._quantization import (
+    flat_range,
+    gradients,
+    history,
+    masters,
+    pickling,
+    replays,
+    unrounded,
+    views,
+    writes,
+)
 from octavo.pytorch._quantization.views import Decodable, View
 
 if TYPE_CHECKING:
@@ -406,6 +416,8 @@ class QuantizedTensor(Decodable):
             if same_view or op in (_aten.detach.default, _aten.alias.default):
                 with views.as_view_of(first):
                     return first._with(first._parts())
+            if flat_range.is_asked_for(op, args):
+                return flat_range.FlatRange.of(first, range(first.numel()))
             if op is _aten.clone.default:
                 return first._map(Tensor.clone)
             if op is _torch.TO_COPY and kwargs.get("dtype") in (None, *FLOATS):

@@ -4,6 +4,7 @@ Every replay asks, so the tree of modules is walked once, and after that only it
 """
 
 from itertools import chain
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -14,6 +15,20 @@ def _is_setting(value: object) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_setting, value))
     return value is None or isinstance(value, int | float | str)
+
+
+class SelfReplaying(nn.Module):
+    """Holds a module whose own `__call__` chooses what is captured, and later whether to call the graph.
+
+    So a call of the graph always replays. Running the module instead would only call the graph again.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
 
 
 class CapturedModule:

@@ -23,7 +23,7 @@ from octavo.pytorch._quantization import autocast
 from octavo.pytorch._quantization.scaling import Generation, ScalingState, Updates, updates_after_backward
 from octavo.pytorch._torch import pytree
 from octavo.pytorch._training import rng
-from octavo.pytorch._training.captured_module import CapturedModule
+from octavo.pytorch._training.captured_module import CapturedModule, SelfReplaying
 from octavo.recipe import Recipe
 
 _OWNER = "make_graphed_callables"
@@ -269,7 +269,9 @@ class _Graphed:
             return self._eager(*args, **kwargs)
         if _torch.backward_task() != -1:
             raise RuntimeError(f"{_OWNER}: a replay cannot be recomputed; put the checkpoint inside the callable")
-        if (any(self._wanted) and not torch.is_grad_enabled()) or not self._captured.is_unchanged():
+        if not isinstance(self.module, SelfReplaying) and (
+            (any(self._wanted) and not torch.is_grad_enabled()) or not self._captured.is_unchanged()
+        ):
             return self._eager(*args, **kwargs)
         leaves, structure = _flatten(args, kwargs)
         tensors = _tensors(leaves) + self._captured.parameters()

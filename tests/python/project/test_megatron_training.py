@@ -1,0 +1,148 @@
+"""Megatron-Core's DDP and distributed optimizer through the shim, on two ranks of the CPU."""
+
+import importlib.util
+
+import pytest
+import torch
+
+import octavo.pytorch as te
+from support import megatron, ranks
+from support.checks import assert_same, each
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs Megatron-Core")
+
+# The ranks' ranges end inside a row and a block, and the last blocks are partial.
+SIZES = {"hidden_size": 192, "ffn_hidden_size": 272}
+RECIPES = {
+    "delayed": {"fp8": "hybrid", "fp8_amax_history_len": 4},
+    "current": {"fp8": "hybrid", "fp8_recipe": "tensorwise"},
+    "block": {"fp8": "e4m3", "fp8_recipe": "blockwise"},
+}
+OVERLAP = {"overlap_param_gather": True, "overlap_grad_reduce": True, "bucket_size": 100_000}
+EXPERTS = {"num_moe_experts": 4, "moe_grouped_gemm": True, "moe_token_dispatcher_type": "alltoall"}
+GRAPHS = {"cuda_graph_impl": "transformer_engine", "use_te_rng_tracker": True}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_ranks():
+    ranks.close()
+    yield
+    ranks.close()
+
+
+def on_two_ranks(function, *arguments):
+    return ranks.run(2, function, *arguments, timeout=600)
+
+
+def gathering(options):
+    with megatron.parallel():
+        runs, losses, sent = [], [], []
+        for stored in False, True:
+            runs.append(megatron.Training(**SIZES, **options, fp8_param=stored))
+            megatron.gathered_bytes.clear()
+            losses.append(runs[-1].steps(5))
+            sent.append(sum(megatron.gathered_bytes) // 5)
+        assert losses[1][-1] < 0.5 * losses[1][0]
+        # The weights' scales differ at most, which is a rounding of the same size as any other in FP8.
+        torch.testing.assert_close(losses[1], losses[0], rtol=0, atol=0.02 * losses[0][0])
+        weights = [each for each in runs[1].gpt.parameters() if isinstance(each, te.QuantizedTensor)]
+        values = sum(each.numel() for each in weights)
+        assert len(weights) >= 8 and sent[0] - sent[1] == values and sent[1] < 0.55 * sent[0]
+        return [each.dequantize() for each in weights]
+
+
+@pytest.mark.parametrize("options", [*RECIPES.values(), RECIPES["block"] | EXPERTS], ids=[*RECIPES, "experts"])
+def test_gathering_codes_halves_the_bytes_and_follows_the_loss(options):
+    assert_same(*on_two_ranks(gathering, options))
+
+
+def overlapped(recipe):
+    with megatron.parallel():
+        options = {**SIZES, **RECIPES[recipe], "fp8_param": True, "gradient_accumulation_fusion": False}
+        unclipped = {"clip_grad": 0.0}  # the buckets set the order in which the norm is summed
+        assert_same(*[megatron.Training(0, ddp, unclipped, **options).steps(3) for ddp in (OVERLAP, None)])
+
+
+@each("recipe", ["delayed", "block"])
+def test_codes_may_arrive_during_the_forward_pass(recipe):
+    on_two_ranks(overlapped, recipe)
+
+
+def resumed(recipe, folder):
+    with megatron.parallel():
+        from megatron.core import dist_checkpointing
+
+        first, second = (megatron.Training(seed, **SIZES, **RECIPES[recipe], fp8_param=True) for seed in (0, 1))
+        first.steps(2)
+        try:
+            dist_checkpointing.save(first.state(), folder)
+        finally:
+            megatron.end_checkpoint_writer()
+        loaded = dist_checkpointing.load(second.state(is_loading=True), folder)
+        second.gpt.load_state_dict(loaded["model"])
+        second.optimizer.load_state_dict(loaded["optimizer"])
+        assert_same(second.steps(3), first.steps(3))
+
+
+@each("recipe", RECIPES)
+def test_a_run_that_gathers_codes_resumes_bit_for_bit(recipe, tmp_path):
+    on_two_ranks(resumed, recipe, str(tmp_path))
+
+
+def stepping_the_codes():
+    with megatron.parallel(), pytest.raises(NotImplementedError, match="use_precision_aware_optimizer"):
+        optimizer = {"use_precision_aware_optimizer": True}
+        megatron.Training(optimizer=optimizer, **RECIPES["delayed"], fp8_param=True).steps(1)
+
+
+def test_an_optimizer_that_would_write_its_range_of_the_codes_is_refused():
+    on_two_ranks(stepping_the_codes)
+
+
+def without_fp8_wgrad(sizes):
+    """In a first step the forward pass and the inputs' gradients are the same, so only the weights' gradients move."""
+    with megatron.parallel(**sizes):
+        options = {**RECIPES["delayed"], **sizes, "sequence_parallel": bool(sizes)}
+        (loss, plain), (fp8_loss, fp8) = (megatron.step(megatron.gpt(fp8_wgrad=on, **options)) for on in (False, True))
+        assert_same(loss, fp8_loss)
+        for name, gradient in plain.items():
+            error = (fp8[name] - gradient).norm() / gradient.norm()
+            assert 0 < error < 2**-3 if "linear" in name and gradient.dim() == 2 else error == 0, name
+
+
+@each("sizes", [{}, {"tensor_model_parallel_size": 2}])
+def test_fp8_wgrad_changes_the_weights_gradients_alone(sizes):
+    on_two_ranks(without_fp8_wgrad, sizes)
+
+
+def graphed(options, ddp):
+    with megatron.parallel(**{name: size for name, size in options.items() if name.endswith("parallel_size")}):
+        from megatron import core
+
+        options = dict(options)
+        scope = {"cuda_graph_scope" if core.__version__ < "0.17" else "cuda_graph_modules": options.pop("scope", [])}
+        expected = megatron.Training(ddp=ddp, use_te_rng_tracker=True, **options).steps(5)
+        run = megatron.Training(ddp=ddp, **GRAPHS, **scope, **options)
+        before = run.steps(1)
+        helper, replays = run.capture()
+        during = run.steps(3)
+        assert len(replays) == 3 * 2 * 2 * 2  # steps, microbatches, layers and passes
+        helper.delete_cuda_graphs()
+        assert_same(torch.cat([before, during, run.steps(1)]), expected)
+
+
+@pytest.mark.parametrize(
+    "options, ddp",
+    [
+        ({}, None),
+        # A graph casts the weights in every microbatch, and by then their delayed scales have moved.
+        (RECIPES["delayed"] | {"disable_parameter_transpose_cache": True}, None),
+        (RECIPES["current"] | {"tensor_model_parallel_size": 2, "sequence_parallel": True}, None),
+        (RECIPES["delayed"] | {"fp8_param": True}, OVERLAP),
+        (RECIPES["current"] | {"scope": ["attn"]}, OVERLAP),
+        (RECIPES["block"] | EXPERTS | {"scope": ["attn", "moe_router"]}, None),
+    ],
+    ids=["bf16", "delayed", "tensor parallel", "gathered codes", "attention alone", "router"],
+)
+def test_graphs_replay_what_eager_layers_compute(options, ddp):
+    on_two_ranks(graphed, options, ddp)
