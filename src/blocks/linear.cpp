@@ -26,16 +26,6 @@ bool multiplies_by_parts(const Target& target, const std::vector<Tensor>& parts,
   return fewest >= 2 * wave || (fewest > 0 && waves == ceil_div(all, wave));
 }
 
-// Block scales lie block by block, so those of some rows are gathered.
-Factor some_rows(Builder& builder, Factor factor, int64_t first, int64_t rows) {
-  factor.rows = rows;
-  factor.data = factor.data.slice(0, first, rows);
-  if (factor.block_scales) {
-    factor.block_scales = dense(builder, factor.block_scales.slice(1, first, rows), DType::kFloat32);
-  }
-  return factor;
-}
-
 }  // namespace
 
 LinearBlock::LinearBlock(Call& call, const std::string& name, const Shape& shape)
@@ -82,6 +72,13 @@ Tensor LinearBlock::try_thin(const Operand& x, const GemmSpec& spec, const Activ
 
 Tensor LinearBlock::multiply(const Tensor& residual) {
   const Builder::Scope scope(builder_, name_);
+  if (multiplies_in_ring()) {
+    const Factor weight = weight_.forward(quantization(Slot::kWeight));
+    const auto [y, x] = parallel_.gather_and_multiply(
+        "fprop", Slot::kInput, own_input_, quantization_of_whole(Slot::kInput), weight, forward_spec(residual));
+    whole_cast_ = x.again();
+    return y;
+  }
   const auto [x, weight] = factors();
   const GemmSpec spec = forward_spec(residual);
   const Tensor y = try_thin(x, spec);
@@ -107,7 +104,7 @@ Operand LinearBlock::multiply_and_reduce(const Consumer& consumer) {
     const auto [x, weight] = factors();
     GemmSpec spec = forward_spec({});
     bias = std::exchange(spec.bias, {});
-    sum = parallel_.reduce(gemm(builder_, "fprop", over_columns(x), weight, spec)).wait();
+    sum = parallel_.multiply_and_reduce("fprop", over_columns(x), weight, spec)();
   }
   return finish(builder_, sum, consumer, bias);
 }
@@ -130,6 +127,7 @@ LazyMatrix LinearBlock::forward(const LazyMatrix& x) {
     y.activate = [this](const Activation& activation, const Quantization& next) {
       return multiply_and_activate(activation, next);
     };
+    if (multiplies_in_ring()) y.activate = {};
   }
   y.disposable = true;
   return y;
@@ -139,9 +137,17 @@ Operand LinearBlock::input_again() const { return x_.recompute ? x_.recompute(ow
 
 LazyMatrix LinearBlock::backward(const LazyMatrix& dy) {
   Operand gradient = dy.compute({.quantization = quantization(Slot::kGradient), .name = scoped("gradient")});
-  {
+  Tensor ring_dx;
+  if (const Quantization whole = quantization_of_whole(Slot::kGradient);
+      parallel_.gathers_in_ring(Slot::kGradient, gradient, whole)) {
+    const Builder::Scope scope(builder_, name_);
+    const auto product = parallel_.gather_and_multiply("dgrad", Slot::kGradient, gradient, whole,
+                                                       weight_.backward(recipe_), input_gradient_spec());
+    ring_dx = product.result;
+    gradient = product.whole;
+  } else {
     const Builder::Scope scope(builder_, scoped("gradient"));
-    gradient = parallel_.gather(Slot::kGradient, gradient, quantization_of_whole(Slot::kGradient))();
+    gradient = parallel_.gather(Slot::kGradient, gradient, whole)();
   }
   if (parallel_.is_column()) return column_backward(gradient);
   if (lora_) {
@@ -153,6 +159,7 @@ LazyMatrix LinearBlock::backward(const LazyMatrix& dy) {
   } else {
     parameter_gradients(gradient, input_again());
   }
+  if (ring_dx) return LazyMatrix::of(builder_, ring_dx);
   LazyMatrix dx = adding([this, gradient](const Tensor& residual) { return input_gradient(gradient, residual); });
   if (lora_ || recipe_.wgrad != recipe_.backward) return dx;
   dx.differentiate = [this, gradient](const ActivationGradient& wanted) {
@@ -166,9 +173,13 @@ LazyMatrix LinearBlock::backward(const LazyMatrix& dy) {
 // x travels during the first product, and dx during the second.
 LazyMatrix LinearBlock::column_backward(const Operand& dy) {
   const auto arrival = parallel_.gather_again(input_again(), whole_cast_, recipe_.wgrad);
-  const Pending dx = parallel_.reduce(input_gradient(dy));
+  const Factor weight = [&] {
+    const Builder::Scope scope(builder_, name_);
+    return weight_.backward(recipe_);
+  }();
+  const auto dx = parallel_.multiply_and_reduce(scoped("dgrad"), over_columns(dy), weight, input_gradient_spec());
   parameter_gradients(dy, arrival());
-  return LazyMatrix::of(builder_, dx.wait());
+  return LazyMatrix::of(builder_, dx());
 }
 
 Tensor LinearBlock::input_gradient(const Operand& dy, const Tensor& residual) {

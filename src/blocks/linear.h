@@ -30,6 +30,11 @@ class LinearBlock : public Block {
     return parallel_.gathers(slot) ? Quantization{} : quantization_of_whole(slot);
   }
 
+  [[nodiscard]] bool multiplies_in_ring() const {
+    return !call_.has(scoped("input_tap")) &&
+           parallel_.gathers_in_ring(Slot::kInput, own_input_, quantization_of_whole(Slot::kInput));
+  }
+
   // The input with every rank's tokens, and the weight, which is cast while those travel.
   std::pair<Operand, Factor> factors();
   GemmSpec forward_spec(const Tensor& residual);

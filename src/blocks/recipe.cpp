@@ -85,6 +85,22 @@ Factor read_quantized_factor(Call& call, const std::string& name) {
           read_scales(call, name + ".block_scales", quantizer.block_scale_dtype(), shapes.block_scales), quantizer};
 }
 
+bool has_separable_rows(const Factor& factor) {
+  return !factor.is_quantized() || (factor.quantizer.scheme < Scheme::kMx && !factor.quantizer.square);
+}
+
+// Block scales lie block by block, so those of some rows are gathered.
+Factor some_rows(Builder& builder, Factor factor, int64_t first, int64_t rows) {
+  factor.rows = rows;
+  factor.data = factor.data.slice(0, first, rows);
+  if (factor.block_scales) {
+    factor.block_scales = dense(builder, factor.block_scales.slice(1, first, rows), DType::kFloat32);
+  } else if (factor.is_quantized() && factor.quantizer.scheme == Scheme::kRow) {
+    factor.scale_inv = factor.scale_inv.slice(0, first, rows);
+  }
+  return factor;
+}
+
 Recipe::Recipe(Options& options, const std::string& layer) {
   auto read = [&](const char* operand) {
     const std::string own = within(layer, operand);

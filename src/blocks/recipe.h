@@ -18,6 +18,11 @@ inline bool holds_codes(DType dtype) { return is_fp8(dtype) || dtype == kE2M1Pai
 // One copy as `quantize` gives it: the input `name`, its scales, and the options of read_scheme().
 Factor read_quantized_factor(Call& call, const std::string& name);
 
+// Whether some_rows() takes it.
+bool has_separable_rows(const Factor& factor);
+// Of a quantized factor, `first` and `rows` must be multiples of its padding.
+Factor some_rows(Builder& builder, Factor factor, int64_t first, int64_t rows);
+
 // What the backward pass multiplies. With the last two its gradients are not quantized.
 enum class Backward : uint8_t { kQuantized, kHighPrecision, kDequantized };
 

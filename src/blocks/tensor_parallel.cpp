@@ -26,6 +26,9 @@ TensorParallel::TensorParallel(Call& call, const std::string& name)
   group_ = Group::read(call.options(), "tensor_parallel");
   require(static_cast<bool>(group_), "option tensor_parallel.group is required with ", within(name, "split"));
   scatters_ = call.options().flag("sequence_parallel");
+  ring_gather_ = call.options().flag("ring.gather");
+  const bool forward = call.options().flag("ring.scatter"), backward = call.options().flag("ring.scatter_dgrad");
+  ring_scatter_ = is_row() ? forward : backward;
 }
 
 Shape TensorParallel::tokens_of_result(Shape shape) const {
@@ -107,20 +110,24 @@ TensorParallel::Arrival TensorParallel::gather_tensor_scaled(const Operand& own,
                                                              const Quantization& quantization) const {
   const Operand cast = cast_alike(own.plain, quantization);
   return [this, own, cast, codes = all_gather(builder_, group_, cast.rowwise)] {
-    Operand whole = cast;
-    whole.rows *= group_.ranks;
-    whole.tile_sums = own.tile_sums;
-    whole.plain = all_gather(builder_, group_, own.plain).wait();
-    whole.rowwise = codes.wait();
-    whole.columnwise = builder_.temporary(cast.rowwise.dtype, {whole.rowwise.shape[1], whole.rows});
-    Kernel<TransposeCodesArgs> kernel;
-    kernel->rows = whole.rows;
-    kernel->columns = whole.rowwise.shape[1];
-    kernel.read(kernel->from, whole.rowwise);
-    kernel.write(kernel->to, whole.columnwise);
-    kernel.record(builder_, "transpose_codes");
-    return whole;
+    return whole_of_codes(own, cast, codes.wait());
   };
+}
+
+Operand TensorParallel::whole_of_codes(const Operand& own, const Operand& cast, const Tensor& codes) const {
+  Operand whole = cast;
+  whole.rows *= group_.ranks;
+  whole.tile_sums = own.tile_sums;
+  whole.plain = all_gather(builder_, group_, own.plain).wait();
+  whole.rowwise = codes;
+  whole.columnwise = builder_.temporary(cast.rowwise.dtype, {whole.rowwise.shape[1], whole.rows});
+  Kernel<TransposeCodesArgs> kernel;
+  kernel->rows = whole.rows;
+  kernel->columns = whole.rowwise.shape[1];
+  kernel.read(kernel->from, whole.rowwise);
+  kernel.write(kernel->to, whole.columnwise);
+  kernel.record(builder_, "transpose_codes");
+  return whole;
 }
 
 // Each rank's part is `lines` lines. Puts those of all ranks beside each other, in a tensor of this shape.

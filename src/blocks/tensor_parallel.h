@@ -4,12 +4,14 @@
 // With <name>.split=row it has some columns, and so some features of x; their y are summed.
 // With the option sequence_parallel, a rank holds only its own tokens outside such a pair: each sum is scattered, and
 // the operand that would be the same on all ranks, x or dy, is gathered.
+// The options ring.gather, ring.scatter and ring.scatter_dgrad cut the GEMM beside such a collective into chunks.
 #pragma once
 
 #include <functional>
 
 #include "blocks/recipe.h"
 #include "ops/comm/collectives.h"
+#include "ops/gemm/gemm.h"
 
 namespace octavo {
 
@@ -34,11 +36,25 @@ class TensorParallel {
   [[nodiscard]] Arrival gather(Slot slot, const Operand& own, const Quantization& quantization) const;
   // The same input once more, for the weight's gradient.
   [[nodiscard]] Arrival gather_again(const Operand& own, const Quantization& quantization, Backward backward) const;
-  [[nodiscard]] Pending reduce(const Tensor& partial) const;
+  // The sum of the ranks' a * b^T. The result records the wait for it.
+  [[nodiscard]] std::function<Tensor()> multiply_and_reduce(const std::string& name, const Factor& a, const Factor& b,
+                                                            const GemmSpec& spec) const;
+
+  struct RingProduct {
+    Tensor result;
+    Operand whole;  // as gather() gives it; that of an input serves only for again()
+  };
+  [[nodiscard]] bool gathers_in_ring(Slot slot, const Operand& own, const Quantization& quantization) const;
+  // If so, this replaces gather() and the product of its result with b^T.
+  [[nodiscard]] RingProduct gather_and_multiply(const std::string& name, Slot slot, const Operand& own,
+                                                const Quantization& quantization, const Factor& b,
+                                                const GemmSpec& spec) const;
 
  private:
   enum class Split : uint8_t { kNone, kColumn, kRow };
 
+  [[nodiscard]] Pending reduce(const Tensor& partial) const;
+  [[nodiscard]] Operand whole_of_codes(const Operand& own, const Operand& cast, const Tensor& codes) const;
   [[nodiscard]] Operand cast_alike(const Tensor& own, Quantization quantization) const;
   [[nodiscard]] Arrival gather_plain(const Operand& own, const Quantization& quantization, bool could_be_codes) const;
   [[nodiscard]] Arrival gather_tensor_scaled(const Operand& own, const Quantization& quantization) const;
@@ -51,7 +67,7 @@ class TensorParallel {
   Builder& builder_;
   Split split_;
   Group group_;
-  bool scatters_ = false;
+  bool scatters_ = false, ring_gather_ = false, ring_scatter_ = false;
 };
 
 }  // namespace octavo

@@ -86,7 +86,10 @@ Fields context_parallel() {
 
 Fields tensor_parallel() {
   return all({group_of_ranks("tensor_parallel"),
-              flag("sequence_parallel", "Outside a column and a row layer, a rank holds only its own tokens")});
+              flag("sequence_parallel", "Outside a column and a row layer, a rank holds only its own tokens"),
+              flag("ring.gather", "Under that, gathered tokens are multiplied rank by rank as they arrive"),
+              flag("ring.scatter", "Likewise, a row layer sends each rank its product while it computes the next"),
+              flag("ring.scatter_dgrad", "So does a column layer with the input's gradient")});
 }
 
 Fields quantizer() {

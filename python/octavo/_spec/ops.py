@@ -134,6 +134,14 @@ class LinearOptions(NamedTuple):
     overwrite_main_grad: bool = False
 
 
+class Ring(NamedTuple):
+    """The collectives of sequence parallelism that run in chunks, beside the chunks of their GEMM."""
+
+    gather: bool = False
+    scatter: bool = False
+    scatter_dgrad: bool = False
+
+
 class CallSpec(NamedTuple):
     """An op, and the options that hold for all of its blocks."""
 
@@ -146,6 +154,7 @@ class CallSpec(NamedTuple):
     context_parallel: GroupSpec | None = None
     transposed_weights: bool = False
     wgrad: str = ""  # delayed or alone, for the halves of a backward pass
+    ring: Ring | None = None
 
     @property
     def op(self) -> str:

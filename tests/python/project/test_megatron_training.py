@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import octavo.pytorch as te
+from octavo.pytorch._bridge import collectives
 from support import megatron, ranks
 from support.checks import assert_same, each
 
@@ -113,6 +114,27 @@ def without_fp8_wgrad(sizes):
 @each("sizes", [{}, {"tensor_model_parallel_size": 2}])
 def test_fp8_wgrad_changes_the_weights_gradients_alone(sizes):
     on_two_ranks(without_fp8_wgrad, sizes)
+
+
+def with_overlap(recipe):
+    sizes = {"tensor_model_parallel_size": 2}
+    with megatron.parallel(**sizes), pytest.MonkeyPatch.context() as patch:
+        from transformer_engine.pytorch import initialize_ub
+
+        patch.setattr(megatron, "LENGTH", 32)  # a chunk for each rank
+        initialize_ub(shape=[32, 192], tp_size=2, use_fp8=True, ub_cfgs={}, bootstrap_backend="gloo")
+        options = {"hidden_size": 192, **RECIPES[recipe], **sizes, "sequence_parallel": True, "fp8_param": True}
+        expected = megatron.Training(**options).steps(3)
+        kinds, start = [], collectives._start
+        patch.setattr(collectives, "_start", lambda kind, *rest: kinds.append(kind) or start(kind, *rest))
+        assert_same(megatron.Training(**options, tp_comm_overlap=True).steps(3), expected)
+        # What is left is the backward pass of the column layers: steps, microbatches, layers and two in each.
+        assert kinds.count(collectives._REDUCE_SCATTER) == 3 * 2 * 2 * 2
+
+
+@each("recipe", ["delayed", "block"])
+def test_tp_comm_overlap_changes_no_bit(recipe):
+    on_two_ranks(with_overlap, recipe)
 
 
 def graphed(options, ddp):

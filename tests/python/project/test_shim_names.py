@@ -55,9 +55,11 @@ def test_the_paths_of_clients_lead_to_the_same_objects(te):
 
 
 def test_names_that_cannot_work_raise_when_they_are_used(te):
-    for name in te.initialize_ub, te.MXFP8Tensor, shim("attention.inference").PagedKVCacheManager:
+    for name in te.MXFP8Tensor, shim("attention.inference").PagedKVCacheManager:
         with pytest.raises(NotImplementedError, match=name.__name__):
             name([16, 16])
+    with pytest.raises(ValueError, match="3 equal chunks"):
+        te.initialize_ub([16, 16], 3)
 
 
 @each("options", [{}, {"layer_type": "decoder", "output_layernorm": True, "qk_norm_type": "RMSNorm"}])

@@ -63,7 +63,8 @@ def cast_in_ranges(device, name):
             start += master.numel()
         utils.cast_master_weights_to_fp8(weights, shards, offsets, dist.group.WORLD)
         for rank, piece in enumerate((buffer[:cut], buffer[cut:])):
-            dist.broadcast(piece, rank)
+            if len(piece):
+                dist.broadcast(piece, rank)
         utils.post_all_gather_processing(weights)
         for weight, master in zip(weights, masters, strict=True):
             expected = torch.from_numpy(expected_copy(master.to(BF16), quantizer).values).to(master)

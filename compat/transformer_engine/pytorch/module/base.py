@@ -1,7 +1,7 @@
 """What the layers have in common."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -78,12 +78,22 @@ class UserBufferQuantizationMode(enum.Enum):
     FP8 = "fp8"
 
 
-def initialize_ub(*arguments: Any, **keywords: Any) -> None:
-    raise NotImplementedError("initialize_ub: Octavo has no user buffers; switch tp_comm_overlap off")
+def initialize_ub(
+    shape: Sequence[int],
+    tp_size: int,
+    use_fp8: bool = False,
+    quantization_modes: Sequence[UserBufferQuantizationMode] | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    ub_cfgs: Any = None,
+    bootstrap_backend: Any = None,
+) -> None:
+    """The chunks of the layers' rings lie in each call's workspace, so there is no buffer to make or to tune."""
+    if len(shape) != 2 or tp_size < 1 or shape[0] % tp_size:
+        raise ValueError(f"initialize_ub: shape must be [tokens, hidden] for {tp_size} equal chunks, got {list(shape)}")
 
 
 def destroy_ub() -> None:
-    """`initialize_ub` never succeeds, so there is nothing to free."""
+    """`initialize_ub` makes nothing to free."""
 
 
 def get_dummy_wgrad(shape: list[int], dtype: torch.dtype, zero: bool = False) -> Tensor:

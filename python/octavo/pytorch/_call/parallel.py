@@ -9,7 +9,7 @@ from torch import Tensor
 
 from octavo import _checks
 from octavo._spec.blocks import Attention, Linear, Norm, walk, within
-from octavo._spec.ops import CallSpec, DotProductAttention, GroupSpec, OpSpec, Sequential
+from octavo._spec.ops import CallSpec, DotProductAttention, GroupSpec, OpSpec, Ring, Sequential
 from octavo.pytorch._bridge.collectives import Group
 from octavo.pytorch._call.sharding import TensorSplit
 
@@ -123,6 +123,7 @@ class Parallelism:
         self.tensor: Group | None = None
         self.sequence_parallel = False
         self.context: ContextSplit | None = None
+        self._ring: Ring | None = None
         self._modes: list[str] = []  # of its split linear layers
 
     def add_linear(self, owner: str, split: TensorSplit, mode: str) -> None:
@@ -130,6 +131,7 @@ class Parallelism:
         group = split.require_group()
         if not self._modes:
             self.tensor, self.sequence_parallel = group, split.sequence_parallel
+            self._ring = split.ring
         _checks.require(self.tensor == group, owner, "tp_group", "the same in all parts of a layer", group)
         self._modes.append(mode)
 
@@ -138,7 +140,9 @@ class Parallelism:
 
     def with_groups(self, call: CallSpec) -> CallSpec:
         if self._modes and self.tensor is not None:
-            call = call._replace(tensor_parallel=self.tensor.spec(), sequence_parallel=self.sequence_parallel)
+            call = call._replace(
+                tensor_parallel=self.tensor.spec(), sequence_parallel=self.sequence_parallel, ring=self._ring
+            )
         if self.context is not None:
             call = call._replace(context_parallel=self.context.place()._replace(exchange=self.context.exchange))
         return call

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from octavo import _checks
+from octavo._spec.ops import Ring
 from octavo.pytorch._bridge.collectives import Group
 from octavo.pytorch._quantization.tensor import QuantizedTensor
 from octavo.pytorch._torch import is_dtensor, local
@@ -60,6 +61,8 @@ def box(tensor: Tensor, corner: list[int], size: Any) -> Tensor:
 
 class TensorSplit:
     """A module's place in tensor parallelism. Its group may come after construction."""
+
+    ring: Ring | None = None
 
     def __init__(self, ranks: int, sequence_parallel: bool, group: Group | None) -> None:
         self.ranks = ranks

@@ -56,12 +56,13 @@ set_parallel_mode: Splits the layer over the ranks of tensor parallelism, as a c
     row layer. It must be True if there are several ranks.
 sequence_parallel: Under tensor parallelism, also splits the first axis of the tokens among the ranks. That
     axis is gathered before a column layer and scattered after a row layer.
-ub_tp_comm_overlap: No effect. It tunes Transformer Engine's overlap of collectives with GEMMs.
-ub_overlap_ag: No effect. The `ub_*` arguments tune Transformer Engine's overlap of collectives with GEMMs.
-ub_overlap_rs: No effect.
-ub_overlap_rs_dgrad: No effect.
-ub_bulk_dgrad: No effect.
-ub_bulk_wgrad: No effect.
+ub_tp_comm_overlap: Lets the other `ub_*` arguments take effect.
+ub_overlap_ag: Under `sequence_parallel`, multiplies each rank's tokens while the next rank's arrive: the input
+    of a column layer, and the output gradient of a row layer. See docs/distributed.md.
+ub_overlap_rs: Under `sequence_parallel`, a row layer sends each rank its product while it computes the next.
+ub_overlap_rs_dgrad: The same for the input gradient of a column layer.
+ub_bulk_dgrad: No effect. The input is always gathered again beside the input gradient's GEMM.
+ub_bulk_wgrad: No effect. The input gradient is always summed beside the weight gradient's GEMM.
 ub_name: No effect.
 symmetric_ar_type: No effect. It is accepted for programs written for Transformer Engine.
 save_original_input: No effect. It is accepted for programs written for Transformer Engine.

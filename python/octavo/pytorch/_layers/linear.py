@@ -185,6 +185,7 @@ class Linear(Projection):
         tracker = (get_rng_state_tracker, rng_tracker_name)
         super().__init__(in_features, out_features, bias, return_bias, parallel_mode, init_method, *tracker, name)
         self._join(tp_group, tp_size, sequence_parallel, splits=parallel_mode is not None)
+        self._overlap(ub_overlap_ag, ub_overlap_rs, ub_overlap_rs_dgrad)
         self.delay_wgrad_compute = delay_wgrad_compute
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self._new_weights(parameters_split, params_dtype, device, _sections)
@@ -266,6 +267,7 @@ class LayerNormLinear(Projection, NormedModule):
         tracker = (get_rng_state_tracker, None)
         super().__init__(in_features, out_features, bias, return_bias, parallel_mode, init_method, *tracker, name)
         self._join(tp_group, tp_size, sequence_parallel, splits=parallel_mode is not None)
+        self._overlap(ub_overlap_ag, ub_overlap_rs, ub_overlap_rs_dgrad)
         self.delay_wgrad_compute = delay_wgrad_compute
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self.return_layernorm_output = return_layernorm_output

@@ -94,6 +94,7 @@ class LayerNormMLP(NormedModule):
     ) -> None:
         super().__init__(gemms=2, name=name)
         self._join(tp_group, tp_size, sequence_parallel)
+        self._overlap(ub_overlap_ag, ub_overlap_rs, ub_overlap_rs_dgrad)
         _checks.require(set_parallel_mode or self.tp_size == 1, self, "set_parallel_mode", "True on many ranks", False)
         self.delay_wgrad_compute = delay_wgrad_compute
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from octavo import _checks
 from octavo._spec.blocks import Blocks, Linear
-from octavo._spec.ops import Sequential
+from octavo._spec.ops import Ring, Sequential
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge.collectives import Group
 from octavo.pytorch._bridge.delayed_wgrad import DelayedWgrads
@@ -107,6 +107,11 @@ class Module(nn.Module):
         self.sequence_parallel = bool(sequence_parallel) and shared
         if shared and splits:
             self._split = sharding.TensorSplit(self.tp_size, self.sequence_parallel, group)
+
+    def _overlap(self, *switches: bool) -> None:
+        """After `_join`, with the fields of `Ring`."""
+        if self._split is not None and self.sequence_parallel and any(switches):
+            self._split.ring = Ring(*map(bool, switches))
 
     def _share(self, argument: str, size: int) -> int:
         return size if self._split is None else self._split.share(self, argument, size)

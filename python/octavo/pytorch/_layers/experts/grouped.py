@@ -76,7 +76,10 @@ class GroupedLinear(Grouped):
         {params_dtype}
         parallel_mode: Under tensor parallelism, `"column"` gives each rank some of the output features and `"row"` some
             of the input features. That only shards the weights: any gathering or summing is yours to do.
-        {device, ub_overlap_rs, ub_overlap_ag, ub_name, delay_wgrad_compute, save_original_input}
+        {device}
+        ub_overlap_rs: No effect, since this layer does not communicate.
+        ub_overlap_ag: No effect either.
+        {ub_name, delay_wgrad_compute, save_original_input}
         single_grouped_weight: Makes one parameter `weight` [num_gemms, out_features, in_features] in place of the
             separate ones. That takes less time on the host, but `quantized_model_init` refuses it.
         single_grouped_bias: Likewise makes one parameter `bias` [num_gemms, out_features].
