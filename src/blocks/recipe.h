@@ -18,6 +18,11 @@ inline bool holds_codes(DType dtype) { return is_fp8(dtype) || dtype == kE2M1Pai
 // One copy as `quantize` gives it: the input `name`, its scales, and the options of read_scheme().
 Factor read_quantized_factor(Call& call, const std::string& name);
 
+// Whether some_rows() takes it.
+bool has_separable_rows(const Factor& factor);
+// Of a quantized factor, `first` and `rows` must be multiples of its padding.
+Factor some_rows(Builder& builder, Factor factor, int64_t first, int64_t rows);
+
 // What the backward pass multiplies. With the last two its gradients are not quantized.
 enum class Backward : uint8_t { kQuantized, kHighPrecision, kDequantized };
 
@@ -33,12 +38,16 @@ struct Recipe {
   }
   // An input or a weight as a factor of the backward pass, which sums over its rows.
   [[nodiscard]] Factor backward_factor(Builder& builder, const Operand& operand, DType dtype) const;
+  // The two factors of the weight's gradient.
+  [[nodiscard]] Factor wgrad_input(Builder& builder, const Operand& x, DType dtype) const;
+  [[nodiscard]] Factor wgrad_gradient(Builder& builder, const Operand& dy, DType dtype) const;
 
   std::array<std::optional<Quantizer>, kSlots> quantizers;  // all three or none
   bool fast_fprop = false, fast_dgrad = false, fast_wgrad = false;
   bool record_amax = true;
   bool calibrates = false;  // records the amaxes of inputs and weights, and quantizes nothing
   Backward backward = Backward::kQuantized;
+  Backward wgrad = Backward::kQuantized;  // differs if only the input's gradient is a quantized product
 };
 
 }  // namespace octavo

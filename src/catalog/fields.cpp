@@ -86,7 +86,10 @@ Fields context_parallel() {
 
 Fields tensor_parallel() {
   return all({group_of_ranks("tensor_parallel"),
-              flag("sequence_parallel", "Outside a column and a row layer, a rank holds only its own tokens")});
+              flag("sequence_parallel", "Outside a column and a row layer, a rank holds only its own tokens"),
+              flag("ring.gather", "Under that, gathered tokens are multiplied rank by rank as they arrive"),
+              flag("ring.scatter", "Likewise, a row layer sends each rank its product while it computes the next"),
+              flag("ring.scatter_dgrad", "So does a column layer with the input's gradient")});
 }
 
 Fields quantizer() {
@@ -123,6 +126,7 @@ Fields recipe() {
   const Fields fast = flag("fast_accumulation", "The tensor cores' partial sums are not promoted to FP32");
   return all({operand_quantizers(), under("fprop", fast), under("dgrad", fast), under("wgrad", fast),
               flag("square_wgrad_input", "For block: the input has squares in the weight's gradient"),
+              flag("high_precision_wgrad", "The weight's gradient is computed from the original input and gradient"),
               option("record_amax", "flag", "1", "Amaxes go into each scaling"),
               flag("calibrate", "Quantizes nothing, and records the amaxes of inputs and weights"),
               flag("fp8_dpa", "Attention's forward pass runs in FP8"),
