@@ -1,24 +1,32 @@
-"""Times Newton-Schulz, Muon and FusedAdam beside PyTorch's. Contenders take turns, and must agree first."""
+"""Times Newton-Schulz, Muon and FusedAdam beside PyTorch's. Contenders take turns, and must agree first.
+
+The suite `cast_weights` times whole training steps with that option, beside the same optimizer without it.
+"""
 
 import argparse
+import itertools
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from octavo.pytorch import get_coefficients, orthogonalize
+from octavo.pytorch import LayerNormMLP, autocast, get_coefficients, orthogonalize
 from octavo.pytorch.optimizers import FusedAdam, Muon
+from octavo.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Recipe
 
 BATCHES = [(32, 2048, 7168), (1, 4096, 14336), (48, 768, 3072), (1, 4096, 4096)]
 # Llama 3.2 1B: Q, K, V, the projection, gate, up and down, in each of 16 layers.
 LAYER = [(2048, 2048), (512, 2048), (512, 2048), (2048, 2048), (8192, 2048), (8192, 2048), (2048, 8192)]
 LAYERS = 16
 OTHERS = [(128256, 2048)] + [(2048,)] * (2 * LAYERS + 1)
+MLPS = {"cuda": (4, 4096, 14336), "cpu": (1, 128, 128)}  # how many, and their sizes: on a GPU, those of Llama 3.1 8B
+TOKENS = (256, 8192)  # with the first, moving the weights is most of a step
+RECIPES = {"delayed": DelayedScaling(), "current": Float8CurrentScaling(), "block": Float8BlockScaling()}
 DTYPES = (torch.float32, torch.bfloat16)
 CPU_DIVISOR = 64  # there it only checks itself
 ROUND_SECONDS = 0.04
@@ -89,7 +97,41 @@ def adam(device: torch.device) -> Iterator[Contest]:
     return optimizer_contests("AdamW step", kinds, LAYER * LAYERS + OTHERS, device)
 
 
-SUITES = {"orthogonalize": newton_schulz, "muon": muon, "adam": adam}
+class Training:
+    """Of some MLPs in BF16."""
+
+    def __init__(self, kind: Callable[..., torch.optim.Optimizer], device: torch.device, cast_weights: bool) -> None:
+        count, hidden, ffn = MLPS[device.type]
+        torch.manual_seed(0)
+        options: dict[str, Any] = {"bias": False, "activation": "swiglu", "params_dtype": torch.bfloat16}
+        self.layers = [LayerNormMLP(hidden, ffn, **options, device=device) for _ in range(count)]
+        self.weights = [weight for layer in self.layers for weight in (layer.fc1_weight, layer.fc2_weight)]
+        self.optimizer = kind(self.weights, lr=1e-4, cast_weights=cast_weights)
+
+    def step(self, x: Tensor, recipe: Recipe) -> None:
+        y = x
+        with autocast(recipe=recipe):
+            for layer in self.layers:
+                y = layer(y)
+        y.backward(x)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+def cast_weights(device: torch.device) -> Iterator[Contest]:
+    for kind, all_tokens in (FusedAdam, TOKENS), (Muon, TOKENS[:1]):
+        for (name, recipe), tokens in itertools.product(RECIPES.items(), all_tokens):
+            pair = [Training(kind, device, casts) for casts in (False, True)]
+            x = torch.randn(fit(tokens, device), MLPS[device.type][1], dtype=torch.bfloat16, device=device)
+            baseline, octavo = (partial(training.step, x, recipe) for training in pair)
+            for _ in range(5):  # until the copies are written and the calls prepared
+                baseline(), octavo()
+            worst = max(map(difference, pair[1].weights, pair[0].weights))
+            yield Contest(f"{kind.__name__}, {name}, {len(x)} tokens", baseline, octavo, worst)
+            del pair, baseline, octavo
+
+
+SUITES = {"orthogonalize": newton_schulz, "muon": muon, "adam": adam, "cast_weights": cast_weights}
 
 
 def seconds(work: Callable[[], object], calls: int, device: torch.device) -> float:
@@ -117,7 +159,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     device, status = arguments.device, 0
     print(torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU", "with PyTorch", torch.__version__)
-    print(f"{'':36}{'PyTorch ms':>12}{'Octavo ms':>12}{'speed':>8}{'difference':>12}")
+    print(f"{'':36}{'baseline ms':>12}{'Octavo ms':>12}{'speed':>8}{'difference':>12}")
     for suite in arguments.suites:
         for contest in SUITES[suite](device):
             if contest.difference < BOUND:

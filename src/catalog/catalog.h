@@ -27,6 +27,7 @@ void plan_update_scales(Call& call);
 void plan_orthogonalize(Call& call);
 void plan_orthogonalize_shard(Call& call);
 void plan_update(Call& call);
+void plan_update_weights(Call& call);
 void plan_l2_norm(Call& call);
 
 // attention.cpp

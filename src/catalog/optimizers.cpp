@@ -1,15 +1,17 @@
 // Newton-Schulz and the optimizers' updates as the C API offers them. docs/optimizers.md lists their arguments.
 #include <algorithm>
 
+#include "blocks/recipe.h"
 #include "catalog/catalog.h"
 #include "ops/copy.h"
 #include "ops/optim/multi_tensor.h"
 #include "ops/optim/newton_schulz.h"
+#include "ops/optim/update_weights.h"
 
 namespace octavo {
 namespace {
 
-constexpr int64_t kMostSteps = 99;
+constexpr int64_t kMostSteps = 99, kMostWeightParts = 1024;
 
 struct CoefficientSet {
   std::vector<Polynomial> steps;
@@ -71,17 +73,19 @@ Tensor read_matrices(Call& call, const Tensor& x) {
 }
 
 // The input of this name if there is one, so that it can change from run to run, or else the option.
-void read_setting(Call& call, Kernel<UpdateArgs>& kernel, Setting& setting, const std::string& name, double most,
+template <class Args>
+void read_setting(Call& call, Kernel<Args>& kernel, Setting& setting, const std::string& name, double most,
                   std::optional<double> fallback = {}) {
   kernel.read(setting.pointer, call.state(name, DType::kFloat32, {1}));
   const double least = name == "gain" ? -most : 0;
   if (!call.has(name)) setting.value = static_cast<float>(call.options().real(name, least, most, fallback));
 }
 
-Kernel<UpdateArgs> read_rule(Call& call, Rule rule) {
+template <class Args>
+Kernel<Args> read_rule(Call& call, Rule rule) {
   Options& options = call.options();
-  Kernel<UpdateArgs> kernel;
-  UpdateArgs& args = *kernel;
+  Kernel<Args> kernel;
+  UpdateSettings& args = *kernel;
   args.rule = rule;
   read_setting(call, kernel, args.gain, "gain", kLargestFloat, 1);
   if (rule == Rule::kScale) {
@@ -111,7 +115,7 @@ Kernel<UpdateArgs> read_rule(Call& call, Rule rule) {
   return kernel;
 }
 
-UpdateTensors read_tensors(Call& call, Rule rule, size_t number) {
+UpdateTensors read_tensors(Call& call, Rule rule, size_t number, bool aligned = false) {
   constexpr std::array kNames{"gradient", "param", "master", "first", "second"};
   const bool adam = rule == Rule::kAdam;
   auto name_of_part = [&](size_t part) { return text(kNames.at(part), '.', number); };
@@ -127,7 +131,7 @@ UpdateTensors read_tensors(Call& call, Rule rule, size_t number) {
     DType dtype = call.input(name).dtype;
     const bool fp8 = adam && part >= kFirst && (dtype == DType::kE4M3 || dtype == DType::kUInt8);
     if (!fp8) dtype = part == kMaster && !adam ? DType::kFloat32 : call.floats(name).dtype;
-    tensors.parts.at(part) = call.state(name, dtype, shape);
+    tensors.parts.at(part) = aligned ? call.exact(name, dtype, shape) : call.state(name, dtype, shape);
     if (fp8 || (adam && part >= kMaster && dtype == DType::kFloat16)) {
       const Shape blocks{ceil_div(count_elements(shape), UpdateArgs::kBlock)};
       tensors.scale_invs.at(part) = call.exact(name + ".scale_inv", DType::kFloat32, blocks);
@@ -136,6 +140,31 @@ UpdateTensors read_tensors(Call& call, Rule rule, size_t number) {
   require(tensors.parts[kMaster].dtype != DType::kBFloat16 || tensors.parts[kParam].dtype == DType::kBFloat16,
           name_of_part(kMaster), " is a remainder, as it is bfloat16, and needs a bfloat16 ", name_of_part(kParam));
   return tensors;
+}
+
+// Its parts are the tensors from `next` on.
+UpdatedWeight read_weight(Call& call, Rule rule, const Quantizer& quantizer, size_t number, size_t& next) {
+  UpdatedWeight weight;
+  for (int64_t left = call.options().integer(text("parts.", number), 1, kMostWeightParts, 1); left > 0; --left) {
+    const std::string name = text("param.", next);
+    const Tensor param = call.floats(name);
+    const UpdateTensors& part = weight.parts.emplace_back(read_tensors(call, rule, next++, true));
+    auto is_tiled = [](int64_t size) { return size > 0 && size % kTileRows == 0; };
+    require(param.rank() == 2 && std::ranges::all_of(param.shape, is_tiled), name,
+            " must be a matrix whose sides are positive multiples of ", kTileRows, ", got shape ", param.shape);
+    const Tensor& first = weight.parts[0].parts[kParam];
+    require(param.dtype == first.dtype && param.columns() == first.columns(), name,
+            " must have the dtype and the columns of its weight's first part, ", first.dtype, " and ", first.columns(),
+            ", got ", param.dtype, " and ", param.columns());
+    require(std::ranges::none_of(part.scale_invs, [](const Tensor& each) { return static_cast<bool>(each); }),
+            "the state of ", name, " must be float32 or bfloat16");
+  }
+  if (quantizer.scheme != Scheme::kTensor) return weight;
+  const Tensor scaling = call.state(text("scaling.", number), DType::kFloat32, {2, kSlots});
+  weight.is_delayed = static_cast<bool>(scaling);
+  weight.expected = scaling ? scaling.slice(1, static_cast<int64_t>(Slot::kWeight), 1)
+                            : call.state(text("last_scale.", number), DType::kFloat32, {1});
+  return weight;
 }
 
 }  // namespace
@@ -176,7 +205,34 @@ void plan_update(Call& call) {
       "rule", {{"adam", Rule::kAdam}, {"sgd", Rule::kSgd}, {"momentum", Rule::kMomentum}, {"scale", Rule::kScale}});
   std::vector<UpdateTensors> tensors{read_tensors(call, rule, 0)};
   while (call.has(text("gradient.", tensors.size()))) tensors.push_back(read_tensors(call, rule, tensors.size()));
-  update(call.builder(), "update", read_rule(call, rule), tensors);
+  update(call.builder(), "update", read_rule<UpdateArgs>(call, rule), tensors);
+}
+
+void plan_update_weights(Call& call) {
+  const Rule rule = call.options().choice<Rule>("rule", {{"adam", Rule::kAdam}, {"sgd", Rule::kSgd}});
+  const std::optional<Quantizer> quantizer = read_quantizer(call.options(), "");
+  require(quantizer && quantizer->format == DType::kE4M3, "option format must be e4m3");
+  require(quantizer->scheme == Scheme::kTensor || (quantizer->scheme == Scheme::kBlock && quantizer->square),
+          "option scheme must be tensor, or block with the flag square");
+  std::vector<UpdatedWeight> weights;
+  for (size_t next = 0; weights.empty() || call.has(text("gradient.", next));) {
+    weights.push_back(read_weight(call, rule, *quantizer, weights.size(), next));
+  }
+  const std::vector<WrittenCopies> results =
+      update_weights(call.builder(), read_rule<UpdateWeightsArgs>(call, rule), *quantizer, weights);
+  for (size_t number = 0; number < results.size(); ++number) {
+    const WrittenCopies& copies = results[number];
+    auto output = [&](const char* name, const char* suffix, const Tensor& tensor) {
+      if (tensor) call.output(text(name, '.', number, suffix), tensor, tensor.shape);
+    };
+    for (size_t copy = 0; copy < 2; ++copy) {
+      const char* name = copy == 0 ? "rowwise" : "columnwise";
+      output(name, "", copies.codes.at(copy));
+      output(name, quantizer->has_blocks() ? ".block_scales" : ".scale_inv", copies.scales.at(copy));
+    }
+    output("checksum", "", copies.checksum);
+    output("scale", "", copies.scale);
+  }
 }
 
 void plan_l2_norm(Call& call) {

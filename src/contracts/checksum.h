@@ -13,6 +13,7 @@ namespace octavo {
 
 struct ChecksumArgs {
   static constexpr int kMostParts = 32;
+  static constexpr uint64_t kFirstPlace = 1;  // from which the words of all parts are counted through
 
   // It starts at 16 bytes.
   struct Part {

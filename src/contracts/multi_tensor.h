@@ -63,18 +63,7 @@ struct Setting {
 //
 // Adam's state in FP16 or E4M3 has a scale_inv for each block of 256 elements. A BF16 master is a remainder: the signed
 // difference between the bits of the FP32 value and those of its BF16 parameter.
-struct UpdateArgs {
-  static constexpr int kEntries = 44;  // as many as fit in a kernel's parameters
-  static constexpr int64_t kBlock = 256, kChunk = 64 * kBlock;
-  struct Entry {
-    void* data[kParts];  // null where a part is absent
-    float* scale_invs[kParts - kMaster];
-    const int32_t* missed;  // how many of Adam's steps left this parameter out; null for none
-    int64_t elements, first_chunk;
-  };
-  Entry entries[kEntries];
-  int count;
-  int64_t chunks;
+struct UpdateSettings {
   Rule rule;
   DType dtypes[kParts];
   bool late_decay;  // whether the decay skips the moments, as in AdamW
@@ -88,6 +77,22 @@ struct UpdateArgs {
   [[nodiscard]] OCTAVO_PORTABLE bool skips() const { return found_inf != nullptr && *found_inf != 0; }
   [[nodiscard]] OCTAVO_PORTABLE bool has_remainder() const { return dtypes[kMaster] == DType::kBFloat16; }
 };
+
+struct UpdateEntry {
+  void* data[kParts];  // null where a part is absent
+  float* scale_invs[kParts - kMaster];
+  const int32_t* missed;  // how many of Adam's steps left this parameter out; null for none
+  int64_t elements, first_chunk;
+};
+
+struct UpdateArgs : UpdateSettings {
+  static constexpr int kEntries = 44;  // as many as fit in a kernel's parameters
+  static constexpr int64_t kBlock = 256, kChunk = 64 * kBlock;
+  using Entry = UpdateEntry;
+  Entry entries[kEntries];
+  int count;
+  int64_t chunks;
+};
 static_assert(sizeof(UpdateArgs) <= 4096);
 
 template <Rule kRule>
@@ -95,7 +100,7 @@ class Update {
  public:
   static constexpr bool kReadsParam = kRule == Rule::kAdam || kRule == Rule::kSgd;
 
-  OCTAVO_PORTABLE Update(const UpdateArgs& args, const UpdateArgs::Entry& entry)
+  OCTAVO_PORTABLE Update(const UpdateSettings& args, const UpdateEntry& entry)
       : gain_(args.gain.get() / (args.grad_scale != nullptr ? *args.grad_scale : 1.0F)),
         rate_(args.lr.get()),
         early_decay_(args.late_decay ? 0.0F : args.weight_decay.get()),
@@ -114,7 +119,7 @@ class Update {
     }
   }
 
-  // Adam's fused operations are spelled out, so that both of its CUDA kernels give the same bits.
+  // The fused operations of Adam and SGD are spelled out, so that all their CUDA kernels give the same bits.
   OCTAVO_PORTABLE void operator()(float gradient, float& param, float& first, float& second) const {
     float g = gradient * gain_;
     if constexpr (kReadsParam) g = multiply_add(early_decay_, param, g);
@@ -123,7 +128,7 @@ class Update {
       second = multiply_add(beta2_, second, (1 - beta2_) * g * g);
       param -= multiply_add(shrink_, param, rate_ * direction(first, second));
     } else if constexpr (kRule == Rule::kSgd) {
-      param -= shrink_ * param + rate_ * (nesterov_ ? g + beta1_ * first : first);
+      param -= multiply_add(shrink_, param, rate_ * (nesterov_ ? multiply_add(beta1_, first, g) : first));
     } else if constexpr (kRule == Rule::kMomentum) {
       param = nesterov_ ? beta1_ * first + share_ * g : first;
     } else {

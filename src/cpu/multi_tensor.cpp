@@ -1,4 +1,4 @@
-#include "contracts/multi_tensor.h"
+#include "cpu/multi_tensor.h"
 
 #include <array>
 
@@ -29,7 +29,7 @@ double sum_squares(const RowNormsArgs::Entry& entry, int64_t part) {
 template <Rule kRule>
 class Block {
  public:
-  Block(const UpdateArgs& args, const UpdateArgs::Entry& entry, const Update<kRule>& update, int64_t start)
+  Block(const UpdateSettings& args, const UpdateEntry& entry, const Update<kRule>& update, int64_t start)
       : args_(args),
         entry_(entry),
         update_(update),
@@ -118,14 +118,26 @@ class Block {
     store(dtype, entry_.data[part], start_, count_, x);
   }
 
-  const UpdateArgs& args_;
-  const UpdateArgs::Entry& entry_;
+  const UpdateSettings& args_;
+  const UpdateEntry& entry_;
   const Update<kRule>& update_;
   int64_t start_, count_;
   float values_[kParts][UpdateArgs::kBlock] = {};
 };
 
 }  // namespace
+
+// Never inlined, since the compiler might fuse other operations in each copy.
+[[gnu::noinline]] void update_range(const UpdateSettings& settings, const UpdateEntry& entry, int64_t begin,
+                                    int64_t end) {
+  with_rule(settings.rule, [&]<Rule kRule>() {
+    const Update<kRule> update(settings, entry);
+    for (int64_t start = begin; start < end; start += UpdateArgs::kBlock) {
+      Block<kRule>(settings, entry, update, start).step();
+    }
+  });
+}
+
 }  // namespace cpu
 
 void run(Cpu /*cpu*/, const RowNormsArgs& args) {
@@ -143,16 +155,10 @@ void run(Cpu /*cpu*/, const RowNormsArgs& args) {
 
 void run(Cpu /*cpu*/, const UpdateArgs& args) {
   if (args.skips()) return;
-  with_rule(args.rule, [&]<Rule kRule>() {
-    parallel_for(args.chunks, [&](int64_t chunk) {
-      const auto& entry = find_entry(args.entries, args.count, &UpdateArgs::Entry::first_chunk, chunk);
-      const Update<kRule> update(args, entry);
-      const int64_t begin = (chunk - entry.first_chunk) * UpdateArgs::kChunk;
-      const int64_t end = lesser(begin + UpdateArgs::kChunk, entry.elements);
-      for (int64_t start = begin; start < end; start += UpdateArgs::kBlock) {
-        cpu::Block<kRule>(args, entry, update, start).step();
-      }
-    });
+  parallel_for(args.chunks, [&](int64_t chunk) {
+    const auto& entry = find_entry(args.entries, args.count, &UpdateEntry::first_chunk, chunk);
+    const int64_t begin = (chunk - entry.first_chunk) * UpdateArgs::kChunk;
+    cpu::update_range(args, entry, begin, lesser(begin + UpdateArgs::kChunk, entry.elements));
   });
 }
 

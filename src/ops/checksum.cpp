@@ -17,7 +17,7 @@ Checksum checksum(Builder& builder, const std::vector<Tensor>& tensors) {
   const DType dtype = tensors.at(0).dtype;
   const bool alike = std::ranges::all_of(tensors, [&](const Tensor& tensor) { return tensor.dtype == dtype; });
   Checksum result{builder.zeros(DType::kInt64, {1}), alike ? builder.zeros(DType::kFloat32, {1}) : Tensor{}};
-  uint64_t place = 1;
+  uint64_t place = ChecksumArgs::kFirstPlace;
   for (size_t start = 0; start < tensors.size(); start += ChecksumArgs::kMostParts) {
     Kernel<ChecksumArgs> kernel;
     kernel->count = static_cast<int>(lesser<size_t>(tensors.size() - start, ChecksumArgs::kMostParts));

@@ -127,6 +127,7 @@ class Generator {
   // optimizers.cpp
   void orthogonalize();
   void update();
+  void update_weights();
   void l2_norm();
 
   // descriptions.cpp

@@ -19,6 +19,7 @@ std::vector<Generator::Op> Generator::ops() {
           {"orthogonalize", &Generator::orthogonalize},
           {"orthogonalize_shard", &Generator::orthogonalize},
           {"update", &Generator::update},
+          {"update_weights", &Generator::update_weights},
           {"l2_norm", &Generator::l2_norm},
           {"cross_entropy", &Generator::loss},
           {"linear_cross_entropy", &Generator::loss},

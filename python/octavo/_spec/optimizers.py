@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from octavo._spec.quantizers import QuantizerSpec
+
 
 class Update(NamedTuple):
     """What a schedule may change, such as `lr`, is an input instead, so that it needs no new plan."""
@@ -13,6 +15,13 @@ class Update(NamedTuple):
     nesterov: bool = False
     gain: float = 1.0
     op: str = "update"
+
+
+class UpdateWeights(NamedTuple):
+    spec: Update
+    quantizer: QuantizerSpec
+    parts: tuple[int, ...]  # how many consecutive entries make each weight
+    op: str = "update_weights"
 
 
 class L2Norm(NamedTuple):

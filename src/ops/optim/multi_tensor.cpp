@@ -8,23 +8,10 @@ namespace {
 
 constexpr int64_t kPartElements = 16384, kMostParts = 2048;
 
-using PartTypes = std::array<DType, kParts>;
-
 void record_update(Builder& builder, const std::string& name, Kernel<UpdateArgs> kernel, const PartTypes& dtypes,
                    std::span<const UpdateTensors* const> tensors) {
-  UpdateArgs& args = *kernel;
-  std::ranges::copy(dtypes, args.dtypes);
-  for (const UpdateTensors* one : tensors) {
-    UpdateArgs::Entry& entry = args.entries[args.count++];
-    entry.elements = one->parts[kGradient].elements();
-    entry.first_chunk = std::exchange(args.chunks, args.chunks + ceil_div(entry.elements, UpdateArgs::kChunk));
-    kernel.read(const_cast<const void*&>(entry.data[kGradient]), one->parts[kGradient]);
-    kernel.read(entry.missed, one->missed);
-    for (size_t part = kParam; part < kParts; ++part) {
-      kernel.write(entry.data[part], one->parts.at(part));
-      if (part >= kMaster) kernel.write(entry.scale_invs[part - kMaster], one->scale_invs.at(part));
-    }
-  }
+  std::ranges::copy(dtypes, kernel->dtypes);
+  for (const UpdateTensors* one : tensors) one->add_to(kernel);
   kernel.record(builder, name);
 }
 
@@ -54,14 +41,18 @@ Tensor row_norms(Builder& builder, const std::vector<Tensor>& matrices) {
   return norms;
 }
 
+PartTypes UpdateTensors::dtypes() const {
+  PartTypes found{};
+  std::ranges::transform(parts, found.begin(),
+                         [](const Tensor& part) { return part.dtype == DType::kUInt8 ? DType::kE4M3 : part.dtype; });
+  return found;
+}
+
 void update(Builder& builder, const std::string& name, const Kernel<UpdateArgs>& settings,
             const std::vector<UpdateTensors>& tensors) {
   std::map<PartTypes, std::vector<const UpdateTensors*>> kinds;
   for (const UpdateTensors& one : tensors) {
-    PartTypes dtypes{};
-    std::ranges::transform(one.parts, dtypes.begin(),
-                           [](const Tensor& part) { return part.dtype == DType::kUInt8 ? DType::kE4M3 : part.dtype; });
-    if (one.parts[kGradient].elements() > 0) kinds[dtypes].push_back(&one);
+    if (one.parts[kGradient].elements() > 0) kinds[one.dtypes()].push_back(&one);
   }
   for (const auto& [dtypes, kind] : kinds) {
     for (size_t start = 0; start < kind.size(); start += UpdateArgs::kEntries) {

@@ -44,7 +44,7 @@ def test_benchmark_times_only_contenders_that_agree(monkeypatch, capsys):
     monkeypatch.setattr(benchmark, "ROUND_SECONDS", 0)
     monkeypatch.setattr(benchmark, "BATCHES", [(2, 4096, 8192)])
     assert benchmark.main(["--device", "cpu", "--rounds", "1"]) == 0
-    assert len(capsys.readouterr().out.splitlines()) == 2 + 5
+    assert len(capsys.readouterr().out.splitlines()) == 2 + 5 + 9
     monkeypatch.setattr(benchmark, "orthogonalize", torch.clone)
     assert benchmark.main(["--device", "cpu", "--suites", "orthogonalize"]) == 1
     assert "the results differ" in capsys.readouterr().out

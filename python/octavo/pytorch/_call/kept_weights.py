@@ -12,7 +12,8 @@ from octavo._spec.settings import RecipeSpec
 from octavo.pytorch._call.request import LinearLayer, Request
 from octavo.pytorch._quantization.recompute import Checkpoint, FirstPass, enclosing_checkpoints
 from octavo.pytorch._quantization.scaling import ScalingState
-from octavo.pytorch._quantization.weights import Kept, key_of
+from octavo.pytorch._quantization.updated_weights import keep
+from octavo.pytorch._quantization.weights import Kept, key_of, layout_of
 
 _Input = TypeVar("_Input")
 
@@ -27,13 +28,30 @@ def spec_of(linear: LinearLayer, recipe: RecipeSpec, training: bool) -> Quantize
     return Quantize(quantizer, True, training, recipe.record_amax, "grouped_quantize")
 
 
+def makes_anew(is_first_microbatch: bool | None, is_delayed: bool) -> bool:
+    """Without that argument a call must do as a cast would, and delayed scales may have moved since the last one."""
+    return is_delayed if is_first_microbatch is None else bool(is_first_microbatch)
+
+
 def take(state: ScalingState, weights: Sequence[Tensor], spec: Quantize, inputs: dict[str, Tensor], anew: bool) -> Kept:
-    """The copies that the layer keeps, made now if it has none that fit. `inputs` are those of the spec's op."""
-    key = key_of(weights, spec)
-    if anew or state.cached_weight is None or state.cached_weight.key != key:
-        state.cached_weight = None  # so that the old copies and the new never coexist
-        state.cached_weight = Kept(key, spec, inputs)
-    kept: Kept = state.cached_weight
+    """The copies that the layer keeps, made now if it has none that fit. `inputs` are those of the spec's op.
+
+    Unless they are to be made `anew`, the call must compare their checksum.
+    """
+    key, is_delayed = key_of(weights, spec), "scaling" in inputs
+    kept: Kept | None = state.cached_weight
+    if kept is not None and kept.is_delayed == is_delayed:
+        if not anew and kept.key == key:
+            return kept
+        if not kept.uses and kept.key == layout_of(weights, spec):  # an optimizer has written them
+            if anew or is_delayed:
+                kept.confirm(inputs)
+            kept.key = key
+            keep(state, kept, weights)
+            return kept
+    kept = state.cached_weight = None  # so that the old copies and the new never coexist
+    kept = Kept.cast(key, spec, inputs)
+    keep(state, kept, weights)
     return kept
 
 
@@ -51,7 +69,9 @@ def take_again(
     """
     earlier: Kept | None = first.take_copies(name) if first.generations else state.cached_weight
     key = key_of(weights, spec)
-    return earlier if earlier is not None and earlier.key == key else Kept(key, spec, inputs)
+    if earlier is not None and earlier.key == key and earlier.is_delayed == ("scaling" in inputs):
+        return earlier
+    return Kept.cast(key, spec, inputs)
 
 
 def add_to(request: Request, linear: LinearLayer, spec: Quantize, anew: bool = False) -> Kept | None:

@@ -28,6 +28,7 @@ from octavo.pytorch._quantization.delayed import Delayed, read_scales
 from octavo.pytorch._quantization.recompute import Caller, Checkpoint, FirstPass
 from octavo.pytorch._quantization.scaling import ScalingState
 from octavo.pytorch._quantization.scope import Scope
+from octavo.pytorch._quantization.updated_weights import claims
 from octavo.pytorch._quantization.weights import Kept
 
 _requires_grad = operator.attrgetter("requires_grad")
@@ -92,6 +93,11 @@ class Sources(NamedTuple):
             layouts = native.signature(pool)
         except (BufferError, RuntimeError, TypeError, ValueError):  # the described call says what is wrong
             return pool, None
+        if self.is_first_microbatch is not None:
+            facts += may_keep_weights(scope, pool[0].device), first is None
+        elif claims if first is None else first.copies:
+            keeping = map(claims.get, map(id, pool)) if first is None else first.copies
+            facts += may_keep_weights(scope, pool[0].device), first is None, tuple(keeping)
         return pool, (
             layouts,
             differentiates and tuple(map(_requires_grad, pool)),
@@ -99,7 +105,6 @@ class Sources(NamedTuple):
             training,
             _torch.is_any_autocast_enabled() and autocast_dtype(pool[0].device),
             torch.are_deterministic_algorithms_enabled(),
-            self.is_first_microbatch is not None and (may_keep_weights(scope, pool[0].device), first is None),
             *facts,
         )
 
@@ -162,16 +167,16 @@ def run_planned(
         pool += heads
     for state in with_last_scales:
         pool.append(last_scales.scale_of(leaf(state), plan.device))
-    reused: dict[str, Kept] = {}
+    reused: dict[str, Kept | None] = {}
     before_backward: list[Callable[[], None]] = []
     for name, spec, state, weight_places, input_places in keepings:
         weights, own = [*map(leaf, weight_places)], {key: pool[place] for key, place in input_places.items()}
         if first is None:
-            kept = kept_weights.take(leaf(state), weights, spec, own, bool(sources.is_first_microbatch))
+            anew = kept_weights.makes_anew(sources.is_first_microbatch, delayed is not None)
+            kept = kept_weights.take(leaf(state), weights, spec, own, anew)
         else:
             kept = kept_weights.take_again(leaf(state), weights, spec, own, first, name)
-        if delayed and kept.uses:
-            reused[name] = kept
+        reused[name] = kept if delayed and kept.uses else None
         before_backward += kept_weights.use(kept, weights, own, checkpoints)
         pool += kept.checked.inputs.values()
     if caller:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from octavo._spec.blocks import within
+from octavo._spec.ops import Quantize
 from octavo._spec.settings import RecipeSpec, Settings
 from octavo.pytorch._bridge import native
 from octavo.pytorch._call import kept_weights, last_scales
-from octavo.pytorch._call.request import Request
-from octavo.pytorch._quantization import autocast, recompute
+from octavo.pytorch._call.request import LinearLayer, Request
+from octavo.pytorch._quantization import autocast, recompute, updated_weights
 from octavo.pytorch._quantization.delayed import Delayed, add_scaling
 from octavo.pytorch._quantization.recompute import Caller, Checkpoint, FirstPass
 from octavo.pytorch._quantization.scope import Scope
@@ -62,30 +63,43 @@ def apply_recipe(request: Request, caller: Caller) -> Delayed | None:
         if not training:
             request.applied.spec = settings.recipe._replace(record_amax=False)
     reused = {}
-    if request.applied.spec and request.is_first_microbatch is not None and may_keep_weights(scope, request.device):
+    is_asked = request.is_first_microbatch is not None or (updated_weights.claims if first is None else first.copies)
+    if request.applied.spec and is_asked and may_keep_weights(scope, request.device):
         reused = _reuse_weights(request, request.applied.spec, training, first)
     if settings and not settings.history:
         last_scales.add_to(request, settings.recipe)
     if delayed is None:
-        caller.record(checkpoints, settings, training, ())
+        caller.record(checkpoints, settings, training, (), dict.fromkeys(reused))
     else:
         caller.record(checkpoints, settings, training, delayed.generations, reused)
     return delayed
 
 
-def _reuse_weights(request: Request, recipe: RecipeSpec, training: bool, first: FirstPass | None) -> dict[str, Kept]:
-    """Quantizes each weight in the first microbatch only. Gives the copies that earlier calls had made, by layer."""
-    reused: dict[str, Kept] = {}
+def _keeps_for_optimizer(request: Request, linear: LinearLayer, spec: Quantize, first: FirstPass | None) -> bool:
+    """A checkpoint's passes must agree. Without a gradient, few tokens would take the thin GEMM, and other bits."""
+    if first is not None:
+        return linear.name in first.copies
+    is_claimed = request.can_keep_weights and torch.is_grad_enabled() and updated_weights.are_claimed(linear.weights)
+    return is_claimed and updated_weights.can_write(spec, linear.weights)
+
+
+def _reuse_weights(
+    request: Request, recipe: RecipeSpec, training: bool, first: FirstPass | None
+) -> dict[str, Kept | None]:
+    """Gives each layer that keeps copies, with those copies unless this call has cast them."""
+    reused: dict[str, Kept | None] = {}
     for linear in request.linears:
         spec = None if linear.name in request.stored_weights else kept_weights.spec_of(linear, recipe, training)
-        if spec is None:
+        if spec is None or (
+            request.is_first_microbatch is None and not _keeps_for_optimizer(request, linear, spec, first)
+        ):
             continue
-        if not spec.record_amax and within(linear.name, "scaling") not in request.inputs:
+        is_delayed = within(linear.name, "scaling") in request.inputs
+        if not spec.record_amax and not is_delayed:
             spec = spec._replace(record_amax=True)  # without scales the op refuses that option
         if first is None:
-            kept = kept_weights.add_to(request, linear, spec, anew=bool(request.is_first_microbatch))
+            anew = kept_weights.makes_anew(request.is_first_microbatch, is_delayed)
+            reused[linear.name] = kept_weights.add_to(request, linear, spec, anew)
         else:
-            kept = kept_weights.add_again(request, linear, spec, first)
-        if kept is not None:
-            reused[linear.name] = kept
+            reused[linear.name] = kept_weights.add_again(request, linear, spec, first)
     return reused

@@ -69,6 +69,7 @@ class Request:
     undescribed: Sequence[Tensor] = ()  # that the module holds and reads on every call, but not to describe it
     with_last_scales: Sequence[LinearLayer] = ()  # whose weights come with their last scales
     checks: tuple[Check, ...] = ()
+    can_keep_weights = True  # whether its op takes copies with a checksum
     draws_seed = False  # from PyTorch's own generator
 
     def __init__(self, label: str, name: str, first: Tensor, is_first_microbatch: bool | None = None) -> None:

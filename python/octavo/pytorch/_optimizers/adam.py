@@ -54,7 +54,7 @@ class FusedAdam(Optimizer):
             parameter.
         store_param_remainders: With `master_weights`, stores as the master of a bfloat16 parameter only the 16 bits
             that extend it to FP32.
-        {set_grad_none}
+        {set_grad_none, cast_weights}
 
     Example:
         ```python
@@ -85,6 +85,7 @@ class FusedAdam(Optimizer):
         use_decoupled_grad: bool = False,
         store_param_remainders: bool = False,
         set_grad_none: bool | None = None,
+        cast_weights: bool = False,
     ) -> None:
         if amsgrad:
             raise RuntimeError("FusedAdam: the AMSGrad variant is not supported")
@@ -97,6 +98,7 @@ class FusedAdam(Optimizer):
         self.adam_w_mode = adam_w_mode
         self.capturable = self._step_supports_amp_scaling = capturable
         self.master_weights = master_weights
+        self.cast_weights = cast_weights
         self.use_decoupled_grad = use_decoupled_grad
         self.store_param_remainders = store_param_remainders and master_weights
         self._sets_grad_none = set_grad_none is not False

@@ -14,10 +14,12 @@ from octavo import _checks
 from octavo._spec.optimizers import Update
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge.native import FLOATS, is_capturing
+from octavo.pytorch._optimizers import weight_copies
 from octavo.pytorch._optimizers.adam_state import AdamState, Ledger, take_over
 from octavo.pytorch._optimizers.masters import Writes, followed, is_quantized, precise_values, quantized_shard, write
 from octavo.pytorch._optimizers.multi_tensor import Entry, PlanBudget, Settings, update
 from octavo.pytorch._optimizers.steps import StepCount, add_missed_step, limit_missed_steps
+from octavo.pytorch._quantization.updated_weights import Claim
 from octavo.pytorch._torch import is_dtensor, local, shaped_like
 
 Group = dict[str, Any]
@@ -31,6 +33,8 @@ ARGUMENTS = """
 params: The parameters, or dicts that each describe a group of them, as for PyTorch's optimizers. A
     quantized parameter always gets a master weight, which is quantized again after each step.
 lr: The learning rate. To schedule it in a captured step, make it a tensor on the GPU.
+cast_weights: Has the parameters' layers keep FP8 copies of their weights, at two bytes a weight, which each step
+    writes as it updates them. Layers that are called with `is_first_microbatch` get that in any case.
 set_grad_none: False makes `zero_grad()` write zeros by default, instead of setting the gradients to None.
 """
 
@@ -47,6 +51,7 @@ class Optimizer(torch.optim.Optimizer):
     _sets_grad_none = True
     _one_plan = True  # for the group that is taking its step
     master_weights = False
+    cast_weights = False
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         self._own_attributes = tuple(vars(self))
@@ -70,6 +75,7 @@ class Optimizer(torch.optim.Optimizer):
     def _forget_history(self) -> None:
         """What only saves time, and so is neither copied nor saved."""
         self._writes = Writes()
+        self._claims: list[Claim] = []
         self._plans: dict[int, PlanBudget] = collections.defaultdict(lambda: PlanBudget(_PARTIAL_STEPS))
 
     def add_param_group(self, param_group: Group) -> None:
@@ -257,7 +263,12 @@ class Optimizer(torch.optim.Optimizer):
         scaling = {"found_inf": getattr(self, "found_inf", None)}
         if unscales:
             scaling["grad_scale"] = getattr(self, "grad_scale", None)
-        update(spec, {**settings, **scaling}, entries, self._one_plan)
+        settings = {**settings, **scaling}
+        if spec.rule != "momentum":
+            if self.cast_weights:
+                weight_copies.claim(self._claims, entries)
+            entries = weight_copies.update(spec, settings, entries, self._one_plan)
+        update(spec, settings, entries, self._one_plan)
 
     def _adam_step(self, spec: Update, group: Group, entries: dict[Tensor, Entry], on_device: bool) -> None:
         """Every group counts every step that is not skipped, whichever of its parameters have gradients."""

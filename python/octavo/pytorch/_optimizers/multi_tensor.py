@@ -42,6 +42,10 @@ def _scalar(name: str, value: float | Tensor, device: torch.device) -> Tensor:
     return torch.full((1,), value, dtype=dtype, device=device)
 
 
+def scalars_of(settings: Settings, device: torch.device) -> dict[str, Tensor]:
+    return {name: _scalar(name, value, device) for name, value in settings.items() if value is not None}
+
+
 @functools.lru_cache(maxsize=16384)
 def _numbered(names: tuple[str, ...], number: int) -> list[str]:
     return [name.replace(".", f".{number}.") if "." in name else f"{name}.{number}" for name in names]
@@ -85,15 +89,21 @@ def update(spec: Update, settings: Settings, entries: Iterable[Entry], one_plan:
     for entry in entries:
         by_device.setdefault(entry["gradient"].device, []).append(entry)
     for device, found in by_device.items():
-        scalars = {name: _scalar(name, value, device) for name, value in settings.items() if value is not None}
+        scalars = scalars_of(settings, device)
         for batch in [found] if one_plan else ([found[number] for number in numbers] for numbers in _alike(found)):
             _update_batch(spec, scalars, batch)
 
 
-def _update_batch(spec: Update, scalars: dict[str, Tensor], batch: list[Entry]) -> None:
+def numbered(entries: Iterable[Entry]) -> dict[str, Tensor]:
+    """As an op's inputs."""
     inputs: dict[str, Tensor] = {}
-    for number, entry in enumerate(batch):
+    for number, entry in enumerate(entries):
         inputs.update(zip(_numbered(tuple(entry), number), entry.values(), strict=True))
+    return inputs
+
+
+def _update_batch(spec: Update, scalars: dict[str, Tensor], batch: list[Entry]) -> None:
+    inputs = numbered(batch)
     strided = {name: tensor for name, tensor in inputs.items() if not tensor.is_contiguous()}
     inputs |= {name: tensor.contiguous() for name, tensor in strided.items()}
     native.run_spec(spec, inputs | scalars)

@@ -124,6 +124,7 @@ class Muon(Optimizer):
         tp_group: The process group of shards that are only marked as such by attributes, as Megatron-Core's are, or a
             function from a parameter to its group. DTensors and Octavo's own layers need none.
         accurate: Orthogonalizes in FP32 instead of FP16.
+        {cast_weights}
 
     Example:
         ```python
@@ -152,10 +153,12 @@ class Muon(Optimizer):
         group: "dist.ProcessGroup | None" = None,
         tp_group: TensorGroup = None,
         accurate: bool = False,
+        cast_weights: bool = False,
     ) -> None:
         self._group = group
         self._tp_group = tp_group
         self._accurate = accurate
+        self.cast_weights = cast_weights
         self._flattened: dict[Tensor, bool] = {}
         defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
         iteration = {"ns_coefficients": ns_coefficients, "eps": eps, "ns_steps": ns_steps}

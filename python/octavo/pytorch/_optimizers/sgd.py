@@ -31,7 +31,7 @@ class FusedSGD(Optimizer):
         materialize_master_grads: No effect. It is accepted for programs written for Transformer Engine.
         master_weights: Updates an FP32 copy of each parameter, and rounds that to the parameter. The momentum is then
             in FP32 too.
-        {set_grad_none}
+        {set_grad_none, cast_weights}
 
     Example:
         ```python
@@ -56,9 +56,11 @@ class FusedSGD(Optimizer):
         materialize_master_grads: bool = True,  # only tunes Transformer Engine's speed under Apex's AMP
         master_weights: bool = False,
         set_grad_none: bool | None = None,
+        cast_weights: bool = False,
     ) -> None:
         self.wd_after_momentum = wd_after_momentum
         self.master_weights = master_weights
+        self.cast_weights = cast_weights
         self._sets_grad_none = set_grad_none is not False
         defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
         super().__init__(params, defaults | {"nesterov": nesterov})

@@ -34,7 +34,7 @@ class FirstPass:
     settings: Settings | None
     training: bool
     generations: Sequence[Generation | None]  # of each scaling state; None where it had no scales
-    copies: dict[str, Any] = field(compare=False)  # of the weights that earlier calls had cast, by linear layer
+    copies: dict[str, Any] = field(compare=False)  # by each linear layer that kept some; None if they can be cast again
 
     def take_copies(self, linear: str) -> Any:
         """From then on it does not keep them alive: a reentrant checkpoint lasts as long as the loss does."""

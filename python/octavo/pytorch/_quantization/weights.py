@@ -44,19 +44,26 @@ class Kept:
     graph. So before each use the device compares the weight's checksum, and casts again if that has changed.
     """
 
-    def __init__(self, key: list[object], spec: Quantize, inputs: dict[str, Tensor]) -> None:
-        """`inputs` are those of the spec's op."""
-        self.key, self.spec = key, spec
+    def __init__(self, key: list[object], spec: Quantize, is_delayed: bool, made: dict[str, Tensor]) -> None:
+        """`made` has the copies and their checksum, and from an optimizer the scale if there is only one."""
+        self.key, self.spec, self.is_delayed = key, spec, is_delayed
         self.uses = 0  # each of which may have cast again
+        self.weight_ids: tuple[int, ...] = ()  # by which an optimizer knows its parameters
+        self.scale, checksum = made.pop("scale", None), made.pop("checksum")
         self._refreshes: dict[tuple[str, ...], native.Plan] = {}  # by the names of their inputs
+        # Whatever offloads saved tensors leaves parameters where they are.
+        tensors: dict[str, Tensor] = {name: _torch.make_subclass(nn.Parameter, part) for name, part in made.items()}
+        self.copies = Copies(tensors, _stored_as(spec))
+        self.checked = Copies(tensors | {"checksum": checksum}, self.copies.spec)  # a layer's plan refreshes these
+
+    @classmethod
+    def cast(cls, key: list[object], spec: Quantize, inputs: dict[str, Tensor]) -> "Kept":
+        """`inputs` are those of the spec's op."""
         (checksum,) = native.allocate([_CHECKSUM], next(iter(inputs.values())).device)
         inputs = inputs | {"checksum": checksum}
         plan = native.plan(spec.op, option_text(spec), inputs)
-        # Whatever offloads saved tensors leaves parameters where they are.
-        parts = [_torch.make_subclass(nn.Parameter, part) for part in plan.forward(list(inputs.values()))[0]]
-        tensors: dict[str, Tensor] = dict(zip(plan.output_names, parts, strict=True))
-        self.copies = Copies(tensors, _stored_as(spec))
-        self.checked = Copies(tensors | {"checksum": checksum}, self.copies.spec)  # a layer's plan refreshes these
+        made = dict(zip(plan.output_names, plan.forward(list(inputs.values()))[0], strict=True))
+        return cls(key, spec, "scaling" in inputs, made | {"checksum": checksum})
 
     def refresh(self, inputs: dict[str, Tensor]) -> None:
         """For weights that it `can_follow`, whose layout is therefore that of every earlier refresh."""
@@ -66,6 +73,10 @@ class Kept:
             self._refreshes[names] = native.plan(self.spec.op, option_text(self.spec), inputs)
         self._refreshes[names].forward([*inputs.values()])
         self.uses += 1
+
+    def confirm(self, inputs: dict[str, Tensor]) -> None:
+        """For an optimizer's copies that no call has used. It leaves them, and the amax, as a cast would now."""
+        self.refresh(inputs if self.scale is None or not self.is_delayed else inputs | {"scale": self.scale})
 
     def can_follow(self, weights: Sequence[Tensor]) -> bool:
         """Whether these have memory, in any place, and are otherwise as the key says."""
@@ -91,6 +102,11 @@ def key_of(weights: Sequence[Tensor], spec: Quantize) -> list[Any]:
         key += x.device, x.storage_offset(), x.shape, x.stride(), weight.dtype, _torch.writes_to(x)
         storages.append(weakref.ref(x.untyped_storage()))
     return [*key, storages]
+
+
+def layout_of(weights: Sequence[Tensor], spec: Quantize) -> list[Any]:
+    """The key of an optimizer's copies until a call takes them. Nothing holds them, so the checksum does the rest."""
+    return [spec, *[(weight.device, weight.shape, weight.stride(), weight.dtype) for weight in weights]]
 
 
 class _StandIn(torch.autograd.Function):

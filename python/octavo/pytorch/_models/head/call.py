@@ -31,7 +31,7 @@ class HeadCall:
     def _request(self, label: str, x: Tensor, state: ScalingState) -> Request:
         request = Request(label, "x", x)
         request.add_linear(LinearLayer("", [self.weight], state), [] if self.bias is None else [self.bias])
-        request.module_name = self._name
+        request.module_name, request.can_keep_weights = self._name, False
         return request
 
     @contextlib.contextmanager

@@ -1,0 +1,110 @@
+#include "ops/optim/update_weights.h"
+
+#include <algorithm>
+#include <map>
+
+#include "ops/quantize/block_scaled.h"
+
+namespace octavo {
+namespace {
+
+using Pass = Kernel<UpdateWeightsArgs>;
+
+WrittenCopies make_copies(Builder& builder, const Quantizer& quantizer, int64_t rows, int64_t columns) {
+  WrittenCopies copies;
+  const std::array shapes{copy_shapes(quantizer, rows, columns, false), copy_shapes(quantizer, columns, rows, true)};
+  for (size_t copy = 0; copy < 2; ++copy) {
+    copies.codes.at(copy) = builder.temporary(quantizer.format, shapes.at(copy).codes);
+    copies.scales.at(copy) = builder.temporary(DType::kFloat32, shapes.at(copy).block_scales.value_or(Shape{1}));
+  }
+  copies.checksum = builder.temporary(DType::kInt64, {1});
+  if (!quantizer.has_blocks()) copies.scale = builder.temporary(DType::kFloat32, {1});
+  return copies;
+}
+
+// The launches, each for entries of one set of dtypes.
+class Passes {
+ public:
+  explicit Passes(Pass settings) : settings_(std::move(settings)) {}
+
+  Pass& with_room_for(const PartTypes& dtypes) {
+    std::vector<Pass>& alike = passes_[dtypes];
+    if (alike.empty() || alike.back()->count == UpdateWeightsArgs::kEntries) {
+      Pass& pass = alike.emplace_back(settings_);
+      std::ranges::copy(dtypes, pass->dtypes);
+      pass->overflow_scale = overflow_scale(dtypes[kParam]);
+    }
+    return alike.back();
+  }
+
+  // A weight's parts may be in several launches, so none closes before all have updated.
+  void record(Builder& builder) {
+    for (const bool closes : {false, true}) {
+      for (auto& [dtypes, alike] : passes_) {
+        for (Pass& pass : alike) {
+          pass->closes = closes;
+          pass.record(builder, closes ? "close" : "update");
+        }
+      }
+    }
+  }
+
+ private:
+  Pass settings_;
+  std::map<PartTypes, std::vector<Pass>> passes_;
+};
+
+WrittenCopies add_weight(Builder& builder, Passes& passes, const Quantizer& quantizer, const UpdatedWeight& weight) {
+  const int64_t columns = weight.parts.at(0).parts[kParam].columns();
+  int64_t rows = 0, first_row = 0;
+  for (const UpdateTensors& part : weight.parts) rows += part.parts[kParam].rows();
+  WrittenCopies copies = make_copies(builder, quantizer, rows, columns);
+  const Tensor sum = builder.zeros(DType::kInt64, {1});
+  const Tensor amax = quantizer.has_blocks() ? Tensor{} : builder.zeros(DType::kFloat32, {1});
+  for (const UpdateTensors& part : weight.parts) {
+    Pass& pass = passes.with_room_for(part.dtypes());
+    UpdateWeightsArgs::Entry& entry = part.add_to(pass);
+    entry.first_row = std::exchange(first_row, first_row + part.parts[kParam].rows());
+    entry.rows = rows;
+    entry.columns = columns;
+    entry.is_delayed = weight.is_delayed;
+    for (size_t copy = 0; copy < 2; ++copy) {
+      pass.write(entry.codes[copy], copies.codes.at(copy));
+      pass.write(entry.scales[copy], copies.scales.at(copy));
+    }
+    pass.read(entry.expected, weight.expected);
+    pass.update(entry.sum, sum);
+    pass.update(entry.amax, amax);
+    pass.write(entry.scale, copies.scale);
+    pass.write(entry.checksum, copies.checksum);
+  }
+  return copies;
+}
+
+}  // namespace
+
+std::vector<WrittenCopies> update_weights(Builder& builder, Pass settings, const Quantizer& quantizer,
+                                          const std::vector<UpdatedWeight>& weights) {
+  settings->by_tiles = quantizer.has_blocks();
+  settings->scale_rule = quantizer.rule;
+  Passes passes(std::move(settings));
+  std::vector<WrittenCopies> results;
+  results.reserve(weights.size());
+  for (const UpdatedWeight& weight : weights) results.push_back(add_weight(builder, passes, quantizer, weight));
+  passes.record(builder);
+  return results;
+}
+
+void check_scale(Builder& builder, const Quantization& gated, const Tensor& amax, const Tensor& used) {
+  Kernel<ScaleCheckArgs> kernel;
+  kernel->source.rule = gated.quantizer.value_or(Quantizer{}).rule;
+  kernel.read(kernel->source.known, gated.scale);
+  kernel.read(kernel->source.measured, amax);
+  kernel.read(kernel->used, used);
+  kernel.read(kernel->present, gated.gate.present);
+  kernel.write(kernel->earlier, gated.gate.earlier);
+  kernel.update(kernel->amax, gated.amax);
+  kernel.record(builder, "check_scale");
+}
+
+}  // namespace octavo
