@@ -11,7 +11,7 @@
 namespace octavo {
 namespace {
 
-constexpr int64_t kMostSteps = 99, kMostWeightParts = 1024;
+constexpr int64_t kMostSteps = 99, kMostWeightParts = int64_t{1} << 20;
 
 struct CoefficientSet {
   std::vector<Polynomial> steps;
@@ -142,28 +142,35 @@ UpdateTensors read_tensors(Call& call, Rule rule, size_t number, bool aligned = 
   return tensors;
 }
 
+void check_part(const std::string& name, const UpdateTensors& part, const Tensor& first, size_t rank, bool grouped) {
+  const Tensor& param = part.parts[kParam];
+  require(param.rank() == rank, name, " must have ", rank, " axes, got shape ", param.shape);
+  require(param.elements() > 0 && param.shape[rank - 2] % kTileRows == 0 && param.columns() % kTileRows == 0, name,
+          " must have matrices whose sides are positive multiples of ", kTileRows, ", got shape ", param.shape);
+  require(param.dtype == first.dtype && (grouped ? param.shape == first.shape : param.columns() == first.columns()),
+          name, " must have the dtype and the ", grouped ? "shape" : "columns", " of its weight's first part, ",
+          first.dtype, " and ", first.shape, ", got ", param.dtype, " and ", param.shape);
+  require(std::ranges::none_of(part.scale_invs, [](const Tensor& each) { return static_cast<bool>(each); }),
+          "the state of ", name, " must be float32 or bfloat16");
+}
+
 // Its parts are the tensors from `next` on.
 UpdatedWeight read_weight(Call& call, Rule rule, const Quantizer& quantizer, size_t number, size_t& next) {
-  UpdatedWeight weight;
-  for (int64_t left = call.options().integer(text("parts.", number), 1, kMostWeightParts, 1); left > 0; --left) {
+  const int64_t parts = call.options().integer(text("parts.", number), 1, kMostWeightParts, 1);
+  const Tensor first = call.floats(text("param.", next));
+  const bool grouped = call.options().flag("grouped"), stacked = grouped && parts == 1 && first.rank() == 3;
+  UpdatedWeight weight{.experts = stacked ? first.shape[0] : (grouped ? parts : 0)};
+  for (const size_t end = next + parts; next < end; ++next) {
     const std::string name = text("param.", next);
-    const Tensor param = call.floats(name);
-    const UpdateTensors& part = weight.parts.emplace_back(read_tensors(call, rule, next++, true));
-    auto is_tiled = [](int64_t size) { return size > 0 && size % kTileRows == 0; };
-    require(param.rank() == 2 && std::ranges::all_of(param.shape, is_tiled), name,
-            " must be a matrix whose sides are positive multiples of ", kTileRows, ", got shape ", param.shape);
-    const Tensor& first = weight.parts[0].parts[kParam];
-    require(param.dtype == first.dtype && param.columns() == first.columns(), name,
-            " must have the dtype and the columns of its weight's first part, ", first.dtype, " and ", first.columns(),
-            ", got ", param.dtype, " and ", param.columns());
-    require(std::ranges::none_of(part.scale_invs, [](const Tensor& each) { return static_cast<bool>(each); }),
-            "the state of ", name, " must be float32 or bfloat16");
+    require(call.has(name), "input ", name, " is required");
+    check_part(name, weight.parts.emplace_back(read_tensors(call, rule, next, true)), first, stacked ? 3 : 2, grouped);
   }
   if (quantizer.scheme != Scheme::kTensor) return weight;
-  const Tensor scaling = call.state(text("scaling.", number), DType::kFloat32, {2, kSlots});
+  const int64_t matrices = grouped ? weight.experts : 1;
+  const Tensor scaling = call.state(text("scaling.", number), DType::kFloat32, {2, matrices * kSlots});
   weight.is_delayed = static_cast<bool>(scaling);
   weight.expected = scaling ? scaling.slice(1, static_cast<int64_t>(Slot::kWeight), 1)
-                            : call.state(text("last_scale.", number), DType::kFloat32, {1});
+                            : call.state(text("last_scale.", number), DType::kFloat32, {matrices});
   return weight;
 }
 
@@ -228,10 +235,12 @@ void plan_update_weights(Call& call) {
     for (size_t copy = 0; copy < 2; ++copy) {
       const char* name = copy == 0 ? "rowwise" : "columnwise";
       output(name, "", copies.codes.at(copy));
-      output(name, quantizer->has_blocks() ? ".block_scales" : ".scale_inv", copies.scales.at(copy));
+      output(name, quantizer->has_blocks() && weights[number].experts == 0 ? ".block_scales" : ".scale_inv",
+             copies.scales.at(copy));
     }
     output("checksum", "", copies.checksum);
-    output("scale", "", copies.scale);
+    output("scale", "", copies.used.scale);
+    output("amax", "", copies.used.amax);
   }
 }
 

@@ -35,11 +35,14 @@ Fields kept_copies() {
                             input("", "In place of the output: rewritten if the checksum has changed"),
                             input("scale_inv", "Likewise"), input("block_scales", "Likewise")}));
   };
-  return all({optional(all(
-                  {input("checksum", "int64 [1]: receives that of the weight"), copy("rowwise"), copy("columnwise")})),
-              option("record_amax", "flag", "1", "Amaxes go into scaling"),
-              option("rowwise", "flag", "1", "Makes the row-wise copy"),
-              option("columnwise", "flag", "1", "Makes the column-wise copy")});
+  return all(
+      {optional(
+           all({input("checksum", "int64 [1]: receives that of the weight"), copy("rowwise"), copy("columnwise"),
+                input("scale", "From update_weights: given copies are also rewritten if a new cast would take another"),
+                input("amax", "With it, and likewise from there: it is recorded even if they are not")})),
+       option("record_amax", "flag", "1", "Amaxes go into scaling"),
+       option("rowwise", "flag", "1", "Makes the row-wise copy"),
+       option("columnwise", "flag", "1", "Makes the column-wise copy")});
 }
 
 Schemas elementwise_ops() {
@@ -50,10 +53,7 @@ Schemas elementwise_ops() {
       op("quantize_weight", "The quantized copies of a weight, to keep between calls; no gradient",
          {quantizer(), seed(), kept_copies(),
           optional(all({input("weight", "[out, in]"), input("weight.<n>", "Or its consecutive row ranges"),
-                        input("scaling", "float32 [2, 3]"),
-                        input("scale",
-                              "float32 [1], which given copies were cast by. They are also rewritten if a new cast "
-                              "would take another, and the amax is always recorded.")}))}),
+                        input("scaling", "float32 [2, 3]")}))}),
       op("dequantize", "The values of a quantized copy; no gradient",
          {quantized_copy("x"), option("dtype", "float32|float16|bfloat16", "", "That of y"),
           optional(option("x.columns", "integer", "", "The columns without padding")), y()}),
@@ -123,32 +123,36 @@ Schemas optimizer_ops() {
   const Fields copy =
       all({output("", "Codes"),
            optional(all({output("scale_inv", "Their scale"), output("block_scales", "Their blocks' scales")}))});
-  return {op("orthogonalize", "Newton-Schulz orthogonalization; no gradient", {iteration, y()}),
-          op("orthogonalize_shard", "One stage of that, on a shard of the matrices",
-             {iteration, option("split", "rows|columns", "", "The axis that is spread"),
-              option("stage", "integer", "", "From 0"),
-              optional(all({input("norms", "In stage 1: those of the whole matrices"),
-                            input("state", "In later stages"), input("gram", "In later stages: summed over the shards"),
-                            output("norms", "In stage 0: the shard's"), output("next_state", "For the next stage"),
-                            output("next_gram", "For the next stage"), y()}))}),
-          op("update", "An optimizer's step on many tensors, in place",
-             {option("rule", "adam|sgd|momentum|scale", "", "What is computed"), step,
-              optional(input("overflow", "For scale: int32 [1], set if a value is not finite"))}),
-          op("update_weights", "That step on weights, which also gives the copies that quantize_weight would",
-             {option("rule", "adam|sgd", "", "What is computed"), step,
-              option("parts.<n>", "integer", "1", "How many consecutive params are the row ranges of a weight"),
-              option("format", "e4m3", "", "The codes' format"),
-              option("scheme", "tensor|block", "tensor", "What shares a scale"), flag("square", "Required for block"),
-              flag("power_of_two", "Scales are powers of two"),
-              option("margin", "number", "0", "For tensor: the scale is divided by 2 to this power"),
-              option("amax_epsilon", "number", "0", "The least amax"),
-              optional(all({input("scaling.<n>", "A weight's delayed scales: float32 [2, 3], which is only read"),
-                            input("last_scale.<n>", "Without those: float32 [1], any guess at the scale"),
-                            output("scale.<n>", "For tensor: what the copies were cast by")})),
-              under("rowwise.<n>", copy), under("columnwise.<n>", copy),
-              output("checksum.<n>", "That of the weight; 0 after a skipped step, which writes no copies")}),
-          op("l2_norm", "The norms of many tensors",
-             {input("x.<n>", "Contiguous"), output("norm", "Of all together"), output("norms", "Of each")})};
+  return {
+      op("orthogonalize", "Newton-Schulz orthogonalization; no gradient", {iteration, y()}),
+      op("orthogonalize_shard", "One stage of that, on a shard of the matrices",
+         {iteration, option("split", "rows|columns", "", "The axis that is spread"),
+          option("stage", "integer", "", "From 0"),
+          optional(
+              all({input("norms", "In stage 1: those of the whole matrices"), input("state", "In later stages"),
+                   input("gram", "In later stages: summed over the shards"), output("norms", "In stage 0: the shard's"),
+                   output("next_state", "For the next stage"), output("next_gram", "For the next stage"), y()}))}),
+      op("update", "An optimizer's step on many tensors, in place",
+         {option("rule", "adam|sgd|momentum|scale", "", "What is computed"), step,
+          optional(input("overflow", "For scale: int32 [1], set if a value is not finite"))}),
+      op("update_weights", "That step on weights, which also gives the copies that quantize_weight would",
+         {option("rule", "adam|sgd", "", "What is computed"), step,
+          option("parts.<n>", "integer", "1", "How many consecutive params are the row ranges of a weight"),
+          flag("grouped",
+               "Each weight is experts': one stack, or a part for each. The copies are those of grouped_quantize."),
+          option("format", "e4m3", "", "The codes' format"),
+          option("scheme", "tensor|block", "tensor", "What shares a scale"), flag("square", "Required for block"),
+          flag("power_of_two", "Scales are powers of two"),
+          option("margin", "number", "0", "For tensor: the scale is divided by 2 to this power"),
+          option("amax_epsilon", "number", "0", "The least amax"),
+          optional(all(
+              {input("scaling.<n>", "A weight's delayed scales: float32 [2, matrices · 3], which is only read"),
+               input("last_scale.<n>", "Without those: float32 [matrices], any guess at the scales"),
+               output("scale.<n>", "For tensor: what each matrix was cast by"), output("amax.<n>", "And its amax")})),
+          under("rowwise.<n>", copy), under("columnwise.<n>", copy),
+          output("checksum.<n>", "That of the weight; 0 after a skipped step, which writes no copies")}),
+      op("l2_norm", "The norms of many tensors",
+         {input("x.<n>", "Contiguous"), output("norm", "Of all together"), output("norms", "Of each")})};
 }
 
 Schemas loss_ops() {

@@ -2,7 +2,7 @@
 //
 // The input `checksum` receives that of the weight. If the copies come as inputs too, under their names as outputs, it
 // must hold the one that they were made with. The op then rewrites them in place, and only if the weight has changed.
-// With the input `scale`, which they were cast by, it does all else that a new cast would: see ScaleCheckArgs.
+// With the `scale` and `amax` that update_weights gave, it does all else that a new cast would: see ScaleCheckArgs.
 #include "blocks/experts.h"
 #include "blocks/kept_copies.h"
 #include "blocks/weight.h"
@@ -14,17 +14,17 @@ namespace {
 
 // `cast(quantization, amax)` gives the weight's operand.
 template <class Cast>
-void plan_copies(Call& call, const std::vector<Tensor>& parts, Quantization quantization, const Cast& cast,
-                 const Tensor& scale = {}) {
+void plan_copies(Call& call, const std::vector<Tensor>& parts, int64_t matrices, Quantization quantization,
+                 const Cast& cast) {
   const bool rowwise = call.options().flag("rowwise", true), columnwise = call.options().flag("columnwise", true);
   const bool are_given = call.has("rowwise") || call.has("columnwise");
   const Builder::Scope scope(call.builder(), are_given ? "refresh" : "");
   const Checksum present = are_given || call.has("checksum") ? checksum(call.builder(), parts) : Checksum{};
   const GateSite gate = present.sum ? compare_checksums(call, "", present) : GateSite{};
   if (are_given) quantization.gate = gate;
-  if (scale) {
-    require(static_cast<bool>(present.amax), "input scale needs a weight whose parts have one dtype");
-    check_scale(call.builder(), quantization, present.amax, scale);
+  if (are_given && !quantization.has_many_scales() && call.has("scale")) {
+    check_scales(call.builder(), quantization,
+                 {call.exact("scale", DType::kFloat32, {matrices}), call.exact("amax", DType::kFloat32, {matrices})});
   }
   const NamedTensors copies = name_copies(cast(quantization, present.amax), rowwise, columnwise);
   if (are_given) return store_copies(call, "", gate, copies);
@@ -55,9 +55,8 @@ void plan_quantize_weight(Call& call) {
   const std::vector<Tensor> parts = call.parts("weight", {first.columns()});
   Quantization quantization = read_quantization(call, 1);
   if (quantization.quantizer->stochastic) quantization.rounding = call.rounding();
-  const bool takes_scale = !quantization.has_many_scales() && (call.has("rowwise") || call.has("columnwise"));
-  auto cast = [&](const Quantization& gated, const Tensor& amax) { return cast_weight(builder, parts, gated, amax); };
-  plan_copies(call, parts, quantization, cast, takes_scale ? call.state("scale", DType::kFloat32, {1}) : Tensor{});
+  plan_copies(call, parts, 1, quantization,
+              [&](const Quantization& gated, const Tensor& amax) { return cast_weight(builder, parts, gated, amax); });
 }
 
 void plan_grouped_quantize(Call& call) {
@@ -66,7 +65,7 @@ void plan_grouped_quantize(Call& call) {
   require(!weights.is_stored(), "the weight must not be quantized already");
   const Quantization quantization = read_quantization(call, weights.stack().shape[0]);
   require(keeps_codes(*quantization.quantizer), "the scheme must be tensor, row or block");
-  plan_copies(call, weights.parts(), quantization,
+  plan_copies(call, weights.parts(), weights.stack().shape[0], quantization,
               [&](const Quantization& gated, const Tensor& /*amax*/) { return weights.load(gated); });
 }
 

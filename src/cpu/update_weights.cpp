@@ -32,7 +32,7 @@ class Tile {
     cast(DType::kE4M3, values_, kTile * kTile, scale, codes_);
     for (int64_t line = 0; line < kTile; ++line) {
       std::memcpy(entry_.codes[0] + (row_ + line) * entry_.columns + column_, &codes_[line * kTile], kTile);
-      uint8_t* to = entry_.codes[1] + (column_ + line) * entry_.rows + row_;
+      uint8_t* to = entry_.transposed(row_ / entry_.rows, row_, column_ + line);
       for (int64_t r = 0; r < kTile; ++r) to[r] = codes_[r * kTile + line];
     }
   }
@@ -59,18 +59,26 @@ uint64_t sum_terms(DType dtype, const Entry& entry, int64_t row) {
 void update_tiles(const UpdateWeightsArgs& args, const Entry& entry, int64_t row) {
   update_range(args, entry, row * entry.columns, (row + kTile) * entry.columns);
   __atomic_fetch_add(entry.sum, sum_terms(args.dtypes[kParam], entry, row), __ATOMIC_RELAXED);
+  const int64_t matrix = (entry.first_row + row) / entry.rows;
   for (int64_t column = 0; column < entry.columns; column += kTile) {
     const auto tile = std::make_unique<Tile>(args.dtypes[kParam], entry, row, column);
     const uint32_t amax = tile->amax();
-    const float scale = args.tile_scale(entry, from_bits(amax));
-    args.by_tiles ? entry.store_tile_scale(entry.first_row + row, column, scale) : fold_amax(entry.amax, amax);
+    const float scale = args.tile_scale(entry, matrix, from_bits(amax));
+    if (args.by_tiles) {
+      entry.store_tile_scale(matrix, entry.first_row + row, column, scale);
+    } else {
+      fold_amax(entry.measured + matrix, amax);
+    }
     tile->store_codes(scale);
   }
 }
 
-void cast_tiles_again(const UpdateWeightsArgs& args, const Entry& entry, int64_t row) {
+void close_tiles(const UpdateWeightsArgs& args, const Entry& entry, int64_t row) {
+  const int64_t matrix = (entry.first_row + row) / entry.rows;
+  if (row % entry.rows == 0) args.publish(entry, matrix, entry.first_row + row);
+  if (!args.casts_again(entry, matrix)) return;
   for (int64_t column = 0; column < entry.columns; column += kTile) {
-    std::make_unique<Tile>(args.dtypes[kParam], entry, row, column)->store_codes(args.right_scale(entry));
+    std::make_unique<Tile>(args.dtypes[kParam], entry, row, column)->store_codes(args.right_scale(entry, matrix));
   }
 }
 
@@ -78,18 +86,20 @@ void cast_tiles_again(const UpdateWeightsArgs& args, const Entry& entry, int64_t
 }  // namespace cpu
 
 void run(Cpu /*cpu*/, const UpdateWeightsArgs& args) {
+  if (args.skips() && !args.closes) return;
   for (const cpu::Entry& entry : std::span(args.entries, args.count)) {
-    if (args.closes) args.publish(entry);
-    if (args.closes ? !args.casts_again(entry) : args.skips()) continue;
     parallel_for(entry.elements / entry.columns / kTileRows, [&](int64_t task) {
-      (args.closes ? cpu::cast_tiles_again : cpu::update_tiles)(args, entry, task * kTileRows);
+      (args.closes ? cpu::close_tiles : cpu::update_tiles)(args, entry, task * kTileRows);
     });
   }
 }
 
 void run(Cpu /*cpu*/, const ScaleCheckArgs& args) {
-  args.compare();
-  if (args.amax != nullptr) cpu::fold_amax(args.amax, to_bits(*args.source.measured));
+  if (*args.present != *args.earlier) return;
+  for (int64_t matrix = 0; matrix < args.matrices; ++matrix) {
+    args.compare(matrix);
+    if (args.recorded != nullptr) cpu::fold_amax(args.recorded + matrix * kSlots, to_bits(args.amaxes[matrix]));
+  }
 }
 
 }  // namespace octavo

@@ -46,13 +46,18 @@ struct Corner {
   }
 };
 
+// For the first row of a tile in the weight. Counted in tiles, the quotient takes 32 bits.
+__device__ __forceinline__ int64_t matrix_of(const Entry& entry, int64_t row) {
+  return static_cast<unsigned>(row / kTile) / static_cast<unsigned>(entry.rows / kTile);
+}
+
 // The place of a thread's packs in the tile.
 __device__ __forceinline__ unsigned row_of(int line) { return line / 4 * 64 + threadIdx.x / 16 * 4 + line % 4; }
 __device__ __forceinline__ unsigned own_column() { return threadIdx.x % 16 * kPack; }
 
 template <class T>
-__device__ __forceinline__ void store_codes(const Entry& entry, Corner corner, const Pack<T> (&packs)[kLines],
-                                            float scale, Columns& staged) {
+__device__ __forceinline__ void store_codes(const Entry& entry, int64_t matrix, Corner corner,
+                                            const Pack<T> (&packs)[kLines], float scale, Columns& staged) {
   const int64_t row = entry.first_row + corner.row;
   uint8_t* const rowwise = entry.codes[0] + row * entry.columns + corner.column + own_column();
 #pragma unroll
@@ -77,7 +82,7 @@ __device__ __forceinline__ void store_codes(const Entry& entry, Corner corner, c
 #pragma unroll
   for (int step = 0; step < kTile; step += kThreads / kChunks) {
     const unsigned column = step + threadIdx.x / kChunks;
-    uint8_t* to = entry.codes[1] + (corner.column + column) * entry.rows + row + chunk * 16;
+    uint8_t* to = entry.transposed(matrix, row, corner.column + column) + chunk * 16;
     __stwb(reinterpret_cast<uint4*>(to), staged.chunks[column][chunk ^ (column / kPack % 8)]);
   }
 }
@@ -137,6 +142,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<kDtypes, T>)
   const Entry& entry = find_entry<Entry>(args.entries, args.count, &Entry::first_chunk, blockIdx.x);
   const Corner corner = Corner::of(entry, blockIdx.x - static_cast<unsigned>(entry.first_chunk));
   update_tile<kRule, kDtypes>(args, entry, corner, shared);
+  const int64_t row = entry.first_row + corner.row, matrix = matrix_of(entry, row);
   __syncthreads();
 
   Pack<T> packs[kLines];
@@ -154,41 +160,52 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<kDtypes, T>)
   __syncthreads();
 #pragma unroll
   for (const uint32_t each : shared.later.amaxes) amax = max(amax, each);
-  const float scale = args.tile_scale(entry, from_bits(amax));
-  store_codes(entry, corner, packs, scale, shared.later.columns);
+  const float scale = args.tile_scale(entry, matrix, from_bits(amax));
+  store_codes(entry, matrix, corner, packs, scale, shared.later.columns);
   if (threadIdx.x > 0) return;
   unsigned long long total = 0;
 #pragma unroll
   for (const uint64_t each : shared.later.sums) total += each;
   atomicAdd(reinterpret_cast<unsigned long long*>(entry.sum), total);
-  if (args.by_tiles) return entry.store_tile_scale(entry.first_row + corner.row, corner.column, scale);
-  atomicMax(reinterpret_cast<unsigned*>(entry.amax), amax);
+  if (args.by_tiles) return entry.store_tile_scale(matrix, row, corner.column, scale);
+  atomicMax(reinterpret_cast<unsigned*>(entry.measured + matrix), amax);
 }
 
-// The blocks along x share the tiles of entry y.
+// The blocks along x take the tiles of entry y in turn. It has `each` of them in a matrix.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2) close_weights_kernel(const __grid_constant__ UpdateWeightsArgs args) {
   __shared__ Columns staged;
   const Entry& entry = args.entries[blockIdx.y];
-  if (blockIdx.x == 0 && threadIdx.x == 0) args.publish(entry);
-  if (!args.casts_again(entry)) return;
-  const float scale = args.right_scale(entry);
-  for (unsigned tile = blockIdx.x; tile < entry.elements / UpdateArgs::kChunk; tile += gridDim.x) {
-    const Corner corner = Corner::of(entry, tile);
-    const T* from = static_cast<const T*>(entry.data[kParam]) + corner.row * entry.columns + corner.column;
-    Pack<T> packs[kLines];
+  const auto tiles = static_cast<unsigned>(entry.elements / UpdateArgs::kChunk);
+  const auto each = static_cast<unsigned>(lesser(entry.elements, entry.rows * entry.columns) / UpdateArgs::kChunk);
+  for (unsigned first = 0, tile = blockIdx.x; first < tiles; first += each) {
+    if (tile >= first + each) continue;
+    const int64_t row = entry.first_row + Corner::of(entry, first).row, matrix = matrix_of(entry, row);
+    if (tile == first && threadIdx.x == 0) args.publish(entry, matrix, row);
+    if (args.by_tiles) return;  // the checksum is all that it had to store
+    const bool casts = args.casts_again(entry, matrix);
+    for (; tile < first + each; tile += gridDim.x) {
+      if (!casts) continue;
+      const Corner corner = Corner::of(entry, tile);
+      const T* from = static_cast<const T*>(entry.data[kParam]) + corner.row * entry.columns + corner.column;
+      Pack<T> packs[kLines];
 #pragma unroll
-    for (int line = 0; line < kLines; ++line) {
-      packs[line] = Pack<T>::load(from + row_of(line) * entry.columns + own_column());
+      for (int line = 0; line < kLines; ++line) {
+        packs[line] = Pack<T>::load(from + row_of(line) * entry.columns + own_column());
+      }
+      store_codes(entry, matrix, corner, packs, args.right_scale(entry, matrix), staged);
+      __syncthreads();
     }
-    store_codes(entry, corner, packs, scale, staged);
-    __syncthreads();
   }
 }
 
-__global__ void check_scale_kernel(const ScaleCheckArgs args) {
-  args.compare();
-  if (args.amax != nullptr) atomicMax(reinterpret_cast<unsigned*>(args.amax), to_bits(*args.source.measured));
+__global__ void __launch_bounds__(kThreads) check_scale_kernel(const ScaleCheckArgs args) {
+  if (__syncthreads_or(*args.present != *args.earlier) != 0) return;  // before any thread opens the gate
+  for (int64_t matrix = threadIdx.x; matrix < args.matrices; matrix += kThreads) {
+    args.compare(matrix);
+    if (args.recorded == nullptr) continue;
+    atomicMax(reinterpret_cast<unsigned*>(args.recorded + matrix * kSlots), to_bits(args.amaxes[matrix]));
+  }
 }
 
 template <Rule kRule, Dtypes kDtypes, class T>
@@ -212,6 +229,8 @@ void run(Cuda cuda, const UpdateWeightsArgs& args) {
   });
 }
 
-void run(Cuda cuda, const ScaleCheckArgs& args) { launch(cuda, "check_scale", check_scale_kernel, {1, 1}, args); }
+void run(Cuda cuda, const ScaleCheckArgs& args) {
+  launch(cuda, "check_scale", check_scale_kernel, {1, kThreads}, args);
+}
 
 }  // namespace octavo

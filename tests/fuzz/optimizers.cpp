@@ -50,17 +50,19 @@ void Generator::update_weights() {
   if (by_blocks) option("scheme", {"block"}), option("square", 1);
   if (adam) add("step", kInt32, {1});
   if (rarely()) add("found_inf", kFloat32, {1});
+  const bool grouped = maybe();
+  if (grouped) option("grouped", 1);
   auto side = [&] { return rarely() ? size() : times(128, few()); };
   const size_t weights = pick({1, 2});
   for (size_t weight = 0, number = 0; weight < weights; ++weight) {
     const std::string own = "." + std::to_string(weight);
-    const int64_t parts = pick({1, 2, 3}), columns = side();
+    const int64_t parts = pick({1, 2, 3}), rows = side(), columns = side();
     option("parts" + own, parts);
     if (!by_blocks && maybe())
       maybe() ? add("scaling" + own, kFloat32, {2, 3}) : add("last_scale" + own, kFloat32, {1});
     for (int64_t left = parts; left > 0; --left) {
       const std::string suffix = "." + std::to_string(number++);
-      const Sizes shape{side(), columns};
+      const Sizes shape = grouped && parts == 1 ? Sizes{few(), rows, columns} : Sizes{grouped ? rows : side(), columns};
       add("gradient" + suffix, dtype_, shape), add("param" + suffix, dtype_, shape);
       if (rarely()) add("master" + suffix, kFloat32, shape);
       if (adam) add("first" + suffix, pick({kFloat32, kBFloat16}), shape), add("second" + suffix, kFloat32, shape);

@@ -58,7 +58,7 @@ void Generator::quantize_weight() {
   option("columnwise", 0);
   add("rowwise", kind == "nv" ? kUInt8 : kE4M3, {16, 16});
   add(kind == "tensor" || kind == "row" ? "rowwise.scale_inv" : "rowwise.block_scales", kFloat32, {1});
-  if (kind == "tensor" && maybe()) add("scale", kFloat32, {1});
+  if (kind == "tensor" && maybe()) add("scale", kFloat32, {1}), add("amax", kFloat32, {1});
 }
 
 void Generator::codes(const std::string& name, const std::string& scheme, int64_t depth) {

@@ -21,6 +21,7 @@ class UpdateWeights(NamedTuple):
     spec: Update
     quantizer: QuantizerSpec
     parts: tuple[int, ...]  # how many consecutive entries make each weight
+    grouped: bool = False
     op: str = "update_weights"
 
 

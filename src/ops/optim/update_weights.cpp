@@ -10,15 +10,24 @@ namespace {
 
 using Pass = Kernel<UpdateWeightsArgs>;
 
-WrittenCopies make_copies(Builder& builder, const Quantizer& quantizer, int64_t rows, int64_t columns) {
+// Experts have their matrices' codes stacked, and all their scales in one vector.
+WrittenCopies make_copies(Builder& builder, const Quantizer& quantizer, int64_t experts, int64_t rows,
+                          int64_t columns) {
   WrittenCopies copies;
   const std::array shapes{copy_shapes(quantizer, rows, columns, false), copy_shapes(quantizer, columns, rows, true)};
   for (size_t copy = 0; copy < 2; ++copy) {
-    copies.codes.at(copy) = builder.temporary(quantizer.format, shapes.at(copy).codes);
-    copies.scales.at(copy) = builder.temporary(DType::kFloat32, shapes.at(copy).block_scales.value_or(Shape{1}));
+    Shape codes = shapes.at(copy).codes, scales = shapes.at(copy).block_scales.value_or(Shape{1});
+    if (experts > 0) {
+      codes.insert(codes.begin(), experts);
+      scales = Shape{experts * count_elements(scales)};
+    }
+    copies.codes.at(copy) = builder.temporary(quantizer.format, codes);
+    copies.scales.at(copy) = builder.temporary(DType::kFloat32, scales);
   }
   copies.checksum = builder.temporary(DType::kInt64, {1});
-  if (!quantizer.has_blocks()) copies.scale = builder.temporary(DType::kFloat32, {1});
+  if (quantizer.has_blocks()) return copies;
+  const Shape& each = copies.scales[0].shape;
+  copies.used = {builder.temporary(DType::kFloat32, each), builder.temporary(DType::kFloat32, each)};
   return copies;
 }
 
@@ -58,9 +67,10 @@ WrittenCopies add_weight(Builder& builder, Passes& passes, const Quantizer& quan
   const int64_t columns = weight.parts.at(0).parts[kParam].columns();
   int64_t rows = 0, first_row = 0;
   for (const UpdateTensors& part : weight.parts) rows += part.parts[kParam].rows();
-  WrittenCopies copies = make_copies(builder, quantizer, rows, columns);
+  rows /= greater<int64_t>(weight.experts, 1);
+  WrittenCopies copies = make_copies(builder, quantizer, weight.experts, rows, columns);
   const Tensor sum = builder.zeros(DType::kInt64, {1});
-  const Tensor amax = quantizer.has_blocks() ? Tensor{} : builder.zeros(DType::kFloat32, {1});
+  const Tensor measured = quantizer.has_blocks() ? Tensor{} : builder.zeros(DType::kFloat32, copies.used.amax.shape);
   for (const UpdateTensors& part : weight.parts) {
     Pass& pass = passes.with_room_for(part.dtypes());
     UpdateWeightsArgs::Entry& entry = part.add_to(pass);
@@ -74,8 +84,9 @@ WrittenCopies add_weight(Builder& builder, Passes& passes, const Quantizer& quan
     }
     pass.read(entry.expected, weight.expected);
     pass.update(entry.sum, sum);
-    pass.update(entry.amax, amax);
-    pass.write(entry.scale, copies.scale);
+    pass.update(entry.measured, measured);
+    pass.write(entry.scale, copies.used.scale);
+    pass.write(entry.amax, copies.used.amax);
     pass.write(entry.checksum, copies.checksum);
   }
   return copies;
@@ -95,16 +106,17 @@ std::vector<WrittenCopies> update_weights(Builder& builder, Pass settings, const
   return results;
 }
 
-void check_scale(Builder& builder, const Quantization& gated, const Tensor& amax, const Tensor& used) {
+void check_scales(Builder& builder, const Quantization& gated, const UsedScales& used) {
   Kernel<ScaleCheckArgs> kernel;
-  kernel->source.rule = gated.quantizer.value_or(Quantizer{}).rule;
-  kernel.read(kernel->source.known, gated.scale);
-  kernel.read(kernel->source.measured, amax);
-  kernel.read(kernel->used, used);
+  kernel->matrices = used.scale.elements();
+  kernel->rule = gated.quantizer.value_or(Quantizer{}).rule;
+  kernel.read(kernel->used, used.scale);
+  kernel.read(kernel->amaxes, used.amax);
+  kernel.read(kernel->known, gated.scale);
+  kernel.update(kernel->recorded, gated.amax);
   kernel.read(kernel->present, gated.gate.present);
   kernel.write(kernel->earlier, gated.gate.earlier);
-  kernel.update(kernel->amax, gated.amax);
-  kernel.record(builder, "check_scale");
+  kernel.record(builder, "check_scales");
 }
 
 }  // namespace octavo

@@ -69,17 +69,22 @@ def expected_checksum(weight):
     return (x ^ (x >> np.uint64(31))).sum(keepdims=True).view(np.int64)
 
 
+def assert_copy(codes, inverses, matrix, quantizer, columnwise, scale):
+    expected = expected_copy(matrix, quantizer, columnwise)
+    if scale is not None:
+        expected.codes = reference_formats.cast(array(matrix.T if columnwise else matrix), scale, "e4m3")
+        expected.scale_inv = 1 / np.float32([scale])
+    np.testing.assert_array_equal(array(codes), expected.codes)
+    scales = expected.block_scales if "square" in quantizer else expected.scale_inv
+    np.testing.assert_array_equal(array(inverses).ravel(), scales.ravel())
+
+
 def assert_copies(outputs, number, parts, quantizer, scale=None):
-    weight = torch.cat(parts)
+    weight, scales = torch.cat(parts), "block_scales" if "square" in quantizer else "scale_inv"
     np.testing.assert_array_equal(outputs[f"checksum.{number}"].cpu(), expected_checksum(weight))
     for name in "rowwise", "columnwise":
-        expected = expected_copy(weight, quantizer, name == "columnwise")
-        if scale is not None:
-            expected.codes = reference_formats.cast(array(weight if name == "rowwise" else weight.T), scale, "e4m3")
-            expected.scale_inv = 1 / np.float32([scale])
-        np.testing.assert_array_equal(array(outputs[f"{name}.{number}"]), expected.codes)
-        scales = "block_scales" if "square" in quantizer else "scale_inv"
-        np.testing.assert_array_equal(array(outputs[f"{name}.{number}.{scales}"]), getattr(expected, scales))
+        codes, inverses = outputs[f"{name}.{number}"], outputs[f"{name}.{number}.{scales}"]
+        assert_copy(codes, inverses, weight, quantizer, name == "columnwise", scale)
 
 
 def check(inputs, options, quantizer, weights=WEIGHTS, extra=None):
@@ -135,6 +140,43 @@ def test_a_delayed_scale_is_taken_if_there_is_one_and_its_state_is_only_read(dev
         assert_copies(outputs, number, parts, TENSOR, scales[number] or None)
 
 
+@each("scales", ["current", "guessed", "delayed", "block"])
+@pytest.mark.parametrize(
+    ("name", "stacked", "shape"),
+    [
+        *[(name, stacked, (3, 256, 384)) for name in ("bfloat16", "remainder", "float32") for stacked in (False, True)],
+        ("muon", True, (300, 128, 128)),  # more tiles than the closing pass has thread blocks
+    ],
+)
+def test_experts(device, name, stacked, scales, shape):
+    experts, rows, columns = shape
+    weights = [((experts * rows,) if stacked else (rows,) * experts, columns)]
+    inputs, options = problem(device, name, weights)
+    if stacked:
+        inputs = {key: x.view(shape) if x.ndim == 2 else x for key, x in inputs.items()}
+        inputs["param.0"][1] *= 5
+    plain = {key: x.clone() for key, x in inputs.items()}
+    run("update", plain, options)
+    stack = torch.cat(parts_of(plain, weights)[0]).view(shape)
+    given = torch.tensor([448.0]) / stack.abs().amax((1, 2)).float().cpu()
+    given[0], given[1] = 0, 37.5
+    extra = {"last_scale.0": given.to(device)} if scales == "guessed" else {}
+    if scales == "delayed":
+        extra["scaling.0"] = torch.ones(2, 3 * experts, device=device)
+        extra["scaling.0"][0, 1::3] = given
+    quantizer = BLOCK | SQUARE if scales == "block" else TENSOR
+    outputs = update_weights(inputs | extra, options | quantizer | {"grouped": True}, weights)
+    assert_same(bits(inputs), bits(plain))
+    np.testing.assert_array_equal(outputs.pop("checksum.0").cpu(), expected_checksum(stack))
+    if scales != "block":
+        assert_same(outputs["amax.0"], stack.abs().amax((1, 2)).float())
+    for expert, matrix in enumerate(stack):
+        for copy in "rowwise", "columnwise":
+            codes, inverses = outputs[f"{copy}.0"][expert], outputs[f"{copy}.0.scale_inv"].view(experts, -1)[expert]
+            scale = float(given[expert]) if scales == "delayed" else 0
+            assert_copy(codes, inverses, matrix, quantizer, copy == "columnwise", scale or None)
+
+
 @each("quantizer", [TENSOR, BLOCK | SQUARE])
 def test_a_skipped_step_changes_nothing_and_gives_no_checksum(device, quantizer):
     inputs, options = problem(device)
@@ -147,10 +189,11 @@ def test_a_skipped_step_changes_nothing_and_gives_no_checksum(device, quantizer)
 @pytest.mark.parametrize(
     ("weights", "change", "message"),
     [
-        ([((120,), 128)], {}, "param.0 must be a matrix whose sides are positive multiples of 128"),
+        ([((120,), 128)], {}, "param.0 must have matrices whose sides are positive multiples of 128"),
         ([((128,), 0)], {}, "positive multiples of 128"),
         ([((128,), 128), ((128,), 256)], {"parts.0": 2}, "param.1 must have the dtype and the columns"),
         ([((128,), 128)], {"parts.0": 2}, "input param.1 is required"),
+        ([((128, 256), 128)], {"parts.0": 2, "grouped": True}, "param.1 must have the dtype and the shape"),
         ([((128,), 128)], {"format": "e5m2"}, "format must be e4m3"),
         ([((128,), 128)], {"scheme": "block"}, "block with the flag square"),
         ([((128,), 128)], {"rule": "scale"}, "rule must be one of adam, sgd"),

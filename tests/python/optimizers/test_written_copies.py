@@ -14,6 +14,8 @@ from octavo import recipe as recipes
 from octavo.pytorch._optimizers import weight_copies
 from octavo.pytorch.optimizers import FusedAdam, FusedSGD, Muon
 from support.checks import BF16, FP16, FP32, assert_same, build, each
+from support.mixtures import WHOLE_BLOCKS, mixture
+from support.models import language_model
 
 RECIPES = {
     "current": recipes.Float8CurrentScaling(),
@@ -26,8 +28,8 @@ each_mode = each("mode", ["microbatches", "cast_weights"])
 
 def muon(params, splits=None, **options):
     params = list(params)
-    others = {"params": [p for p in params if p.ndim != 2], "algorithm": "adamw"}
-    return Muon([{"params": [p for p in params if p.ndim == 2], "splits": splits}, others], ns_steps=1, **options)
+    others = {"params": [p for p in params if p.ndim < 2], "algorithm": "adamw"}
+    return Muon([{"params": [p for p in params if p.ndim >= 2], "splits": splits}, others], ns_steps=1, **options)
 
 
 OPTIMIZERS = {
@@ -61,6 +63,18 @@ class Chain(torch.nn.Module):
 
     def forward(self, x, first=None):
         return self.odd(self.split(self.first(x, first), first), first)
+
+
+class Experts(torch.nn.Module):
+    """Separate weights, and then two stacks. One expert gets no rows."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.separate = build(te.GroupedLinear, 3, 128, 256, dtype=BF16, device=device)
+        self.stacked = build(te.GroupedMLP, 3, 256, 128, dtype=BF16, device=device)
+
+    def forward(self, x, first=None):
+        return self.stacked(self.separate(x, [9, 0, 7], first), [9, 0, 7], first)
 
 
 class Run:
@@ -258,6 +272,49 @@ def test_whatever_happens_between_steps_is_seen(device, mode, recipe, event):
     assert has_written(run.model)[0]
 
 
+def write_to_experts(run):
+    run.model.separate.weight2.data.mul_(0.25)
+    run.model.stacked.fc1_weight.data[2, 7, 5] += 4
+
+
+def move_one_scale(run):
+    for state in states_of(run.model):
+        if state.tensor is not None:
+            state.tensor[0, -2] *= 0.75
+
+
+@each_mode
+@each_recipe
+@each("optimizer", ["adam", "muon"])
+@each("event", [write_to_experts, move_one_scale, forget_the_scales, interleave_passes])
+def test_experts(device, mode, recipe, optimizer, event):
+    def script(run):
+        run.train(4)
+        event(run)
+        run.train(2)
+
+    run = compare(Experts(device), recipe, mode, script, optimizer=OPTIMIZERS[optimizer])
+    assert has_written(run.model) == [True] * 3
+
+
+@each_mode
+@each("backward", ["high_precision", "dequantized"])
+def test_experts_with_an_unquantized_backward_pass(device, mode, backward):
+    run = compare(Experts(device), recipes.Float8CurrentScaling(backward_override=backward), mode, Run.train)
+    assert has_written(run.model) == [True] * 3
+
+
+@each_mode
+@each_recipe
+@each("place", [0, 1])
+def test_the_next_call_casts_no_expert(device, mode, recipe, place):
+    run = Run(Experts(device), recipe, mode, True)
+    run.train(5)
+    kept_by(run.model)[place].copies.inputs["columnwise"].data.view(torch.uint8).zero_()
+    run.passes()
+    assert not run.seen[-1].any()
+
+
 @each_mode
 def test_copies_of_delayed_scales_do_not_serve_current_scaling(device, mode):
     """The two recipes have the same quantizer."""
@@ -396,35 +453,46 @@ def test_the_option_lasts_as_long_as_its_optimizer(device):
     assert kept_by(run.model) == [None] * 3
 
 
+def train_converted(original, recipe, optimizer, cast_weights, checkpointed=False):
+    """Gives the parameters, and how many layers got their copies written."""
+    model = te.convert(copy.deepcopy(original), RECIPES[recipe], head=True)
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    stepper = OPTIMIZERS[optimizer](model.parameters(), lr=0.01, cast_weights=cast_weights)
+    ids = torch.arange(24, device=model.device).view(2, 12)
+    for _ in range(4):
+        model(ids, labels=ids).loss.backward()
+        stepper.step()
+        stepper.zero_grad()
+    return list(model.parameters()), sum(has_written(model))
+
+
+@pytest.fixture
+def deterministic():
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(before)
+
+
 @each_recipe
 @each("optimizer", ["adam", "muon"])
 @each("checkpointed", [False, True])
-def test_a_converted_model(device, recipe, optimizer, checkpointed):
-    pytest.importorskip("transformers")
-    from support.models import language_model, tokens
-
-    original, ids = language_model("llama", device, BF16).train(), tokens(device)
+def test_a_converted_model(device, recipe, optimizer, checkpointed, deterministic):
+    original = language_model("llama", device, BF16).train()
     original.resize_token_embeddings(128, mean_resizing=False)  # so that the head is of whole tiles too
-
-    def train(cast_weights):
-        model = te.convert(copy.deepcopy(original), RECIPES[recipe], head=True)
-        if checkpointed:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
-        stepper = OPTIMIZERS[optimizer](model.parameters(), lr=0.01, cast_weights=cast_weights)
-        for _ in range(4):
-            model(ids, labels=ids).loss.backward()
-            stepper.step()
-            stepper.zero_grad()
-        return list(model.parameters()), sum(has_written(model))
-
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        (expected, _), (actual, written) = train(False), train(True)
-    finally:
-        torch.use_deterministic_algorithms(deterministic)
-    assert_same(actual, expected)
+    plain, (params, written) = (train_converted(original, recipe, optimizer, on, checkpointed) for on in (False, True))
+    assert_same(params, plain[0])
     assert written == (8 if optimizer == "adam" else 6)  # Muon updates Q apart from K and V
+
+
+@each_recipe
+@pytest.mark.parametrize(("family", "stacks"), [("qwen3_moe", 4), ("gpt_oss", 0)])  # the second's are transposed
+def test_converted_experts(device, recipe, family, stacks, deterministic):
+    original = mixture(family, device, **WHOLE_BLOCKS).to(BF16)
+    plain, (params, written) = (train_converted(original, recipe, "adam", on) for on in (False, True))
+    assert_same(params, plain[0])
+    assert written == (0 if recipe == "delayed" else stacks)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA graphs")

@@ -79,6 +79,8 @@ def _keeps_for_optimizer(request: Request, linear: LinearLayer, spec: Quantize, 
     """A checkpoint's passes must agree. Without a gradient, few tokens would take the thin GEMM, and other bits."""
     if first is not None:
         return linear.name in first.copies
+    if linear.transposed or (linear.recasts and within(linear.name, "scaling") in request.inputs):
+        return False  # with the second, the backward pass goes by later scales than the copies have
     is_claimed = request.can_keep_weights and torch.is_grad_enabled() and updated_weights.are_claimed(linear.weights)
     return is_claimed and updated_weights.can_write(spec, linear.weights)
 

@@ -39,6 +39,8 @@ class LinearLayer(NamedTuple):
     grouped: bool = False
     role: str | None = None  # its name for a custom recipe, if that is not the module's and the block's
     has_separate_experts: bool = False  # whose gradients the core gives as one stack, knowing no `main_grad`
+    transposed: bool = False  # a stack of experts, [experts, in, out]
+    recasts: bool = False  # experts whose backward pass casts them again
 
 
 class Check(NamedTuple):

@@ -116,8 +116,9 @@ cp_comm_type: How the ranks of `cp_group` exchange data. `"p2p"` passes keys and
 
 CALL = """
 is_first_microbatch: Saves quantizing the weights again when several microbatches share them. True quantizes
-    them and keeps the result, and False reuses that if they have not changed. None keeps nothing. Under
-    `fuse_wgrad_accumulation`, the first gradient after True overwrites `main_grad` instead of adding to it.
+    them and keeps the result, and False reuses that if they have not changed. None keeps nothing, unless an
+    optimizer has `cast_weights`. Under `fuse_wgrad_accumulation`, the first gradient after True overwrites `main_grad`
+    instead of adding to it.
 fp8_output: In a quantized call, returns the result as a `QuantizedTensor` in E4M3. That is a further cast,
     with a scale of its own, and saves no time.
 fp8_grad: In a quantized call, rounds the input's gradient to FP8. That too is a further cast, and saves no

@@ -58,7 +58,7 @@ class Stack(NamedTuple):
     state: ScalingState
 
     def add_to(self, request: Request, name: str) -> None:
-        add_experts(request, name, [self.weight], self.bias, self.state, False, transposed=self.transposed)
+        add_experts(request, name, [self.weight], self.bias, self.state, False, None, self.transposed, _LINEAR.recast)
 
 
 class Mlps(NamedTuple):

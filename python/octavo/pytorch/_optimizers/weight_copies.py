@@ -54,7 +54,7 @@ def _take_weight(param: Tensor, waiting: dict[int, Entry]) -> _Weight | None:
     entries = [waiting[number] for number in dict.fromkeys(kept.weight_ids) if number in waiting]
     if len(entries) < len(kept.weight_ids) or not all(map(_fits, entries)):
         return None
-    scales = state.head if kept.is_delayed else kept.scale
+    scales = state.head if kept.is_delayed else kept.used.get("scale")
     has_moved = kept.checked.inputs["checksum"].device != param.device
     if has_moved or not updated_weights.can_write(kept.spec, [entry["param"] for entry in entries]):
         return None
@@ -68,11 +68,12 @@ def _take_weight(param: Tensor, waiting: dict[int, Entry]) -> _Weight | None:
 def _write(spec: Update, scalars: dict[str, Tensor], weights: list[_Weight]) -> None:
     inputs = numbered(entry for weight in weights for entry in weight.entries)
     inputs |= numbered(weight.scales for weight in weights) | scalars
-    whole = UpdateWeights(spec, weights[0].spec.quantizer, tuple(len(weight.entries) for weight in weights))
+    quantize, counts = weights[0].spec, tuple(len(weight.entries) for weight in weights)
+    whole = UpdateWeights(spec, quantize.quantizer, counts, quantize.op == "grouped_quantize")
     plan = native.plan(whole.op, option_text(whole), inputs)
     outputs, each = plan.forward(list(inputs.values()))[0], len(plan.output_names) // len(weights)
     names = [name.replace(".0", "") for name in plan.output_names[:each]]
-    for number, (state, quantize, entries, scales) in enumerate(weights):
+    for number, (state, _, entries, scales) in enumerate(weights):
         parts = [entry["param"] for entry in entries]
         made = dict(zip(names, outputs[number * each : (number + 1) * each], strict=True))
         updated_weights.keep(state, Kept(layout_of(parts, quantize), quantize, "scaling" in scales, made), parts)

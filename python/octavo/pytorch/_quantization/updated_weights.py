@@ -35,15 +35,20 @@ def drop_unused(weight: Tensor) -> None:
 
 
 def is_tiled(weight: Tensor) -> bool:
-    return weight.ndim == 2 and all(side > 0 and side % _TILE == 0 for side in weight.shape)
+    return weight.ndim in (2, 3) and weight.numel() > 0 and all(side % _TILE == 0 for side in weight.shape[-2:])
 
 
 def can_write(spec: Quantize, weights: Sequence[Tensor]) -> bool:
     """Whether the op `update_weights` makes such copies of these parts, each of which `is_tiled`."""
     quantizer = spec.quantizer
     has_scheme = quantizer.scheme == "tensor" or (quantizer.scheme == "block" and quantizer.square)
-    is_alike = len({(weight.device, weight.dtype, weight.shape[1]) for weight in weights}) == 1
-    return spec.op == "quantize_weight" and spec.columnwise and quantizer.format == "e4m3" and has_scheme and is_alike
+    if spec.op == "grouped_quantize":
+        kinds: set[object] = {(weight.device, weight.dtype, weight.shape) for weight in weights}
+    else:
+        kinds = {(weight.device, weight.dtype, weight.shape[1]) for weight in weights}
+    is_stack = spec.op == "grouped_quantize" and len(weights) == 1
+    is_whole = len(kinds) == 1 and (is_stack or all(weight.ndim == 2 for weight in weights))
+    return spec.columnwise and quantizer.format == "e4m3" and has_scheme and is_whole
 
 
 def are_claimed(weights: Sequence[Tensor]) -> bool:

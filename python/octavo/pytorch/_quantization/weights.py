@@ -45,11 +45,12 @@ class Kept:
     """
 
     def __init__(self, key: list[object], spec: Quantize, is_delayed: bool, made: dict[str, Tensor]) -> None:
-        """`made` has the copies and their checksum, and from an optimizer the scale if there is only one."""
+        """`made` has the copies and their checksum, and from an optimizer each matrix's one scale and amax."""
         self.key, self.spec, self.is_delayed = key, spec, is_delayed
         self.uses = 0  # each of which may have cast again
         self.weight_ids: tuple[int, ...] = ()  # by which an optimizer knows its parameters
-        self.scale, checksum = made.pop("scale", None), made.pop("checksum")
+        self.used = {name: made.pop(name) for name in ("scale", "amax") if name in made}
+        checksum = made.pop("checksum")
         self._refreshes: dict[tuple[str, ...], native.Plan] = {}  # by the names of their inputs
         # Whatever offloads saved tensors leaves parameters where they are.
         tensors: dict[str, Tensor] = {name: _torch.make_subclass(nn.Parameter, part) for name, part in made.items()}
@@ -76,7 +77,7 @@ class Kept:
 
     def confirm(self, inputs: dict[str, Tensor]) -> None:
         """For an optimizer's copies that no call has used. It leaves them, and the amax, as a cast would now."""
-        self.refresh(inputs if self.scale is None or not self.is_delayed else inputs | {"scale": self.scale})
+        self.refresh(inputs | self.used if self.is_delayed else inputs)
 
     def can_follow(self, weights: Sequence[Tensor]) -> bool:
         """Whether these have memory, in any place, and are otherwise as the key says."""

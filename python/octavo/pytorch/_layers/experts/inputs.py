@@ -91,13 +91,14 @@ def add_experts(
     accumulates: bool,
     role: str | None = None,
     transposed: bool = False,
+    recasts: bool = False,
 ) -> None:
     """Adds a grouped linear layer. `weights` is one stack, or a matrix for each expert.
 
     A `transposed` stack is [experts, in, out], and is read where it lies.
     """
     stacked, weight = weights[0].dim() == 3, within(name, "weight")
-    request.linears.append(LinearLayer(name, weights, state, accumulates, True, role, has_separate_experts=not stacked))
+    request.linears.append(LinearLayer(name, weights, state, accumulates, True, role, not stacked, transposed, recasts))
     if stacked:
         stack = weights[0]
         if isinstance(stack, QuantizedTensor):
