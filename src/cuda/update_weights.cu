@@ -92,9 +92,9 @@ __device__ __forceinline__ void update_tile(const UpdateWeightsArgs& args, const
                                             Shared<T>& shared) {
   const Update<kRule> update(args, entry);
   const unsigned lane = threadIdx.x % 32;
+  int64_t first = (corner.row + threadIdx.x / 32 * 2) * entry.columns + corner.column + lane * kQuad;
 #pragma unroll 1
-  for (unsigned row = threadIdx.x / 32 * 2; row < kTile; row += 2 * kWarps) {
-    const int64_t first = (corner.row + row) * entry.columns + corner.column + lane * kQuad;
+  for (unsigned row = threadIdx.x / 32 * 2; row < kTile; row += 2 * kWarps, first += 2 * kWarps * entry.columns) {
     Share<kRule, kDtypes, T>{args, entry, update, first, entry.columns, 0, true}.step([&](const Codes& codes) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
