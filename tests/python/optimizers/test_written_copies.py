@@ -376,9 +376,10 @@ def test_checkpoints(device, mode, recipe, reentrant):
 
 
 @each_recipe
-def test_a_recomputation_keeps_copies_if_its_first_pass_did(device, recipe):
+@each("steps", [1, 5])  # after which it is described, and prepared
+def test_a_recomputation_keeps_copies_if_its_first_pass_did(device, recipe, steps):
     def script(run):
-        run.train(5)
+        run.train(steps)
         pending = run.forward()
         load_the_optimizer(run)
         run.backward(*pending)
