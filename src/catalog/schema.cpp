@@ -35,11 +35,14 @@ Fields kept_copies() {
                             input("", "In place of the output: rewritten if the checksum has changed"),
                             input("scale_inv", "Likewise"), input("block_scales", "Likewise")}));
   };
-  return all({optional(all(
-                  {input("checksum", "int64 [1]: receives that of the weight"), copy("rowwise"), copy("columnwise")})),
-              option("record_amax", "flag", "1", "Amaxes go into scaling"),
-              option("rowwise", "flag", "1", "Makes the row-wise copy"),
-              option("columnwise", "flag", "1", "Makes the column-wise copy")});
+  return all(
+      {optional(
+           all({input("checksum", "int64 [1]: receives that of the weight"), copy("rowwise"), copy("columnwise"),
+                input("scale", "From update_weights: given copies are also rewritten if a new cast would take another"),
+                input("amax", "With it, and likewise from there: it is recorded even if they are not")})),
+       option("record_amax", "flag", "1", "Amaxes go into scaling"),
+       option("rowwise", "flag", "1", "Makes the row-wise copy"),
+       option("columnwise", "flag", "1", "Makes the column-wise copy")});
 }
 
 Schemas elementwise_ops() {
@@ -102,6 +105,24 @@ Schemas optimizer_ops() {
            option("eps", "number", "0", "The least norm"), flag("accurate", "Iterates in FP32")});
   const Fields scaled_state =
       all({input("<n>", "A tensor's state"), input("<n>.scale_inv", "One for each 256 values")});
+  const Fields step =
+      all({input("gradient.<n>", "Contiguous"),
+           optional(all({input("param.<n>", "Optional beside a master, in update"), under("master", scaled_state),
+                         under("first", scaled_state), under("second", scaled_state),
+                         input("step", "For adam: int32 [1], from 1"),
+                         input("missed.<n>", "For adam: int32 [1], the steps that a tensor took no part in"),
+                         input("grad_scale", "float32 [1], which divides the gradients"),
+                         input("found_inf", "float32 [1]; unless it is 0, the step is skipped"),
+                         option("late_decay", "flag", "", "Decay comes after the momentum; 1 for adam, 0 for sgd")})),
+           setting("gain", "1", "Multiplies the gradients"), setting("lr", "", "The learning rate"),
+           setting("weight_decay", "0", "The decay"), setting("beta1", "0.9", "For adam"),
+           setting("beta2", "0.999", "For adam"), setting("eps", "1e-8", "For adam"),
+           setting("momentum", "", "For sgd and momentum"), setting("dampening", "0", "For sgd"),
+           option("bias_correction", "flag", "1", "For adam"), flag("nesterov", "For sgd and momentum"),
+           flag("follow_param", "A master takes its param's value where that is not its own rounding")});
+  const Fields copy =
+      all({output("", "Codes"),
+           optional(all({output("scale_inv", "Their scale"), output("block_scales", "Their blocks' scales")}))});
   return {
       op("orthogonalize", "Newton-Schulz orthogonalization; no gradient", {iteration, y()}),
       op("orthogonalize_shard", "One stage of that, on a shard of the matrices",
@@ -112,21 +133,24 @@ Schemas optimizer_ops() {
                    input("gram", "In later stages: summed over the shards"), output("norms", "In stage 0: the shard's"),
                    output("next_state", "For the next stage"), output("next_gram", "For the next stage"), y()}))}),
       op("update", "An optimizer's step on many tensors, in place",
-         {option("rule", "adam|sgd|momentum|scale", "", "What is computed"), input("gradient.<n>", "Contiguous"),
-          optional(all({input("param.<n>", "Optional beside a master"), under("master", scaled_state),
-                        under("first", scaled_state), under("second", scaled_state),
-                        input("step", "For adam: int32 [1], from 1"),
-                        input("missed.<n>", "For adam: int32 [1], the steps that a tensor took no part in"),
-                        input("grad_scale", "float32 [1], which divides the gradients"),
-                        input("found_inf", "float32 [1]; unless it is 0, the step is skipped"),
-                        input("overflow", "For scale: int32 [1], set if a value is not finite"),
-                        option("late_decay", "flag", "", "Decay comes after the momentum; 1 for adam, 0 for sgd")})),
-          setting("gain", "1", "Multiplies the gradients"), setting("lr", "", "The learning rate"),
-          setting("weight_decay", "0", "The decay"), setting("beta1", "0.9", "For adam"),
-          setting("beta2", "0.999", "For adam"), setting("eps", "1e-8", "For adam"),
-          setting("momentum", "", "For sgd and momentum"), setting("dampening", "0", "For sgd"),
-          option("bias_correction", "flag", "1", "For adam"), flag("nesterov", "For sgd and momentum"),
-          flag("follow_param", "A master takes its param's value where that is not its own rounding")}),
+         {option("rule", "adam|sgd|momentum|scale", "", "What is computed"), step,
+          optional(input("overflow", "For scale: int32 [1], set if a value is not finite"))}),
+      op("update_weights", "That step on weights, which also gives the copies that quantize_weight would",
+         {option("rule", "adam|sgd", "", "What is computed"), step,
+          option("parts.<n>", "integer", "1", "How many consecutive params are the row ranges of a weight"),
+          flag("grouped",
+               "Each weight is experts': one stack, or a part for each. The copies are those of grouped_quantize."),
+          option("format", "e4m3", "", "The codes' format"),
+          option("scheme", "tensor|block", "tensor", "What shares a scale"), flag("square", "Required for block"),
+          flag("power_of_two", "Scales are powers of two"),
+          option("margin", "number", "0", "For tensor: the scale is divided by 2 to this power"),
+          option("amax_epsilon", "number", "0", "The least amax"),
+          optional(all(
+              {input("scaling.<n>", "A weight's delayed scales: float32 [2, matrices · 3], which is only read"),
+               input("last_scale.<n>", "Without those: float32 [matrices], any guess at the scales"),
+               output("scale.<n>", "For tensor: what each matrix was cast by"), output("amax.<n>", "And its amax")})),
+          under("rowwise.<n>", copy), under("columnwise.<n>", copy),
+          output("checksum.<n>", "That of the weight; 0 after a skipped step, which writes no copies")}),
       op("l2_norm", "The norms of many tensors",
          {input("x.<n>", "Contiguous"), output("norm", "Of all together"), output("norms", "Of each")})};
 }

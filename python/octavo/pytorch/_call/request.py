@@ -39,6 +39,8 @@ class LinearLayer(NamedTuple):
     grouped: bool = False
     role: str | None = None  # its name for a custom recipe, if that is not the module's and the block's
     has_separate_experts: bool = False  # whose gradients the core gives as one stack, knowing no `main_grad`
+    transposed: bool = False  # a stack of experts, [experts, in, out]
+    recasts: bool = False  # experts whose backward pass casts them again
 
 
 class Check(NamedTuple):
@@ -69,6 +71,7 @@ class Request:
     undescribed: Sequence[Tensor] = ()  # that the module holds and reads on every call, but not to describe it
     with_last_scales: Sequence[LinearLayer] = ()  # whose weights come with their last scales
     checks: tuple[Check, ...] = ()
+    can_keep_weights = True  # whether its op takes copies with a checksum
     draws_seed = False  # from PyTorch's own generator
 
     def __init__(self, label: str, name: str, first: Tensor, is_first_microbatch: bool | None = None) -> None:
