@@ -148,7 +148,8 @@ OCTAVO_API int64_t octavo_plan_step_count(const octavo_plan* plan, int32_t pass)
 OCTAVO_API octavo_status octavo_plan_step(const octavo_plan* plan, int32_t pass, int64_t index, octavo_step* step);
 
 /* Runs one pass on one tensor per port, in the ports' order. On CUDA it only queues work on `stream` (a
- * cudaStream_t): it allocates no tensor and never synchronizes. On the CPU it returns when done. */
+ * cudaStream_t) and allocates no tensor. Only while its kernels are new to that stream may it wait for the device, as
+ * CUDA loads them and builds their graph. On the CPU it returns when done. */
 OCTAVO_API octavo_status octavo_run(const octavo_plan* plan, int32_t pass, const DLTensor* tensors, int64_t count,
                                     void* stream);
 

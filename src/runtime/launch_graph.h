@@ -4,6 +4,8 @@
 // as usual, and each node whose grid or arguments differ from last time's is set anew. Graphs are built node by node,
 // since a stream capture would make other threads' synchronizations fail. They hold only Octavo's kernels, which are
 // never unloaded, and no node that knows of an allocation or a library's handle.
+//
+// About one build in forty waits for the device while the driver takes more memory, as the loading of a kernel may.
 #pragma once
 
 #include <vector_types.h>

@@ -16,48 +16,54 @@ struct BlockScales {
 
 // The producer's loads of one tile's scales: one for a, and one for each half of b. Scales past the last row are not
 // loaded, and what shared memory holds there reaches no result that is stored.
+//
+// Each of the producer's instructions holds up two consumer warps, so the addresses move on by one addition.
 template <class C>
 class ScaleLoads {
  public:
   __device__ __forceinline__ ScaleLoads(const BlockScales& of_a, const BlockScales& of_b, const Tile& tile)
-      : a_stride_(of_a.stride), b_stride_(of_b.stride) {
+      : a_stride_(of_a.stride), b_stride_(kSquares ? SquareRing::kBlocksOfSlot : of_b.stride) {
+    const int k_block = tile.k_start / kRowBytes;
 #pragma unroll
     for (int i = 0; C::kBlockScaled && i < kLoads; ++i) {
       const BlockScales& scales = i == 0 ? of_a : of_b;
       const int row = i == 0 ? tile.a_row : tile.b_rows[i - 1];
+      const bool is_square = kSquares && i > 0;
+      const int slot_start = k_block & -int{SquareRing::kBlocksOfSlot};
       from_[i] = scales.data + (i == 0 ? tile.a_matrix : tile.b_matrix) * scales.matrix_stride +
-                 (is_square(i) ? row / kTile * scales.stride : row);
-      bytes_[i] = 4 * max(min(scales.rows - row, is_square(i) ? int{SquareRing::kBlocksOfSlot} : kTile), 0);
+                 (is_square ? row / kTile * scales.stride + slot_start : k_block * scales.stride + row);
+      bytes_[i] = 4 * max(min(scales.rows - row, is_square ? int{SquareRing::kBlocksOfSlot} : kTile), 0);
     }
   }
 
-  // Makes the stage's full mbarrier expect its operands and its scales, and starts to load the scales. `slot` is the
-  // latest of the SquareRing.
-  __device__ __forceinline__ void start(typename C::SharedStorage& shared, unsigned stage, int k_block,
-                                        bool starts_tile, unsigned& slot) const {
-    const uint32_t full = shared_address(&shared.full[stage]);
-    const bool starts_slot = SquareRing::starts_slot(k_block, starts_tile);
-    auto bytes = [&](int i) { return C::kBlockScaled && (starts_slot || !is_square(i)) ? bytes_[i] : 0; };
-    uint32_t total = C::kStageBytes;
+  // What a stage's full mbarrier must expect of them.
+  __device__ __forceinline__ uint32_t bytes(bool starts_slot) const {
+    if constexpr (!C::kBlockScaled) return 0;
+    return bytes_[0] + (starts_slot || !kSquares ? bytes_[1] + (C::kHalves == 2 ? bytes_[kLoads - 1] : 0) : 0);
+  }
+
+  // Starts to load those of the tile's next K block. `slot` is the latest of the SquareRing.
+  __device__ __forceinline__ void start(typename C::SharedStorage& shared, unsigned stage, bool starts_slot,
+                                        unsigned& slot) {
+    if constexpr (C::kBlockScaled) {
+      const uint32_t full = shared_address(&shared.full[stage]);
+      auto load = [&](int i, const float* to, int64_t stride) {
+        if (bytes_[i] > 0) tma_load_bulk(shared_address(to), from_[i], bytes_[i], full);
+        from_[i] += stride;
+      };
+      load(0, shared.scales[stage], a_stride_);
+      if (kSquares && !starts_slot) return;
+      slot = (slot + 1) % SquareRing::kSlots;
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) total += bytes(i);
-    mbarrier_arrive_expect_tx(full, total);
-    if (starts_slot) slot = (slot + 1) % SquareRing::kSlots;
-#pragma unroll
-    for (int i = 0; C::kBlockScaled && i < kLoads; ++i) {
-      const int64_t offset =
-          is_square(i) ? k_block & -int{SquareRing::kBlocksOfSlot} : k_block * (i == 0 ? a_stride_ : b_stride_);
-      const float* to = is_square(i) ? shared.squares.scales[slot][i - 1] : shared.scales[stage] + i * kTile;
-      if (bytes(i) > 0) tma_load_bulk(shared_address(to), from_[i] + offset, bytes(i), full);
+      for (int i = 1; i < kLoads; ++i) {
+        load(i, kSquares ? shared.squares.scales[slot][i - 1] : shared.scales[stage] + i * kTile, b_stride_);
+      }
     }
   }
 
  private:
   static constexpr int kLoads = 1 + C::kHalves;
-
-  static __device__ __forceinline__ bool is_square(int load) {
-    return C::kPromotion == Promotion::kSquares && load > 0;
-  }
+  static constexpr bool kSquares = C::kPromotion == Promotion::kSquares;
 
   const int64_t a_stride_, b_stride_;
   const float* from_[kLoads];

@@ -67,7 +67,7 @@ __device__ __forceinline__ void load_operands(const Args& args, typename C::Shar
     return index;
   };
   for_each_tile<C>(args.scheduler, index_of, [&](const Tile& tile, unsigned) {
-    const ScaleLoads<C> scales(args.a_scales, args.b_scales, tile);
+    ScaleLoads<C> scales(args.a_scales, args.b_scales, tile);
 #pragma unroll 1
     for (int k = tile.k_start; k < tile.k_start + tile.k_blocks * C::kBlockK; k += C::kBlockK, write.advance()) {
       const uint32_t full = shared_address(&shared.full[write.stage]);
@@ -79,8 +79,9 @@ __device__ __forceinline__ void load_operands(const Args& args, typename C::Shar
         const int first = (row < kTile ? tile.b_rows[0] : tile.b_rows[1]) + static_cast<int>(row % kTile);
         return coordinates(C::kTransposedB, first, tile.b_matrix);
       };
+      const bool starts_slot = SquareRing::starts_slot(static_cast<unsigned>(k) / kRowBytes, k == tile.k_start);
       mbarrier_wait(shared_address(&shared.empty[write.stage]), write.phase ^ 1U);
-      scales.start(shared, write.stage, static_cast<unsigned>(k) / kRowBytes, k == tile.k_start, square_slot);
+      mbarrier_arrive_expect_tx(full, C::kStageBytes + scales.bytes(starts_slot));
 #pragma unroll
       for (int row = 0; row < kTile; row += C::kBoxRowsOfA) {
         tma_load(of_a + row * kRowBytes, args.a, coordinates(C::kTransposedA, tile.a_row + row, tile.a_matrix), full);
@@ -90,13 +91,14 @@ __device__ __forceinline__ void load_operands(const Args& args, typename C::Shar
         for (int row = 0; row < kRowsOfB; row += C::kBoxRowsOfB) {
           tma_load(of_b + row * kRowBytes, args.b, box_of_b(row), full);
         }
-        continue;
-      }
+      } else {
 #pragma unroll
-      for (int own = 0; own < kOwnRows; own += C::kBoxRowsOfB) {
-        const unsigned row = blockIdx.x % C::kCluster * kOwnRows + own;
-        tma_load_multicast<C::kCluster>(of_b + row * kRowBytes, args.b, box_of_b(row), full);
+        for (int own = 0; own < kOwnRows; own += C::kBoxRowsOfB) {
+          const unsigned row = blockIdx.x % C::kCluster * kOwnRows + own;
+          tma_load_multicast<C::kCluster>(of_b + row * kRowBytes, args.b, box_of_b(row), full);
+        }
       }
+      scales.start(shared, write.stage, starts_slot, square_slot);
     }
   });
   // The last cluster to finish leaves both counters at 0, so that the same step can run again.
@@ -118,7 +120,9 @@ class Consumer {
       : first_descriptor_(warp_uniform(smem_descriptor(shared_address(shared.stages)))),
         own_box_(warp_uniform(threadIdx.x / 128) * (kBoxBytes / 16)),
         full_(warp_uniform(shared_address(shared.full))),
-        neighbour_empty_(warp_uniform(map_shared_rank(shared_address(shared.empty), (blockIdx.x + 1) % C::kCluster))),
+        other_empty_(kReleasesByLanes
+                         ? keep_in_register(map_shared_rank(shared_address(shared.empty), threadIdx.x % C::kCluster))
+                         : warp_uniform(map_shared_rank(shared_address(shared.empty), (blockIdx.x + 1) % C::kCluster))),
         a_scales_(keep_in_register(shared_address(&shared.scales[0][thread_row()]))),
         b_scales_(kColumns ? keep_in_register(shared_address(&shared.scales[0][kTile + thread_column()]))
                            : keep_per_lane(shared_address(shared.squares.scales))) {}
@@ -133,6 +137,8 @@ class Consumer {
 
  private:
   static constexpr bool kColumns = C::kPromotion == Promotion::kColumns;
+  // Lane i arrives in block i, with one instruction for all. That takes a register, and gains only in this loop.
+  static constexpr bool kReleasesByLanes = C::kPromotion == Promotion::kSquares && kArrivingLanes == 1;
   static constexpr int kBarrierBytes = 8, kScaleBytes = 4 * C::kScales;
   using Columns = ColumnScales<kColumns>;
 
@@ -182,9 +188,13 @@ class Consumer {
   // Arrives on the stage's empty mbarrier, in both blocks of the cluster. Those follow the full ones in memory.
   __device__ __forceinline__ void release(unsigned stage) const {
     __syncwarp();
+    if constexpr (kReleasesByLanes) {
+      if (threadIdx.x % 32 < C::kCluster) mbarrier_arrive_cluster(other_empty_ + kBarrierBytes * stage);
+      return;
+    }
     const bool is_leader = elect_one();
     if (kArrivingLanes > 1 || is_leader) mbarrier_arrive(full_ + kBarrierBytes * (C::kStages + stage));
-    if (C::kCluster == 2 && is_leader) mbarrier_arrive_cluster(neighbour_empty_ + kBarrierBytes * stage);
+    if (C::kCluster == 2 && is_leader) mbarrier_arrive_cluster(other_empty_ + kBarrierBytes * stage);
   }
 
   __device__ __forceinline__ void accumulate_in_place(int k_blocks, Accumulators<C>& accumulators) {
@@ -262,8 +272,8 @@ class Consumer {
     }
   }
 
-  const uint32_t first_descriptor_, own_box_;                    // in the descriptor's units of 16 bytes
-  const uint32_t full_, neighbour_empty_, a_scales_, b_scales_;  // addresses for the first stage
+  const uint32_t first_descriptor_, own_box_;                // in the descriptor's units of 16 bytes
+  const uint32_t full_, other_empty_, a_scales_, b_scales_;  // addresses for the first stage
   PipelineState<C::kStages> read_;
   unsigned square_slot_ = 0;
 };
