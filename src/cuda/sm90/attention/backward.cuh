@@ -521,7 +521,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const unsigned warp = warp_uniform(threadIdx.x / 32);
   if (warp >= kConsumerWarps) {
     warpgroup_reg_dealloc<24>();
-    if (threadIdx.x % 32 != 0) return;
+    if (!elect_one()) return;
     if (warp == kConsumerWarps) {
       load_backward<C>(arguments, shared);
     } else if (warp == kConsumerWarps + 1) {

@@ -263,9 +263,10 @@ __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_con
   }
   mbarrier_init_fence_and_cluster_sync();
 
-  if (warp_uniform(threadIdx.x) >= kConsumerThreads) {
+  const unsigned warp = warp_uniform(threadIdx.x / 32);
+  if (warp >= kConsumerWarps) {
     warpgroup_reg_dealloc<40>();
-    if (threadIdx.x == kConsumerThreads) load_forward<C>(arguments, shared);
+    if (warp == kConsumerWarps && elect_one()) load_forward<C>(arguments, shared);
     if (threadIdx.x == kConsumerThreads + 32) shared.queue.serve(arguments.args, arguments.scheduler);
   } else {
     warpgroup_reg_alloc<232>();
