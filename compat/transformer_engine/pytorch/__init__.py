@@ -26,6 +26,7 @@ from transformer_engine.pytorch import (
 )
 from transformer_engine.pytorch.attention import DotProductAttention, MultiheadAttention
 from transformer_engine.pytorch.cpu_offload import ManualOffloadSynchronizer
+from transformer_engine.pytorch.distributed import CudaRNGStatesTracker
 from transformer_engine.pytorch.graph import make_graphed_callables
 from transformer_engine.pytorch.module import (
     GroupedLinear,
@@ -68,6 +69,7 @@ from transformer_engine.pytorch.utils import (
 )
 
 __all__ = [
+    "CudaRNGStatesTracker",
     "DotProductAttention",
     "Float8BlockwiseQTensor",
     "Float8Tensor",

@@ -1,12 +1,38 @@
 """Recomputation and random streams."""
 
 import contextlib
+from collections.abc import Mapping
+from typing import Any
 
-from octavo.pytorch import CudaRNGStatesTracker, checkpoint
+import torch
+from torch import Tensor
+
+import octavo.pytorch as _octavo
+from octavo.pytorch import checkpoint
 from octavo.pytorch._shim import enclosing_checkpoints, is_recomputing
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
 __all__ = ["CudaRNGStatesTracker", "activation_recompute_forward", "checkpoint", "is_fp8_activation_recompute_enabled"]
+
+
+class CudaRNGStatesTracker(_octavo.CudaRNGStatesTracker):
+    """Where there is a GPU a state is that of its generator alone, since Megatron-Core loads it into one to resume.
+
+    The CPU's state goes along as an attribute, which recomputing and `torch.save` keep.
+    """
+
+    def get_states(self) -> dict[str, Tensor]:
+        states, length = super().get_states(), len(torch.get_rng_state())
+        for name, state in states.items():
+            if len(state) > length:
+                states[name] = state[length:].clone()
+                vars(states[name])["cpu_state"] = state[:length].clone()
+        return states
+
+    def set_states(self, states: Mapping[str, Any]) -> None:
+        split = {name: state for name, state in states.items() if hasattr(state, "cpu_state")}
+        joined = {name: torch.cat([state.cpu_state.cpu(), state.cpu()]) for name, state in split.items()}
+        super().set_states({**states, **joined})
 
 
 def activation_recompute_forward(

@@ -284,6 +284,23 @@ def test_a_quantized_head(device, dtype, chunk_logits):
     compare(results, reference, leaves, [dy], dtype, device, current_scales())
 
 
+@each("dtype", [BF16, torch.float16])
+def test_a_quantized_heads_weight_gradient_may_come_from_the_original_values(device, dtype):
+    x, weight = random((38, 32), dtype, device), random((101, 32), dtype, device, 0.2)
+    target, formats = targets((38,), 101, device), {"input": "e4m3", "weight": "e4m3", "gradient": "e5m2"}
+    x, weight = x.to(torch.float8_e4m3fn).to(dtype), weight.to(torch.float8_e4m3fn).to(dtype)
+    x[::10, 0], weight[0, 0] = 7, 0.875  # with these amaxes the logits' operands are cast exactly
+    options = {f"{operand}.format": name for operand, name in formats.items()} | {"sum": 1, "chunk_logits": 1010}
+    exact = weight.double().requires_grad_()
+    torch.nn.functional.cross_entropy((x.double() @ exact.T), target, reduction="sum").backward()
+    errors = []
+    for flag in 0, 1:
+        inputs = {"x": x, "weight": weight.clone().requires_grad_(), "target": target}
+        run_op("linear_cross_entropy", inputs, high_precision_wgrad=flag, **options)[0].backward()
+        errors.append((inputs["weight"].grad - exact.grad).norm() / exact.grad.norm())
+    assert errors[1] < 2**-7 < errors[0]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [({"mean": 1, "sum": 1}, "mean and sum cannot be combined"), ({"softcap": 1e-40}, "softcap must be 0 or at least")],

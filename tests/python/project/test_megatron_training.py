@@ -1,9 +1,11 @@
 """Megatron-Core's DDP and distributed optimizer through the shim, on two ranks of the CPU."""
 
 import importlib.util
+import inspect
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import octavo.pytorch as te
 from octavo.pytorch._bridge import collectives
@@ -57,6 +59,40 @@ def test_gathering_codes_halves_the_bytes_and_follows_the_loss(options):
     assert_same(*on_two_ranks(gathering, options))
 
 
+HALF = {"bf16": False, "fp16": True, "params_dtype": torch.half}
+REUSE = {"reuse_grad_buf_for_mxfp8_param_ag": True}
+PRESETS = {  # the options of the model, of DDP and of the optimizer
+    "llama": (
+        {"fp8": "hybrid", "fp8_amax_history_len": 1024, "fp8_amax_compute_algo": "max", "num_query_groups": 2}
+        | {"layernorm_zero_centered_gamma": True, "cross_entropy_loss_fusion": True},
+        OVERLAP | {"grad_reduce_in_fp32": False},
+        {},
+    ),
+    "fp16": (
+        RECIPES["current"] | HALF | {"first_last_layers_bf16": True, "num_layers": 3},
+        {"grad_reduce_in_fp32": False},
+        HALF | {"loss_scale": 1.0},
+    ),
+    "mxfp8": ({"fp8": "e4m3", "fp8_recipe": "mxfp8"}, REUSE, REUSE),
+    "precision-aware": (RECIPES["block"], {}, {"use_precision_aware_optimizer": True, "exp_avg_dtype": torch.bfloat16}),
+}
+
+
+def preset(name):
+    with megatron.parallel():
+        options, *both = PRESETS[name]
+        plain = ({key: value for key, value in each.items() if key not in REUSE} for each in both)
+        expected = megatron.Training(0, *plain, hidden_size=64, **options).steps(3)
+        assert expected[-1] < 0.8 * expected[0]
+        losses = megatron.Training(0, *both, hidden_size=64, **options, fp8_param=True).steps(3)
+        torch.testing.assert_close(losses, expected, rtol=0, atol=0.02 * expected[0])
+
+
+@each("name", PRESETS)
+def test_recommended_settings_follow_the_loss_without_fp8_parameters(name):
+    on_two_ranks(preset, name)
+
+
 def overlapped(recipe):
     with megatron.parallel():
         options = {**SIZES, **RECIPES[recipe], "fp8_param": True, "gradient_accumulation_fusion": False}
@@ -71,18 +107,9 @@ def test_codes_may_arrive_during_the_forward_pass(recipe):
 
 def resumed(recipe, folder):
     with megatron.parallel():
-        from megatron.core import dist_checkpointing
-
         first, second = (megatron.Training(seed, **SIZES, **RECIPES[recipe], fp8_param=True) for seed in (0, 1))
         first.steps(2)
-        try:
-            dist_checkpointing.save(first.state(), folder)
-        finally:
-            megatron.end_checkpoint_writer()
-        loaded = dist_checkpointing.load(second.state(is_loading=True), folder)
-        second.gpt.load_state_dict(loaded["model"])
-        second.optimizer.load_state_dict(loaded["optimizer"])
-        assert_same(second.steps(3), first.steps(3))
+        assert_same(first.resumed(folder, second).steps(3), first.steps(3))
 
 
 @each("recipe", RECIPES)
@@ -135,6 +162,50 @@ def with_overlap(recipe):
 @each("recipe", ["delayed", "block"])
 def test_tp_comm_overlap_changes_no_bit(recipe):
     on_two_ranks(with_overlap, recipe)
+
+
+def first_steps(recipe, folder=None):
+    """The losses, and the first gradient's norm, to which Adam is blind. With a folder it also resumes from that."""
+    sizes = {"tensor_model_parallel_size": dist.get_world_size()}
+    with megatron.parallel(**sizes), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(megatron, "LENGTH", 32)  # a chunk for each rank
+        options = {"hidden_size": 128, "use_cpu_initialization": True, **sizes}
+        options |= RECIPES[recipe] | {"fp8_param": True} if recipe else {}
+        options |= {"sequence_parallel": True, "tp_comm_overlap": True} if folder else {}
+        run = megatron.Training(0, OVERLAP, **options)
+        result = run.steps(3), torch.tensor(run.norms[0])
+        if folder:
+            assert_same(run.resumed(folder, megatron.Training(1, OVERLAP, **options)).steps(2), run.steps(2))
+        return result
+
+
+@each("recipe", [None, "delayed"])
+def test_two_ranks_follow_one_and_resume(recipe, tmp_path):
+    """Shards have their own scales and partial sums, so the runs differ by a rounding in BF16 or in E4M3."""
+    (expected,) = ranks.run(1, first_steps, recipe, timeout=600)
+    assert expected[0][-1] < 0.7 * expected[0][0]
+    for result in on_two_ranks(first_steps, recipe, str(tmp_path)):
+        torch.testing.assert_close(result, expected, rtol=2**-4 if recipe else 2**-8, atol=0)
+
+
+def padded_and_restored():
+    """False for a release that does not pad as it permutes, such as 0.16."""
+    megatron.start()
+    from megatron.core.transformer.moe.moe_utils import permute, unpermute
+
+    if "pad_offsets" not in inspect.signature(unpermute).parameters:
+        return False
+    x, chosen = torch.randn(9, 8), torch.rand(9, 3) > 0.4
+    padding = {"tokens_per_expert": chosen.sum(0), "align_size": 16}
+    rows, _, places, offsets, _ = permute(x, chosen, chosen.float(), int(chosen.sum()), fused=True, **padding)
+    restored = unpermute(rows, places, x.shape, routing_map=chosen, fused=True, pad_offsets=offsets)
+    torch.testing.assert_close(restored, x * chosen.sum(1, keepdim=True))
+    return True
+
+
+def test_the_version_lets_megatron_take_its_padding_out_again():
+    if not all(on_two_ranks(padded_and_restored)):
+        pytest.skip("needs a later Megatron-Core")
 
 
 def graphed(options, ddp):

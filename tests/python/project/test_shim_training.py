@@ -119,6 +119,41 @@ def test_weights_whose_codes_cannot_lie_in_a_buffer_are_refused(device):
         utils.cast_master_weights_to_fp8([weight], [None], [None], None, [room])
 
 
+@each("name", ["block", "delayed"])
+def test_masters_start_from_what_was_written_before_the_weight_moved_into_a_buffer(device, name):
+    with te.quantized_model_init(recipe=STORED[name][0], preserve_high_precision_init_val=True):
+        weights = [shim().Linear(32, 16, params_dtype=BF16, device=device).weight for _ in range(3)]
+    first, values = weights[0].get_high_precision_init_val().clone(), random((16, 32), BF16, device)
+    for weight in weights[1:]:
+        weight.data.copy_(values)
+    weights[2]._high_precision_init_val.copy_(values)  # as Megatron-Core 0.21 does, and 0.16 does not
+    for weight, expected in zip(weights, (first, weights[1].dequantize(), values), strict=True):
+        shim("tensor.utils").replace_raw_data(weight, torch.empty(16, 32, dtype=torch.uint8, device=device))
+        assert_same(weight.get_high_precision_init_val(), expected.detach().cpu())
+
+
+def test_a_trackers_states_resume_as_tensors_and_as_generators(device, tmp_path):
+    """Megatron-Core loads each saved state into a generator of the GPU, and hands those back."""
+    own = "cuda" if torch.cuda.is_available() else "cpu"
+
+    def drawn(states, device):
+        tracker = shim("distributed").CudaRNGStatesTracker()
+        tracker.set_states(states)
+        with tracker.fork():
+            return torch.rand(4, device=device)
+
+    tracker = shim("distributed").CudaRNGStatesTracker()
+    tracker.add("model-parallel-rng", 5)
+    with tracker.fork():
+        torch.rand(4, device=device), torch.rand(4, device=own)
+        torch.save(tracker.get_states(), tmp_path / "states")
+        expected = {each: torch.rand(4, device=each) for each in {str(device), own}}
+    states = torch.load(tmp_path / "states", weights_only=True)
+    assert_same(drawn(states, device), expected[str(device)])
+    generators = {name: torch.Generator(own).set_state(state) for name, state in states.items()}
+    assert_same(drawn(generators, own), expected[own])
+
+
 def without_fp8_wgrad():
     shim()
     delayed = importlib.import_module("transformer_engine.common.recipe").DelayedScaling

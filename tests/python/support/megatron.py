@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import multiprocessing
 import os
 import sys
@@ -168,10 +169,12 @@ class Training:
         optimizer = {"lr": 3e-3, "use_distributed_optimizer": True, **precision} | (optimizer or {})
         config = OptimizerConfig(fp8_recipe=self.gpt.config.fp8_recipe, **optimizer)
         self.optimizer = get_megatron_optimizer(config, [self.model])
+        self.norms = []  # of each step's gradients
 
     def steps(self, count):
         """The mean loss of each step's two microbatches."""
         from megatron.core import parallel_state
+        from megatron.core.distributed import finalize_model_grads
 
         generator = torch.Generator().manual_seed(parallel_state.get_data_parallel_rank())
         lines, losses = torch.randint(VOCABULARY, (2, 1, LENGTH + 1), generator=generator), torch.zeros(count)
@@ -184,13 +187,26 @@ class Training:
                     loss = self.model(line[:, :-1], None, None, labels=line[:, 1:]).float().mean()
                     loss.backward()
                 losses[number] += loss.detach() / 2
-            self.model.finish_grad_sync()
-            self.optimizer.step()
+            finalize_model_grads([self.model])
+            self.norms.append(float(self.optimizer.step()[1] or 0))
         return losses
 
     def state(self, **options):
         weights, layout = self.gpt.sharded_state_dict(), {"distrib_optim_sharding_type": "dp_reshardable"}
         return {"model": weights, "optimizer": self.optimizer.sharded_state_dict(weights, metadata=layout, **options)}
+
+    def resumed(self, folder, other):
+        """`other`, after it has loaded this run's checkpoint."""
+        from megatron.core import dist_checkpointing
+
+        if self.model.ddp_config.overlap_param_gather:  # as its training script does
+            self.model.start_param_sync(force_sync=True)
+        with _forked_checkpoint_writer():
+            dist_checkpointing.save(self.state(), folder)
+        loaded = dist_checkpointing.load(other.state(is_loading=True), folder)
+        other.gpt.load_state_dict(loaded["model"])
+        other.optimizer.load_state_dict(loaded["optimizer"])
+        return other
 
     def capture(self):
         """Simulated graphs of the layers. Gives Megatron-Core's helper, and a list that grows with each replay."""
@@ -215,11 +231,12 @@ class Training:
         return helper, replays
 
 
-def end_checkpoint_writer():
-    """Megatron-Core keeps a process for its results, which would outlive the rank."""
-    for child in multiprocessing.active_children():
-        child.kill()
-        child.join()
-    for name, module in list(sys.modules.items()):
-        if name.endswith("filesystem_async"):
-            module._results_queue = None
+@contextlib.contextmanager
+def _forked_checkpoint_writer():
+    """Megatron-Core 0.16 would spawn a process for its results, which takes seconds and would outlive the rank."""
+    name = "megatron.core.dist_checkpointing.strategies.filesystem_async"
+    if not importlib.util.find_spec(name):
+        yield
+        return
+    with multiprocessing.get_context("fork").Manager() as forked, mock.patch(f"{name}._results_queue", forked.Queue()):
+        yield

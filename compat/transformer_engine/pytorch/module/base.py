@@ -16,6 +16,17 @@ _Part = TypeVar("_Part", bound=Module)
 _own_classes: dict[object, Any] = {}  # by Octavo's
 
 
+class _InitialValues:
+    """Megatron-Core writes its own through this, when it has drawn a weight on the CPU. It holds none once cleared."""
+
+    def __init__(self, get: Callable[[], Tensor | None]) -> None:
+        self._get = get
+
+    def copy_(self, values: Tensor) -> None:
+        if (kept := self._get()) is not None:
+            kept.copy_(values)
+
+
 class _Counterpart(Module):
     """A class of this package that derives from one of Octavo's layers stands for it."""
 
@@ -25,6 +36,12 @@ class _Counterpart(Module):
         super().__init_subclass__(**options)
         if cls.__module__.startswith("transformer_engine.") and (kind := getattr(_octavo, cls.__name__, None)):
             _own_classes[kind] = cls
+
+    def _quantize_weights(self, storage: Any) -> None:
+        super()._quantize_weights(storage)
+        for weight in self.parameters(recurse=False):
+            if get := getattr(weight, "get_high_precision_init_val", None):
+                vars(weight)["_high_precision_init_val"] = _InitialValues(get)
 
 
 class WithOwnParts(_Counterpart, Composite):

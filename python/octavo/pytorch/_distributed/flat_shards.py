@@ -30,6 +30,16 @@ def _check_weight(owner: str, weight: Any) -> None:
     _checks.require(unpadded, owner, "a weight's shape", "two multiples of 16", list(weight.shape))
 
 
+def _renew_initial_values(weight: QuantizedTensor) -> None:
+    """The optimizer is about to take its masters from them, and would undo whatever has been written since."""
+    kept = getattr(weight, "get_high_precision_init_val", lambda: None)()
+    if kept is None:
+        return
+    values = weight._decode(torch.float32)
+    if not torch.equal(weight.quantizer(kept.to(weight.device))._decode(torch.float32), values):
+        kept.copy_(values)
+
+
 def replace_raw_data(tensor: QuantizedTensor, new_raw_data: Tensor) -> None:
     """Moves a weight's codes into these bytes."""
     owner = "replace_raw_data"
@@ -38,6 +48,7 @@ def replace_raw_data(tensor: QuantizedTensor, new_raw_data: Tensor) -> None:
     wanted = (torch.uint8, codes.numel(), codes.device, True)
     got = (new_raw_data.dtype, new_raw_data.numel(), new_raw_data.device, new_raw_data.is_contiguous())
     _checks.require(got == wanted, owner, "the dtype, size, device and contiguity of new_raw_data", str(wanted), got)
+    _renew_initial_values(tensor)
     # The same object, which aliases hold too. With its own version, a write to a neighbour spoils no backward pass.
     codes.data = new_raw_data.data.view(codes.shape).copy_(codes.view(torch.uint8)).view(codes.dtype)
     flat_range.mark(tensor)

@@ -145,8 +145,10 @@ class CudaRNGStatesTracker:
         """Replaces all streams. If a state is damaged, it raises and changes nothing.
 
         Args:
-            states: What `get_states` gave. A GPU's state alone, as Transformer Engine keeps it, will do too.
+            states: What `get_states` gave. A GPU's state alone, as Transformer Engine keeps it, will do too, also as a
+                `torch.Generator`, which is copied.
         """
+        states = {name: x.get_state() if isinstance(x, torch.Generator) else x for name, x in states.items()}
         for name, state in states.items():
             valid = isinstance(state, Tensor) and state.dtype == torch.uint8 and state.dim() == 1
             _checks.require(valid, self, f"the state of {name!r}", "a vector of bytes", state)
