@@ -39,6 +39,7 @@ class Contender:
     compiled: bool = False
     lean: bool = False  # Octavo's save_hidden_in_fp8.
     squares: bool = False  # Octavo's square_wgrad_input.
+    masked: bool = False  # The causal layer is also handed its causal mask.
 
     @property
     def quantized(self) -> bool:
@@ -51,6 +52,7 @@ CONTENDERS = {
     "octavo-bf16": Contender("octavo"),
     "octavo-delayed": Contender("octavo", "DelayedScaling"),
     "octavo-current": Contender("octavo", "Float8CurrentScaling"),
+    "octavo-masked": Contender("octavo", "Float8CurrentScaling", masked=True),
     "octavo-lean": Contender("octavo", "Float8CurrentScaling", lean=True),
     "octavo-row": Contender("octavo", "Float8RowScaling"),
     "octavo-block": Contender("octavo", "Float8BlockScaling"),
@@ -129,10 +131,12 @@ def _transformer_layer(contender: Contender, problem: Problem) -> _Built:
         **({"save_hidden_in_fp8": True} if contender.lean else {}),
     )
     angles = rope_angles(shape, device).repeat(1, 2)[:, None, None]
+    places = torch.arange(shape.sequence, device=device)
+    mask = (places[:, None] < places)[None, None] if contender.masked else None
 
     def forward(x: torch.Tensor) -> torch.Tensor:
         with te.autocast(enabled=recipe is not None, recipe=recipe):
-            output: torch.Tensor = layer(x, rotary_pos_emb=angles)
+            output: torch.Tensor = layer(x, attention_mask=mask, rotary_pos_emb=angles)
         return output
 
     parameters = {}

@@ -60,7 +60,7 @@ class Graph {
   Graph& operator=(const Graph&) = delete;
 
   bool launch(Launches& launches, CUstream_st* stream) {
-    if (runs_ <= kRunsBeforeBuilding && ++runs_ > kRunsBeforeBuilding) build(launches);
+    if (runs_++ == kRunsBeforeBuilding) build(launches);
     if (executable_ == nullptr) return false;
     const bool are_known = std::exchange(knows_nodes_, false);
     for (size_t index = 0; index < launches.size(); ++index) {
@@ -98,7 +98,7 @@ class Graph {
     }
   }
 
-  int runs_ = 0;
+  int64_t runs_ = 0;
   cudaGraph_t graph_ = nullptr;
   cudaGraphExec_t executable_ = nullptr;
   std::vector<cudaGraphNode_t> nodes_;
