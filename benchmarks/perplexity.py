@@ -25,6 +25,7 @@ RECIPES = {
     "delayed": recipes.DelayedScaling(),
     "mxfp8": recipes.MXFP8BlockScaling(),
     "nvfp4": recipes.NVFP4BlockScaling(),
+    "int8": recipes.Int8RowScaling(),
 }
 
 
@@ -100,6 +101,9 @@ def main(arguments: list[str] | None = None) -> None:
     print(f"{'converted, no recipe':<28}logits differ by {(actual - expected).norm() / expected.norm():.1e}")
     for name in options.recipes:
         recipe = RECIPES[name]
+        if recipe.int8_row_scaling() and options.device != "cpu":
+            print(f"{name:<28}needs --device cpu")
+            continue
         if recipe.delayed():
             with te.autocast(enabled=False, calibrating=True, recipe=recipe):
                 logits_of(model)(spare)

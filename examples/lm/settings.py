@@ -8,6 +8,7 @@ from octavo.recipe import (
     Float8BlockScaling,
     Float8CurrentScaling,
     Float8RowScaling,
+    Int8RowScaling,
     MXFP8BlockScaling,
     NVFP4BlockScaling,
     Recipe,
@@ -26,6 +27,7 @@ RECIPES: dict[str, Callable[[], Recipe | None]] = {
     "squares": lambda: Float8BlockScaling(square_wgrad_input=True),
     "mxfp8": MXFP8BlockScaling,
     "nvfp4": NVFP4BlockScaling,
+    "int8": Int8RowScaling,
 }
 
 

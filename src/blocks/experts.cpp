@@ -37,7 +37,7 @@ ExpertWeights::ExpertWeights(Call& call, const std::string& name) : call_(call) 
   const Tensor lying = stored_transposed_ ? stack_.swap_axes(1, 2) : stack_;
   const Quantizer& quantizer = stored_->quantizer;
   const Shape padded{round_up(lying.rows(), quantizer.padding()),
-                     round_up(lying.columns(), quantizer.padding()) / quantizer.values_per_byte()};
+                     round_up(lying.columns(), quantizer.depth_padding()) / quantizer.values_per_byte()};
   require(stored_->data.shape == padded, name, ".rowwise must have shape ", padded, ", got ", stored_->data.shape);
 }
 
@@ -113,7 +113,7 @@ GroupedLinear::GroupedLinear(Call& call, std::string name, int64_t in_features)
 Quantization GroupedLinear::quantization(Slot slot) const { return recipe_.quantization(slot, scaling_, rounding_); }
 
 void GroupedLinear::take_copy(const std::string& name, GroupedFactor& copy) {
-  if (!call_.has(name) || !is_fp8(copy.data.dtype) || weights_.is_stored()) return;
+  if (!call_.has(name) || !is_8_bit_code(copy.data.dtype) || weights_.is_stored()) return;
   copy.data = call_.exact(name, copy.data.dtype, copy.data.shape);
   copy.scale_inv = call_.exact(name + ".scale_inv", DType::kFloat32, copy.scale_inv.shape);
 }
@@ -144,7 +144,7 @@ Tensor GroupedLinear::backward(const Source& dy, const Gather& gather) {
   // An expert sees few rows, so casting its weight again would cost as much as a product. Wider forms are not kept.
   if (recipe_.calibrates || recipe_.backward == Backward::kHighPrecision) {
     weight_ = weights_.load({});
-  } else if (!is_fp8(weight_.rowwise.data.dtype)) {
+  } else if (!is_8_bit_code(weight_.rowwise.data.dtype)) {
     weight_ = weights_.load(quantization(Slot::kWeight));
   } else if (recasts_ && (weights_.is_stored() || !call_.has(within(name_, "weight.columnwise")))) {
     Quantization again = quantization(Slot::kWeight);

@@ -39,6 +39,8 @@ Quantizer read_scheme(Options& options, const std::string& operand, DType format
   const bool nv = quantizer.scheme == Scheme::kNv;
   require(nv == (format == kE2M1Pairs), "option ", within(operand, "scheme"),
           " must be nv for E2M1 values, which come as uint8, and for no others; got values of ", format);
+  require(!quantizer.rotates() || quantizer.scheme == Scheme::kRow, "option ", within(operand, "scheme"),
+          " must be row for int8 values");
   quantizer.square = quantizer.has_blocks() && options.flag(within(operand, "square"));
   quantizer.row_scaled = nv && !quantizer.square && options.flag(within(operand, "row_scaled"));
   quantizer.rule.power_of_two = quantizer.scheme < Scheme::kMx && options.flag(within(operand, "power_of_two"));
@@ -47,8 +49,9 @@ Quantizer read_scheme(Options& options, const std::string& operand, DType format
 
 std::optional<Quantizer> read_quantizer(Options& options, const std::string& operand) {
   if (!options.has(within(operand, "format"))) return {};
-  const auto format = options.choice<DType>(within(operand, "format"),
-                                            {{"e4m3", DType::kE4M3}, {"e5m2", DType::kE5M2}, {"e2m1", kE2M1Pairs}});
+  const auto format = options.choice<DType>(
+      within(operand, "format"),
+      {{"e4m3", DType::kE4M3}, {"e5m2", DType::kE5M2}, {"e2m1", kE2M1Pairs}, {"int8", DType::kInt8}});
   Quantizer quantizer = read_scheme(options, operand, format);
   if (quantizer.scheme == Scheme::kNv) {
     const double largest_scale = options.real(within(operand, "largest_scale"), 1, 448, 448);
@@ -72,13 +75,14 @@ std::optional<Quantizer> read_quantizer(Options& options, const std::string& ope
 Factor read_quantized_factor(Call& call, const std::string& name) {
   const Tensor data = call.input(name);
   if (!holds_codes(data.dtype)) {
-    fail(OCTAVO_INVALID_DTYPE, name, " must be quantized, as FP8 or as uint8 for pairs of E2M1, got ", data.dtype);
+    fail(OCTAVO_INVALID_DTYPE, name, " must be quantized, as FP8, as int8 or as uint8 for pairs of E2M1, got ",
+         data.dtype);
   }
   const Quantizer quantizer = read_scheme(call.options(), name, data.dtype);
   require(data.rank() == 2 && data.is_dense() && data.shape[0] % quantizer.padding() == 0 &&
-              data.shape[1] * quantizer.values_per_byte() % quantizer.padding() == 0,
-          name, " must be a contiguous matrix padded to multiples of ", quantizer.padding(), ", got shape ",
-          data.shape);
+              data.shape[1] * quantizer.values_per_byte() % quantizer.depth_padding() == 0,
+          name, " must be a contiguous matrix padded to multiples of ", quantizer.padding(), " rows and ",
+          quantizer.depth_padding(), " columns, got shape ", data.shape);
   const CopyShapes shapes = copy_shapes(quantizer, data.shape[0], data.shape[1] * quantizer.values_per_byte(), false);
   return {data, read_scales(call, name + ".scale_inv", DType::kFloat32, shapes.scale_inv),
           call.options().integer(name + ".rows", 0, data.shape[0], data.shape[0]),
@@ -131,6 +135,8 @@ Recipe::Recipe(Options& options, const std::string& layer) {
   require(input->hadamard == gradient->hadamard && !weight->hadamard,
           "the Hadamard transform must be on both the input and the gradient or on neither, and not on the weight, "
           "or it would not cancel");
+  require(input->rotates() == weight->rotates() && input->rotates() == gradient->rotates(),
+          "the format int8 must be that of all three operands or of none, or its rotation would not cancel");
   require(!input->stochastic && !weight->stochastic,
           "stochastic rounding must be on the gradient alone, since the backward pass casts the others again");
 }

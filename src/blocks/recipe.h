@@ -14,7 +14,7 @@ Quantizer read_scheme(Options& options, const std::string& operand, DType format
 // Those, `<operand>.format` and the options that only casting needs. Empty without a format.
 std::optional<Quantizer> read_quantizer(Options& options, const std::string& operand);
 
-inline bool holds_codes(DType dtype) { return is_fp8(dtype) || dtype == kE2M1Pairs; }
+inline bool holds_codes(DType dtype) { return is_8_bit_code(dtype) || dtype == kE2M1Pairs; }
 // One copy as `quantize` gives it: the input `name`, its scales, and the options of read_scheme().
 Factor read_quantized_factor(Call& call, const std::string& name);
 

@@ -3,6 +3,7 @@
 #include "blocks/kept_copies.h"
 #include "ops/copy.h"
 #include "ops/gemm/gemm.h"
+#include "ops/quantize/block_scaled.h"
 #include "ops/quantize/dequantize.h"
 #include "ops/quantize/produce.h"
 
@@ -63,8 +64,7 @@ Weight::Weight(Call& call, const std::string& name, int64_t columns)
 std::optional<Factor> Weight::read_copy(const std::string& name, int64_t rows, int64_t columns) const {
   if (!call_.has(name)) return {};
   Factor copy = read_quantized_factor(call_, name);
-  const int64_t padding = copy.quantizer.padding();
-  const Shape shape{round_up(rows, padding), round_up(columns, padding) / copy.quantizer.values_per_byte()};
+  const Shape shape = copy_shapes(copy.quantizer, rows, columns, false).codes;
   require(copy.data.shape == shape, name, " must have shape ", shape, ", got ", copy.data.shape);
   copy.rows = rows;
   return copy;

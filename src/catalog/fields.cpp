@@ -93,8 +93,9 @@ Fields tensor_parallel() {
 }
 
 Fields quantizer() {
-  return all({option("format", "e4m3|e5m2|e2m1", "", "The codes' format; e2m1 goes with the scheme nv"), scheme(),
-              option("margin", "number", "0", "For tensor: the scale is divided by 2 to this power"),
+  return all({option("format", "e4m3|e5m2|e2m1|int8", "",
+                     "The codes' format; e2m1 goes with the scheme nv, and int8, which is rotated, with row"),
+              scheme(), option("margin", "number", "0", "For tensor: the scale is divided by 2 to this power"),
               option("amax_epsilon", "number", "0", "For tensor, row and block: the least amax"),
               flag("hadamard", "For nv: the column-wise copy passes through a Hadamard transform"),
               flag("stochastic", "For nv: rounds at random"),

@@ -95,7 +95,10 @@ void plan_gemm(Call& call) {
   if (quantized) call.set_dtype({});
   const Factor a = quantized ? read_quantized_factor(call, "a") : plain_factor(call, "a", call.principal("a"));
   const Factor b = quantized ? read_quantized_factor(call, "b") : plain_factor(call, "b", call.operand("b"));
-  const int64_t padding = quantized ? greater(a.quantizer.padding(), b.quantizer.padding()) : 1;
+  require(a.quantizer.rotates() == b.quantizer.rotates(),
+          "a and b must both be int8 or neither, or its rotation would not cancel; got ", a.data.dtype, " and ",
+          b.data.dtype);
+  const int64_t padding = quantized ? greater(a.quantizer.depth_padding(), b.quantizer.depth_padding()) : 1;
   require(round_up(a.depth(), padding) == round_up(b.depth(), padding), "b must have a's ", a.depth(),
           " columns, got shape ", b.data.shape);
   const GemmSpec spec{

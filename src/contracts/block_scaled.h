@@ -1,6 +1,8 @@
 // The quantizer for every scheme with more than one scale. It takes 128 x 128 tiles of a producer's values, rounded to
 // the compute dtype, and casts each by rows and by columns. Both copies come from those values, not from each other.
 //
+// INT8 is rotated before it is measured or cast, and only the CPU has that.
+//
 // The CPU takes Producer::kCopy alone, and so does CUDA for FP32 and for NVFP4. No back end takes kCombine. The halves
 // of a gated activation's gradient must be whole tiles wide.
 #pragma once

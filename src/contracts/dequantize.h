@@ -17,7 +17,7 @@ struct OuterScale {
   }
 };
 
-// to = value * block scale * outer scale, for one copy with its padding.
+// to = value * block scale * outer scale, for one copy with its padding. Rotated codes are first rotated back.
 struct DequantizeArgs {
   Quantizer quantizer;
   ScaleLayout layout;

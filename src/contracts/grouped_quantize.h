@@ -2,7 +2,8 @@
 //
 // The result is one matrix of all groups' tokens, or a matrix for each group's weight. Both axes are padded with zeros
 // to whole tiles. A line is a row of a tile in the row-wise copy, or a column of it in the column-wise one. It has a
-// single scale under each scheme that this kernel takes: kTensor, kRow and kBlock.
+// single scale under each scheme that this kernel takes: kTensor, kRow and kBlock. INT8's lines are rotated first,
+// which only the CPU does.
 //
 // The CPU takes Producer::kCopy alone, and so does CUDA for FP32. An activation must be whole packs of 8 wide, and the
 // halves of a gated one's gradient whole tiles.

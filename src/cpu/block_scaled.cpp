@@ -1,4 +1,4 @@
-// A task loads one tile in FP32, quantizes its rows, transposes it and does the same again.
+// A task loads one tile in FP32, and quantizes the rows of its transpose and its own.
 #include "contracts/block_scaled.h"
 
 #include <array>
@@ -19,10 +19,12 @@ struct Square {
   float values[kTile][kTile];
   uint32_t amaxes[kTile][kTile / kNvBlock];  // of each block, as bits
 
-  void transpose() {
+  [[nodiscard]] std::unique_ptr<Square> transposed() const {
+    auto result = std::make_unique<Square>();
     for (int64_t r = 0; r < kTile; ++r) {
-      for (int64_t c = 0; c < r; ++c) std::swap(values[r][c], values[c][r]);
+      for (int64_t c = 0; c < kTile; ++c) result->values[r][c] = values[c][r];
     }
+    return result;
   }
 
   void measure(const Quantizer& quantizer) {
@@ -58,6 +60,14 @@ void store_nv_blocks(const BlockArgs& args, int direction, const Square& square,
   }
 }
 
+// Like mx_scale() and fp32_scale().
+float int8_scale(const BlockSink& sink, const BlockCopy& copy, int64_t row, int64_t column, float /*amax*/) {
+  if (row >= copy.layout.rows || is_finite(copy.measured[row])) return outer_scale(sink, copy, row, column);
+  if (column == 0) copy.scale_inv[row] = NAN;
+  return NAN;
+}
+
+// It leaves the square transformed, if the copy is.
 void quantize_rows(const BlockArgs& args, int direction, Square& square, int64_t row, int64_t column) {
   const BlockSink& sink = args.sinks[0];
   const BlockCopy& copy = sink.copies[direction];
@@ -68,10 +78,15 @@ void quantize_rows(const BlockArgs& args, int direction, Square& square, int64_t
       for (int64_t c = 0; c < kTile; c += kNvBlock) hadamard_transform(values + c);
     }
   }
+  if (sink.quantizer.rotates()) {
+    for (auto& values : square.values) rotate(values, kTile);
+  }
   square.measure(sink.quantizer.of_copy(direction == 1));
   if (!args.measure && sink.quantizer.scheme == Scheme::kNv)
     return store_nv_blocks(args, direction, square, row, column);
   const int64_t block = sink.quantizer.block();
+  const auto scale_at =
+      sink.quantizer.rotates() ? int8_scale : (sink.quantizer.scheme == Scheme::kMx ? mx_scale : fp32_scale);
   for (int64_t r = 0; r < kTile; ++r) {
     for (int64_t c = 0; c < kTile; c += block) {
       const uint32_t bits = square.amaxes[r][c / block];
@@ -80,7 +95,6 @@ void quantize_rows(const BlockArgs& args, int direction, Square& square, int64_t
       if (args.measure) {
         if (inside) fold_amax(copy.amax + (copy.scales_rows ? row + r : 0), bits);
       } else {
-        const auto scale_at = sink.quantizer.scheme == Scheme::kMx ? mx_scale : fp32_scale;
         const float scale = scale_at(sink, copy, row + r, column + c, from_bits(bits));
         if (!inside) continue;
         cast(sink.quantizer.format, values, lesser(block, layout.columns - column - c), scale,
@@ -105,10 +119,10 @@ void quantize_tile(const BlockArgs& args, int64_t row, int64_t column) {
       for_each(kTile, [=, to = sums.data()](int64_t i) { to[i] += values[i]; });
     store(DType::kFloat32, sink.tile_sums, row / kTile * sink.columns + column, columns, sums.data());
   }
+  if (sink.copies[1].codes != nullptr || sink.copies[1].amax != nullptr) {
+    quantize_rows(args, 1, *square->transposed(), column, row);
+  }
   quantize_rows(args, 0, *square, row, column);
-  if (sink.copies[1].codes == nullptr && sink.copies[1].amax == nullptr) return;
-  square->transpose();
-  quantize_rows(args, 1, *square, column, row);
 }
 
 }  // namespace

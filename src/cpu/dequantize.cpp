@@ -36,6 +36,7 @@ void dequantize(const DequantizeArgs& args, int64_t row, int64_t column, int64_t
     });
   } else {
     load(args.quantizer.format, args.codes, first, count, values);
+    if (args.quantizer.rotates()) rotate_back(values, count);
   }
   const float outer = args.scale_inv.at(row);
   for (int64_t start = 0; start < count; start += kQuantizedPadding) {

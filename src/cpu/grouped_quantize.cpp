@@ -1,4 +1,4 @@
-// A task loads one tile in FP32, quantizes its rows, transposes it and does the same again.
+// A task loads one tile in FP32, and quantizes the rows of its transpose and its own.
 #include "contracts/grouped_quantize.h"
 
 #include <algorithm>
@@ -27,20 +27,32 @@ void load_tile(const GroupedQuantizeArgs& args, const PlacedTile& tile, int64_t 
   }
 }
 
+// Whether a line belongs to a row that is not finite, which INT8 shows by its scale. If so, that is stored.
+bool marks_nan(const GroupedCopy& copy, int64_t group, int64_t row) {
+  const int64_t index = copy.strides.index(group, row, 0);
+  if (is_finite(copy.measured[index])) return false;
+  copy.scale_inv[index] = NAN;
+  return true;
+}
+
+// It leaves the lines rotated, if the copy is.
 void quantize_lines(const GroupedQuantizeArgs& args, const PlacedTile& tile, int64_t column, int direction,
-                    const Tile& lines) {
+                    Tile& lines) {
+  const Quantizer& quantizer = args.quantizer;
+  const GroupedCopy& copy = args.copies[direction];
+  for (int line = 0; line < kGroupTile && quantizer.rotates(); ++line) rotate(lines.row(line), kGroupTile);
   std::array<uint32_t, kGroupTile> amaxes{};
   for (int line = 0; line < kGroupTile; ++line) amaxes[line] = largest_magnitude(lines.row(line), kGroupTile, 0);
   if (args.shares_amax(direction)) amaxes.fill(std::ranges::max(amaxes));
-  const Quantizer& quantizer = args.quantizer;
   for (int line = 0; line < kGroupTile; ++line) {
-    const float scale = args.scale_line(tile, column, direction, line, from_bits(amaxes[line]),
-                                        [&](float* amax) { fold_amax(amax, amaxes[line]); });
-    uint8_t* codes = args.copies[direction].codes;
-    if (codes == nullptr) continue;
+    float scale = args.scale_line(tile, column, direction, line, from_bits(amaxes[line]),
+                                  [&](float* amax) { fold_amax(amax, amaxes[line]); });
+    if (copy.codes == nullptr) continue;
+    if (quantizer.rotates() && marks_nan(copy, tile.group, (direction == 0 ? tile.top : column) + line)) scale = NAN;
     const int64_t place =
         direction == 0 ? (tile.top + line) * args.width + column : (column + line) * args.height + tile.top;
-    cast(quantizer.format, lines.row(line), kGroupTile, scale, codes + tile.matrix * args.height * args.width + place);
+    cast(quantizer.format, lines.row(line), kGroupTile, scale,
+         copy.codes + tile.matrix * args.height * args.width + place);
   }
 }
 
@@ -58,10 +70,11 @@ void quantize_tile(const GroupedQuantizeArgs& args, const PlacedTile& tile, int6
       for_each(kGroupTile, [=, row = values.row(r)](int64_t i) { sums[i] += row[i]; });
   }
   auto wanted = [](const GroupedCopy& copy) { return copy.codes != nullptr || copy.amax != nullptr; };
+  if (wanted(args.copies[1])) {
+    transposed.transpose_of(values);
+    quantize_lines(args, tile, column, 1, transposed);
+  }
   if (wanted(args.copies[0]) || args.recorded != nullptr) quantize_lines(args, tile, column, 0, values);
-  if (!wanted(args.copies[1])) return;
-  transposed.transpose_of(values);
-  quantize_lines(args, tile, column, 1, transposed);
 }
 
 }  // namespace

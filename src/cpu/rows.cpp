@@ -1,6 +1,7 @@
 #include "cpu/rows.h"
 
 #include "cpu/simd.h"
+#include "formats/int8.h"
 #include "formats/minifloat.h"
 #include "runtime/error.h"
 
@@ -23,6 +24,8 @@ void load(DType dtype, const void* data, int64_t first, int64_t count, float* va
       return for_each(count, [=](int64_t i) { values[i] = E4M3::decode(bytes[i]); });
     case DType::kE5M2:
       return for_each(count, [=](int64_t i) { values[i] = E5M2::decode(bytes[i]); });
+    case DType::kInt8:
+      return for_each(count, [=, codes = static_cast<const int8_t*>(start)](int64_t i) { values[i] = codes[i]; });
     default:
       fail(OCTAVO_FAILED, "the CPU back end cannot compute on ", name_of(dtype));
   }
@@ -56,9 +59,23 @@ void round_to(DType dtype, int64_t count, float* values) {
 void cast(DType format, const float* values, int64_t count, float scale, uint8_t* codes) {
   if (format == DType::kE4M3) {
     for_each(count, [=](int64_t i) { codes[i] = static_cast<uint8_t>(E4M3::cast(values[i], scale)); });
-  } else {
+  } else if (format == DType::kE5M2) {
     for_each(count, [=](int64_t i) { codes[i] = static_cast<uint8_t>(E5M2::cast(values[i], scale)); });
+  } else {
+    for_each(count, [=](int64_t i) { codes[i] = static_cast<uint8_t>(Int8::cast(values[i], scale)); });
   }
+}
+
+void rotate(float* values, int64_t count) {
+  vectorized([=](auto /*vectors*/) {
+    for (int64_t first = 0; first < count; first += kRotationBlock) rotate_block(values + first);
+  });
+}
+
+void rotate_back(float* values, int64_t count) {
+  vectorized([=](auto /*vectors*/) {
+    for (int64_t first = 0; first < count; first += kRotationBlock) rotate_block_back(values + first);
+  });
 }
 
 uint32_t largest_magnitude(const float* values, int64_t count, uint32_t bits) {

@@ -17,14 +17,17 @@ inline std::byte* element(void* data, DType dtype, int64_t index) {
   return static_cast<std::byte*>(data) + index * size_of(dtype);
 }
 
-// Decodes data[first] to data[first + count - 1], of any floating-point type.
+// Decodes data[first] to data[first + count - 1], of any floating-point type or of INT8.
 void load(DType dtype, const void* data, int64_t first, int64_t count, float* values);
 // Rounds to FP32, FP16 or BF16 and writes there.
 void store(DType dtype, void* data, int64_t first, int64_t count, const float* values);
 // Leaves what a store and a load would give.
 void round_to(DType dtype, int64_t count, float* values);
-// The FP8 codes of values * scale.
+// The FP8 or INT8 codes of values * scale.
 void cast(DType format, const float* values, int64_t count, float scale, uint8_t* codes);
+// INT8's rotation and its inverse, on whole blocks.
+void rotate(float* values, int64_t count);
+void rotate_back(float* values, int64_t count);
 
 // The larger of `bits` and the largest magnitude_bits of the values.
 uint32_t largest_magnitude(const float* values, int64_t count, uint32_t bits);

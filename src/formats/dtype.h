@@ -7,7 +7,7 @@
 
 namespace octavo {
 
-enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kE4M3, kE5M2, kUInt8, kBool, kInt32, kInt64 };
+enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kE4M3, kE5M2, kUInt8, kBool, kInt32, kInt64, kInt8 };
 
 OCTAVO_PORTABLE constexpr int64_t size_of(DType dtype) {
   switch (dtype) {
@@ -27,10 +27,12 @@ OCTAVO_PORTABLE constexpr int64_t size_of(DType dtype) {
 // The types that layers compute in.
 constexpr bool is_float(DType dtype) { return dtype <= DType::kBFloat16; }
 constexpr bool is_fp8(DType dtype) { return dtype == DType::kE4M3 || dtype == DType::kE5M2; }
+// The formats that hold one quantized value in a byte.
+constexpr bool is_8_bit_code(DType dtype) { return is_fp8(dtype) || dtype == DType::kInt8; }
 
 constexpr const char* name_of(DType dtype) {
-  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "e4m3", "e5m2",
-                                    "uint8",   "bool",    "int32",    "int64"};
+  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "e4m3",  "e5m2",
+                                    "uint8",   "bool",    "int32",    "int64", "int8"};
   return kNames[static_cast<int>(dtype)];
 }
 

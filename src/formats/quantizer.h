@@ -7,7 +7,7 @@ namespace octavo {
 
 // Two E2M1 values in a byte, the even-indexed one in its low half.
 inline constexpr DType kE2M1Pairs = DType::kUInt8;
-// Both axes of a quantized matrix are padded with zeros to this or twice this, which is what GEMMs need.
+// Both axes of a quantized matrix are padded with zeros to a multiple of this, which is what GEMMs need.
 inline constexpr int64_t kQuantizedPadding = 16;
 
 // What shares a scale. Rows and blocks run along the axis that a GEMM sums over.
@@ -51,6 +51,10 @@ struct Quantizer {
   }
   [[nodiscard]] OCTAVO_PORTABLE int values_per_byte() const { return scheme == Scheme::kNv ? 2 : 1; }
   [[nodiscard]] int64_t padding() const { return scheme >= Scheme::kMx ? 2 * kQuantizedPadding : kQuantizedPadding; }
+  // Whether each copy is rotated along its rows, as formats/int8.h says. Its scheme is then kRow.
+  [[nodiscard]] bool rotates() const { return format == DType::kInt8; }
+  // That of a copy's summed axis.
+  [[nodiscard]] int64_t depth_padding() const { return rotates() ? kRotationBlock : padding(); }
   [[nodiscard]] DType block_scale_dtype() const {
     return scheme == Scheme::kNv ? DType::kE4M3 : (scheme == Scheme::kMx ? DType::kUInt8 : DType::kFloat32);
   }
@@ -72,7 +76,7 @@ struct ScaleLayout {
 
   static ScaleLayout of(const Quantizer& quantizer, int64_t rows, int64_t columns) {
     rows = round_up(rows, quantizer.padding());
-    columns = round_up(columns, quantizer.padding());
+    columns = round_up(columns, quantizer.depth_padding());
     const int64_t blocks = ceil_div(columns, quantizer.block());
     if (quantizer.scheme >= Scheme::kMx) {
       return {Order::kInterleaved, rows, columns, blocks, round_up(rows, 128), round_up(blocks, 4)};

@@ -2,11 +2,15 @@
 #pragma once
 
 #include "formats/dtype.h"
+#include "formats/int8.h"
 #include "formats/portable.h"
 
 namespace octavo {
 
-constexpr float largest_value(DType format) { return format == DType::kE4M3 ? 448.0F : 57344.0F; }
+constexpr float largest_value(DType format) {
+  if (format == DType::kInt8) return Int8::kLargest;
+  return format == DType::kE4M3 ? 448.0F : 57344.0F;
+}
 
 // How an amax becomes a scale.
 struct ScaleRule {

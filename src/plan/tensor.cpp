@@ -9,15 +9,16 @@ namespace octavo {
 namespace {
 
 // In the order of DType.
-constexpr std::array<DLDataType, 9> kDlpackTypes{{{kDLFloat, 32, 1},
-                                                  {kDLFloat, 16, 1},
-                                                  {kDLBfloat, 16, 1},
-                                                  {kDLFloat8_e4m3fn, 8, 1},
-                                                  {kDLFloat8_e5m2, 8, 1},
-                                                  {kDLUInt, 8, 1},
-                                                  {kDLBool, 8, 1},
-                                                  {kDLInt, 32, 1},
-                                                  {kDLInt, 64, 1}}};
+constexpr std::array<DLDataType, 10> kDlpackTypes{{{kDLFloat, 32, 1},
+                                                   {kDLFloat, 16, 1},
+                                                   {kDLBfloat, 16, 1},
+                                                   {kDLFloat8_e4m3fn, 8, 1},
+                                                   {kDLFloat8_e5m2, 8, 1},
+                                                   {kDLUInt, 8, 1},
+                                                   {kDLBool, 8, 1},
+                                                   {kDLInt, 32, 1},
+                                                   {kDLInt, 64, 1},
+                                                   {kDLInt, 8, 1}}};
 
 }  // namespace
 

@@ -5,6 +5,7 @@ namespace octavo::fuzz {
 
 void Generator::quantizer(const std::string& prefix, const std::string& scheme) {
   request_.options[prefix + "format"] = scheme == "nv" ? "e2m1" : pick({"e4m3", "e5m2"});
+  if (scheme == "row" && maybe()) request_.options[prefix + "format"] = "int8";
   request_.options[prefix + "scheme"] = scheme;
   flags(prefix, {"power_of_two", "square", "row_scaled"});
   if (rarely()) option(prefix + "margin", {"1", "24", "-24"});
@@ -15,6 +16,9 @@ void Generator::recipe() {
   if (request_.op != "update_scales" && !chance(190)) return;
   const std::string shared = scheme();
   for (const char* prefix : {"input.", "weight.", "gradient."}) quantizer(prefix, chance(10) ? scheme() : shared);
+  if (request_.options["input.format"] == "int8" && !rarely()) {
+    request_.options["weight.format"] = request_.options["gradient.format"] = "int8";
+  }
   delayed_ = shared == "tensor" && maybe();
   if (maybe()) request_.options["input.hadamard"] = request_.options["gradient.hadamard"] = "1";
   flags("", {"gradient.stochastic", "fprop.fast_accumulation", "record_amax"});

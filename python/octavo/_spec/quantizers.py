@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-LARGEST = {"e4m3": 448.0, "e5m2": 57344.0, "e2m1": 6.0}
+LARGEST = {"e4m3": 448.0, "e5m2": 57344.0, "e2m1": 6.0, "int8": 127.0}
 
 
 class Decoding(NamedTuple):

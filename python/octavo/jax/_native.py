@@ -31,7 +31,7 @@ def _dlpack(dtype: Any) -> tuple[int, int]:
     return _CODES.get(dtype.name, _KINDS.get(dtype.kind, 3)), 8 * dtype.itemsize
 
 
-_DTYPES = {_dlpack(name): np.dtype(name) for name in ("float32", "float16", "uint8", "bool", "int32", *_CODES)}
+_DTYPES = {_dlpack(name): np.dtype(name) for name in ("float32", "float16", "int8", "uint8", "bool", "int32", *_CODES)}
 
 
 def is_state(name: str) -> bool:

@@ -22,7 +22,10 @@ from octavo.jax._request import Output, Request
 from octavo.recipe import Recipe
 
 _TILE = 128
+_ROTATION_BLOCK = 64
 _ACROSS = "columnwise.block_scales"
+_FP8 = ("e4m3", "e5m2")
+_FORMATS = {"row": (*_FP8, "int8"), "nv": ("e2m1",)}
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,8 @@ class Quantizer(QuantizerBase):
     Pass one to `quantize`, or return one from the `qfactory` of a `CustomRecipe`. The fields are the C API's options.
 
     Args:
-        format: `"e4m3"` or `"e5m2"`, or for the scheme `"nv"` `"e2m1"`.
+        format: `"e4m3"` or `"e5m2"`, or for the scheme `"nv"` `"e2m1"`. The scheme `"row"` also takes `"int8"`, whose
+            codes are rotated as `Int8RowScaling` says.
         scheme: Which values share a scale: all for `"tensor"`, each row for `"row"`, each 128 for `"block"`, each 32
             for `"mx"` (MXFP8) and each 16 for `"nv"` (NVFP4).
         square: Under the last three schemes, makes each block a square with that side.
@@ -68,7 +72,7 @@ class Quantizer(QuantizerBase):
 
     def __post_init__(self) -> None:
         _checks.one_of(self, "scheme", self.scheme, ("tensor", "row", "block", "mx", "nv"))
-        _checks.one_of(self, "format", self.format, ("e2m1",) if self.scheme == "nv" else ("e4m3", "e5m2"))
+        _checks.one_of(self, "format", self.format, _FORMATS.get(self.scheme, _FP8))
 
     def _spec(self) -> QuantizerSpec:
         return QuantizerSpec(**vars(self))._replace(largest_scale=self.largest_scale or LARGEST["e4m3"])
@@ -80,7 +84,7 @@ class Quantizer(QuantizerBase):
 
     def _row_split(self, placement: Placement, x: Array, rows: int) -> Names:
         """The mesh axes of the batch, as far as they cut no block and no piece of interleaved scales."""
-        unit = 16 if self.scheme in ("tensor", "row") else _TILE
+        unit = _ROTATION_BLOCK if self.format == "int8" else 16 if self.scheme in ("tensor", "row") else _TILE
         return () if rows % unit or x.ndim < 2 else placement.of(x, 0, BATCH, math.gcd(len(x), rows // unit))
 
     def _is_shared(self, part: str) -> bool:

@@ -23,6 +23,8 @@ from octavo.jax._placement import Names, Placement, without
 
 Local = Callable[[Op, Arrays], Arrays]
 
+_FORMAT_NAMES = {"e4m3": "f8_e4m3", "e5m2": "f8_e5m2", "e2m1": "f4_e2m1", "int8": "int8"}
+
 
 class Output(NamedTuple):
     name: str
@@ -190,4 +192,4 @@ class Request:
         """For jaxprs and profiles, with the operands' formats: quantized arrays stay in the call, so no dtype shows."""
         layers = self.recipe.operands if self.recipe else ()
         formats = {spec.format for each in layers for spec in (each.input, each.weight, each.gradient) if spec}
-        return "_".join([self.label, *(f"f{4 if name == 'e2m1' else 8}_{name}" for name in sorted(formats))])
+        return "_".join([self.label, *(_FORMAT_NAMES[name] for name in sorted(formats))])

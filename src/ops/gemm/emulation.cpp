@@ -26,7 +26,10 @@ Progress record_decoded(Builder& builder, const Product& product, const std::str
   for (Factor* factor : {&decoded.a, &decoded.b}) {
     const Builder::Scope scope(builder, product.name);
     const Tensor outer_scale = std::exchange(factor->scale_inv, {});
-    *factor = {dequantize(builder, *factor, dtype), outer_scale, factor->rows};
+    // A rotation cancels in the product, and the codes are exact only with it.
+    const bool rotated = factor->quantizer.rotates();
+    const Tensor values = rotated ? duplicate(builder, factor->data, dtype) : dequantize(builder, *factor, dtype);
+    *factor = {values, outer_scale, factor->rows};
   }
   const std::array ranking{kBlas, kBlasWithoutEpilogue, kWidened};
   return record_best(builder, ranking, decoded, text("emulated in ", dtype, ": ", refusal));

@@ -23,6 +23,7 @@ Progress record_empty(Builder& builder, const Product& product, const std::strin
 constexpr GemmImplementation kEmpty{refuse_empty, record_empty};
 
 GemmResult multiply(Builder& builder, const Product& product) {
+  require_kernels(builder.target(), product.a.data.dtype);
   const std::array ranking{kEmpty, kHopperGated, kHopper, kBlas, kBlasWithoutEpilogue, kDecoded, kWidened};
   return finish_epilogue(builder, product.epilogue, record_best(builder, ranking, product));
 }

@@ -75,6 +75,7 @@ void quantize_blocks(Builder& builder, const Source& source, std::span<Operand> 
   for (size_t index = 0; index < results.size(); ++index) {
     Operand& operand = results[index];
     operand.quantizer = quantizations[index].quantizer;
+    require_kernels(builder.target(), operand.quantizer->format);
     passes.measure->sinks[index] = passes.cast->sinks[index] = {
         .quantizer = *operand.quantizer, .overflow_scale = overflow_scale(source.x.dtype), .columns = operand.columns};
     operand.tile_sums = builder.temporary(DType::kFloat32, {ceil_div(operand.rows, kTileRows), operand.columns});

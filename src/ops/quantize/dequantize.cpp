@@ -16,6 +16,7 @@ void bind(Kernel<Args>& kernel, OuterScale& scale, const Tensor& values) {
 
 Tensor dequantize(Builder& builder, const Factor& factor, DType dtype) {
   if (!factor.is_quantized()) fail(OCTAVO_FAILED, "a factor of ", factor.data.dtype, " has no codes to decode");
+  require_kernels(builder.target(), factor.data.dtype);
   Tensor result = builder.temporary(dtype, {factor.data.shape[0], factor.depth()});
   Kernel<DequantizeArgs> kernel;
   DequantizeArgs& args = *kernel;

@@ -50,6 +50,7 @@ GroupedOperand quantize(Builder& builder, int64_t groups, bool tokens, int64_t c
   constexpr float kLargestBFloat16 = 0x1.FEp127F;
   const std::optional<Quantizer>& quantizer = quantization.quantizer;
   const bool casts = quantizer && keeps_codes(*quantizer);
+  if (quantizer) require_kernels(builder.target(), quantizer->format);
   Quantize measure, cast;
   for (Quantize* pass : {&measure, &cast}) {
     GroupedQuantizeArgs& args = **pass;
@@ -180,6 +181,10 @@ GroupedOperand produce_weights(Builder& builder, const std::vector<Tensor>& part
 Tensor decode(Builder& builder, const GroupedOperand& operand, const Groups* groups, DType dtype, const Groups* used) {
   const GroupedFactor& copy = operand.rowwise;
   const Tensor rows = copy.data.reshape({copy.data.rows(), copy.data.columns()});
+  if (rows.dtype == DType::kInt8) {  // its scales are one for each of these rows, as a dense copy's are
+    const Quantizer quantizer{.format = rows.dtype, .scheme = Scheme::kRow};
+    return dequantize(builder, {rows, copy.scale_inv, rows.shape[0], {}, quantizer}, dtype).reshape(copy.data.shape);
+  }
   if (!copy.emulation.empty()) {
     const Tensor wide = dense(builder, rows, DType::kFloat32);
     return rescale(builder, wide, copy.scale_inv, {}, {}, {}, dtype).reshape(copy.data.shape);

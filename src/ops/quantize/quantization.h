@@ -6,8 +6,16 @@
 #include "formats/quantizer.h"
 #include "ops/checksum.h"
 #include "plan/tensor.h"
+#include "runtime/device.h"
+#include "runtime/error.h"
 
 namespace octavo {
+
+// Every op that makes or reads codes asks, since a kernel would take those of another format for its own.
+inline void require_kernels(const Target& target, DType format) {
+  if (target.is_cuda() && format == DType::kInt8)
+    fail(OCTAVO_UNSUPPORTED, "INT8 has kernels for the CPU alone, got tensors on ", name_of(target.device));
+}
 
 // Where the random bits of stochastic rounding come from.
 struct RoundingSite {

@@ -81,7 +81,8 @@ def test_the_doctor_tests_every_recipe_on_every_device(monkeypatch, capsys, devi
     assert status == bool(report["problems"])
     assert report["version"] == octavo.__version__
     results = {result["name"]: result for result in report["self_test"] if result["device"].startswith(device)}
-    assert set(results) == {"BF16", "attention", *(name for name in recipe.__all__ if name.endswith("Scaling"))}
+    recipes = {name for name in recipe.__all__ if name.endswith("Scaling")}
+    assert set(results) == {"BF16", "attention", *recipes} - ({"Int8RowScaling"} if device == "cuda" else set())
     assert [result["problem"] for result in results.values() if result["problem"]] == []
     native = device == "cuda" and planned_capability() >= (8, 9)
     assert results["Float8CurrentScaling"]["path"] == ("native" if native else "emulated")

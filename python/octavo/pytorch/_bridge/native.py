@@ -21,6 +21,7 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)  # of unquantized values
 
 _CPU, _CUDA = 1, 2  # DLPack's numbers, as are the keys below
 _DTYPES = {
+    (0, 8): torch.int8,
     (0, 32): torch.int32,
     (0, 64): torch.int64,
     (1, 8): torch.uint8,

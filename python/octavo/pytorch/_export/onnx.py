@@ -63,8 +63,8 @@ class _Graph:
         if self.recipe is None:
             return x.to(self.dtype)
         quantizer = getattr(self.recipe.of_layer(linear), operand)
-        if quantizer.scheme not in casts.SCHEMES:
-            raise _unsupported("MXFP8 or NVFP4")
+        if quantizer.scheme not in casts.SCHEMES or quantizer.format == "int8":
+            raise _unsupported("MXFP8 or NVFP4, or INT8")
         return casts.cast(x, quantizer, self.known_scale(linear, operand)).to(self.dtype)
 
     def norm(self, x: Tensor, norm: blocks.Norm | None) -> Tensor:

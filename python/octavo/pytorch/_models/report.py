@@ -16,10 +16,15 @@ from octavo.pytorch._models.families.moe import FusedMoe
 from octavo.pytorch._quantization import gathered
 from octavo.pytorch._quantization.block_weights import BLOCK
 from octavo.pytorch._quantization.tensor import QuantizedTensor
-from octavo.recipe import CustomRecipe, NVFP4BlockScaling, Recipe
+from octavo.recipe import CustomRecipe, Int8RowScaling, NVFP4BlockScaling, Recipe
 
 _TOP_K = ("top_k", "topk", "num_experts_per_tok")
 _JOINED_FIRST = ("q_proj", "k_proj", "gate_proj")  # other weights follow these in one GEMM
+_PRECISIONS: dict[type, str] = {
+    NVFP4BlockScaling: "in FP4",
+    Int8RowScaling: "in INT8",
+    CustomRecipe: "under the recipe",
+}
 
 
 @dataclass
@@ -34,7 +39,7 @@ class Report:
     recipe: Recipe | None = None
 
     def __str__(self) -> str:
-        precision = {NVFP4BlockScaling: "in FP4", CustomRecipe: "under the recipe"}.get(type(self.recipe), "in FP8")  # type: ignore[arg-type]
+        precision = _PRECISIONS.get(type(self.recipe), "in FP8")
         runs = "would be quantized under a recipe" if self.recipe is None else f"run {precision}"
         summary = (
             f"Converted {len(self.converted)} layers and fused {len(self.fused)} blocks. "

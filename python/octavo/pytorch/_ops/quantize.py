@@ -61,7 +61,8 @@ class Quantize(StockOperation):
     scales each tensor from its own values, even under delayed scaling, and breaks a compiled graph.
 
     Args:
-        forward: Whether the result is a `QuantizedTensor`, in the format of a linear layer's input.
+        forward: Whether the result is a `QuantizedTensor`, in the format of a linear layer's input. Under
+            `Int8RowScaling` it is a plain tensor of the rounded values.
         backward: Whether the gradient is rounded to the format of a linear layer's output gradient.
 
     Example:
@@ -105,4 +106,7 @@ class Quantize(StockOperation):
         if self.quantize_backward:
             x = _CastGradient.apply(x.dequantize() if isinstance(x, QuantizedTensor) else x, operands.gradient)
         casts = self.quantize_forward and not isinstance(x, QuantizedTensor)
-        return _RecipeQuantizer(operands.input)(x) if casts else x
+        if not casts:
+            return x
+        quantized = _RecipeQuantizer(operands.input)(x)
+        return quantized.dequantize() if operands.input.format == "int8" else quantized  # those codes take no writes

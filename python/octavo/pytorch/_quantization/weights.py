@@ -19,7 +19,7 @@ from octavo.pytorch import _torch
 from octavo.pytorch._bridge import native
 from octavo.pytorch._quantization.quantizers import Quantizer
 from octavo.pytorch._quantization.tensor import QuantizedTensor
-from octavo.recipe import Float8CurrentScaling, Recipe
+from octavo.recipe import Float8CurrentScaling, Int8RowScaling, Recipe
 
 _CHECKSUM = native.room_for([1], torch.int64)
 
@@ -204,6 +204,8 @@ def quantized_model_init(
     """
     if recipe is not None and not isinstance(recipe, Recipe):
         raise TypeError(f"quantized_model_init: recipe must be an instance of a class in octavo.recipe, got {recipe!r}")
+    if enabled and isinstance(recipe, Int8RowScaling):  # a write keeps small updates only if each value has a code
+        raise NotImplementedError("quantized_model_init: weights cannot be stored in INT8; leave them unquantized")
     settings = (Float8CurrentScaling() if recipe is None else recipe)._settings()
     outer, local.storage = local.storage, Storage(settings, preserve_high_precision_init_val) if enabled else None
     try:

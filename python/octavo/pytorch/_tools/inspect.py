@@ -44,7 +44,9 @@ class _Cast(Quantizer):
         quantized = self(x)
         decoded, codes = quantized.dequantize(dtype=torch.float32), quantized.rowwise
         assert codes is not None
-        if codes.dtype == torch.uint8:
+        if codes.dtype == torch.int8:  # rotated, so no value has a code of its own, and none is clipped
+            at_limit = torch.zeros_like(codes, dtype=torch.bool)
+        elif codes.dtype == torch.uint8:
             at_limit = torch.stack((codes & 7, codes >> 4 & 7), -1).flatten(1) == 7
         else:
             at_limit = codes.float().abs() == LARGEST[self.spec.format]

@@ -27,6 +27,7 @@ class _Case(NamedTuple):
     bound: float  # of the relative error against exact arithmetic
     quantized: bool = False
     seeded: bool = False
+    runs_on_gpus: bool = True
 
 
 def _attention(*heads: Tensor) -> Tensor:
@@ -50,6 +51,7 @@ def _cases() -> list[_Case]:
                 name=kind.__name__,
                 call=linear.call._replace(recipe=settings.recipe),
                 seeded=settings.recipe.needs_seed(),
+                runs_on_gpus=not kind.int8_row_scaling(),
             )
             cases.append(case._replace(bound=0.3 if kind.nvfp4() else 0.1, quantized=True))
     heads: dict[str, tuple[int, ...]] = dict.fromkeys("qkv", (2, 128, 2, 64))
@@ -83,7 +85,7 @@ def _test(case: _Case, gpus: Sequence[str]) -> list[dict[str, Any]]:
     expected, bound = [y.detach(), *torch.autograd.grad(y, leaves, dy.float())], case.bound
 
     results = []
-    for device in ("cpu", *gpus):
+    for device in ("cpu", *gpus) if case.runs_on_gpus else ("cpu",):
         result: dict[str, Any] = {"device": device, "name": case.name}
         result |= dict.fromkeys(("path", "reason", "error", "problem"))
         results.append(result)
