@@ -42,7 +42,7 @@ BUILD_OFFLINE := PYTHONPATH="$(VENV)/toolkit" $(INSTALL) --no-index --no-build-i
   --config-settings cmake.define.OCTAVO_RACECHECK=$(RACECHECK)
 
 SOURCES := $(shell find include src -type f)
-NATIVE := $(filter %.c %.cpp %.h %.hpp %.cu %.cuh,$(SOURCES) $(wildcard tests/cpp/* tests/fuzz/* examples/c/* examples/cpp/* examples/cuda/*))
+NATIVE := $(filter %.c %.cpp %.h %.hpp %.cu %.cuh,$(SOURCES) $(wildcard tests/cpp/* tests/fuzz/* tests/limits/* examples/c/* examples/cpp/* examples/cuda/*))
 INSTALLED := .venv/installed-cuda-$(CUDA)-$(ARCHITECTURES)-racecheck-$(RACECHECK)
 
 .PHONY: demo test test-cpp test-python test-wheel test-gpu docs lint format sanitize install configure-tests googletest clean
@@ -55,7 +55,7 @@ demo: .venv/requires-demo install
 test: test-cpp test-python
 
 # Without a framework in the process, cuBLASLt and cuDNN are found on the loader's path.
-test-cpp: .venv/requires-test configure-tests
+test-cpp: configure-tests
 	"$(BIN)/cmake" --build $(BUILD) --parallel $(JOBS)
 	LD_LIBRARY_PATH="$$(printf '%s:' "$(VENV)"/lib/python*/site-packages/nvidia/*/lib)$${LD_LIBRARY_PATH:-/usr/local/cuda/lib64}" \
 	  "$(BIN)/ctest" --test-dir $(BUILD) --verbose --no-tests=error
@@ -78,7 +78,7 @@ docs: .venv/requires-docs install
 	"$(BIN)/python" -m mkdocs build
 
 # For files that this build leaves out, clang-tidy borrows the flags of their neighbours.
-lint: .venv/requires-lint .venv/requires-test .venv/requires-docs configure-tests
+lint: .venv/requires-lint .venv/requires-docs configure-tests
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
 	"$(BIN)/mypy"
@@ -118,7 +118,7 @@ $(INSTALLED): .venv/requires-build $(if $(filter OFF,$(CUDA)),,.venv/toolkit-rea
 	[ ! -s $@.txt ] || $(INSTALL) --no-deps --target .venv/toolkit --requirement $@.txt
 	touch $@
 
-configure-tests: googletest install
+configure-tests: .venv/requires-test googletest install
 	"$(BIN)/cmake" -S . -B $(BUILD) -DOCTAVO_TESTS=ON
 
 # Where this cannot install it, CMake says which package to install.

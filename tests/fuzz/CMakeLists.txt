@@ -13,8 +13,8 @@ set(CMAKE_BUILD_TYPE Fuzz CACHE STRING "" FORCE)  # a type without flags of its 
 add_compile_options(-fsanitize=fuzzer-no-link -D_GLIBCXX_ASSERTIONS -Wno-pass-failed)
 add_subdirectory(../.. octavo EXCLUDE_FROM_ALL)
 
-add_executable(octavo_fuzz fuzz.cpp requests.cpp attention.cpp dense.cpp descriptions.cpp experts.cpp optimizers.cpp
-                           quantization.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(octavo_fuzz ${sources})
 target_compile_features(octavo_fuzz PRIVATE cxx_std_20)
 set_target_properties(octavo_fuzz PROPERTIES CXX_SCAN_FOR_MODULES OFF)
 target_compile_options(octavo_fuzz PRIVATE -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)

@@ -25,7 +25,7 @@ void Generator::lengths(const std::string& prefix, const std::string& side, int6
 }
 
 void Generator::angles(const std::string& name, int64_t length, int64_t head_size) {
-  add(name, kFloat32, {rarely() ? size() : length, maybe() ? size() : head_size / 2 * 2});
+  add(name, kFloat32, {rarely() ? size() : length, !regular_ && maybe() ? size() : head_size / 2 * 2});
   flags("", {"rope_interleaved"});
 }
 
@@ -51,7 +51,7 @@ void Generator::scores(const std::string& prefix, int64_t heads, int64_t queries
 
 void Generator::rope() {
   const int64_t length = size();
-  const int64_t head_size = size();
+  const int64_t head_size = size_of_head();
   layout();
   operand("x", joined(sequences(length), {few(), head_size}));
   angles("angles", length, head_size);
@@ -64,7 +64,7 @@ void Generator::attention() {
   const int64_t keys = maybe() ? size() : queries;
   const int64_t groups = few();
   const int64_t heads = times(groups, few());
-  const int64_t head_size = size();
+  const int64_t head_size = size_of_head();
   layout();
   operand("q", joined(sequences(queries), {heads, head_size}));
   operand("k", joined(sequences(keys), {groups, head_size}));
@@ -73,16 +73,17 @@ void Generator::attention() {
 }
 
 void Generator::cached_attention() {
-  const int64_t groups = few(), head_size = pick<int64_t>({8, 16, size()}), pages = few(), page_size = size();
-  const int64_t rows = pick<int64_t>({3, few()});
+  const int64_t groups = few(), head_size = pick<int64_t>({8, 16, size_of_head()}), pages = few(), page_size = size();
   layout();
-  const Sizes tokens = sequences(size());
+  const int64_t rows = pick<int64_t>({3, few(), batch_}), length = size(), table = few();
+  const Sizes tokens = sequences(length);
   add("q", dtype_, joined(tokens, {times(groups, few()), head_size}));
   for (const char* name : {"k", "v"}) add(name, dtype_, joined(tokens, {groups, head_size}));
   for (const char* name : {"cache.keys", "cache.values"}) add(name, dtype_, {pages, page_size, groups, head_size});
   add("cache.spans", kInt32, {rows, 3});
-  add("cache.table", kInt32, {rows, few()});
+  add("cache.table", kInt32, {rows, table});
   option("window_right", 0);
+  if (rarely()) add("attention_mask", kBool, {1, 1, length, times(table, page_size)});
   if (rarely()) option("softcap", {"30", "1e-3"});
   if (maybe()) add("query_angles", kFloat32, {size(), 8});
 }
@@ -90,7 +91,7 @@ void Generator::cached_attention() {
 void Generator::attention_weights(const std::string& prefix, int64_t queries, int64_t width, bool cross) {
   const int64_t groups = few();
   const int64_t heads = times(groups, few());
-  const int64_t head_size = size();
+  const int64_t head_size = size_of_head();
   const int64_t keys = cross ? size() : queries;
   option(prefix + "heads", heads);
   option(prefix + "groups", groups);
@@ -116,7 +117,12 @@ void Generator::attention_weights(const std::string& prefix, int64_t queries, in
     request_.inputs[prefix + "key_angles"] = request_.inputs[prefix + "query_angles"];
   }
   if (rarely()) option(prefix + "qk_l2_eps", {"1e-6", "0"});
-  if (rarely()) {
+  if (regular_ && maybe()) {
+    for (const char* side : {"q_norm.", "k_norm."}) {
+      operand(prefix + side + "gamma", {head_size});
+      option(prefix + side + "normalization", {"RMSNorm"});
+    }
+  } else if (rarely()) {
     const bool across = maybe();
     option(prefix + "qk_norm_across_heads", across ? 1 : 0);
     norm(prefix + "q_norm.", across ? query_rows : head_size);

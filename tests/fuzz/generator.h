@@ -51,7 +51,7 @@ class Generator {
   }
   bool chance(size_t in_256) { return below(256) + in_256 >= 256; }
   bool maybe() { return chance(128); }
-  bool rarely() { return chance(40); }
+  bool rarely() { return chance(regular_ ? 16 : 40); }
 
   int64_t absurd() {
     return pick<int64_t>({0, two_to(20), two_to(22), two_to(31) - 1, two_to(31), two_to(32) + 2, two_to(40), two_to(43),
@@ -59,8 +59,12 @@ class Generator {
   }
   // Beside an empty axis a huge one makes a tensor that is small enough to run.
   int64_t extreme() { return hollow_ ? pick<int64_t>({0, 0, two_to(30), two_to(36)}) : absurd(); }
-  int64_t few() { return chance(absurdity_) ? extreme() : pick({2, 1, 3, 0}); }
-  int64_t size() { return chance(absurdity_) ? extreme() : pick({16, 1, 2, 0, 7, 8, 18, 32, 33, 64, 130}); }
+  int64_t few() { return regular_ ? pick({2, 1, 8}) : (chance(absurdity_) ? extreme() : pick({2, 1, 3, 0})); }
+  int64_t size() {
+    if (regular_) return pick({128, 256, 16, 64, 2048, 4096, 8192, 131072});
+    return chance(absurdity_) ? extreme() : pick({16, 1, 2, 0, 7, 8, 18, 32, 33, 64, 130});
+  }
+  int64_t size_of_head() { return regular_ ? pick({128, 64, 256, 192}) : size(); }
   Sizes tokens() { return maybe() ? Sizes{size(), few()} : (rarely() ? Sizes{} : Sizes{size()}); }
 
   void option(const std::string& key, Words values) { request_.options[key] = pick(values); }
@@ -145,6 +149,7 @@ class Generator {
   size_t absurdity_ = 0, gradients_ = 0;  // chances in 256
   int64_t batch_ = 1;
   bool hollow_ = false, delayed_ = false;
+  bool regular_ = false;  // it has the sizes of real models, which the fastest kernels need
 };
 
 }  // namespace octavo::fuzz

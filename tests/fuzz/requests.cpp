@@ -44,6 +44,7 @@ Request Generator::make() {
   const Op op = all[below(all.size())];
   request_.op = op.name;
   dtype_ = pick({kFloat32, kBFloat16, kFloat16});
+  regular_ = chance(80);
   hollow_ = chance(80);
   absurdity_ = hollow_ ? 128 : pick({0, 0, 32, 96});
   gradients_ = pick({256, 0, 128});
