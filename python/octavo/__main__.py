@@ -19,12 +19,14 @@ def _parser() -> argparse.ArgumentParser:
 
     doctor = command("doctor", "describe the installation and test it; exits with 1 if something needs mending")
     doctor.add_argument("--json", action="store_true", help="print the report as JSON")
+    bench = command("bench", "check and time each recipe against PyTorch in 16 bits; exits with 1 if a check fails")
     ops = command("ops", "list the C API's ops and kinds of block, or the inputs, options and outputs of one")
     ops.add_argument("name", nargs="?", choices=sorted({op.name for op in _schema.ops()}), metavar="NAME")
     quantize = command("quantize", "write a Hugging Face model with FP8 weights, and say what that saves and costs")
     generate = command("generate", "stream a Hugging Face model's answer to a prompt, from FP8 weights")
     for each in quantize, generate:
         each.add_argument("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
+    for each in bench, quantize, generate:
         each.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
     quantize.add_argument("out", metavar="OUT", type=Path, help="a new folder for the model and its tokenizer")
     quantize.add_argument("--text", type=Path, metavar="FILE", help="also measure the change in perplexity on it")
@@ -38,15 +40,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run_on_model(options: argparse.Namespace) -> int:
+def _run_with_pytorch(options: argparse.Namespace) -> int:
     try:
-        importlib.import_module(f"octavo._commands.{options.command}").run(options)
+        return importlib.import_module(f"octavo._commands.{options.command}").run(options) or 0
     except ModuleNotFoundError as error:
-        print(f"error: {error}; install Octavo with its extra 'models'", file=sys.stderr)
+        extra = "pytorch" if options.command == "bench" else "models"
+        print(f"error: {error}; install Octavo with its extra '{extra}'", file=sys.stderr)
     except (OSError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
-    else:
-        return 0
     return 1
 
 
@@ -62,7 +63,7 @@ def main(arguments: list[str] | None = None) -> int:
         return 1 if report["problems"] else 0
     if options.command == "generate" and not (options.tokens > 0 and 0 <= (options.temperature or 0) < math.inf):
         parser.error("--tokens must be at least 1, and --temperature 0 or more")
-    return _run_on_model(options)
+    return _run_with_pytorch(options)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from importlib import metadata, util
 from pathlib import Path
 from typing import Any
 
-from octavo import _core
+from octavo import _core, _emulation
 
 Report = dict[str, Any]
 
@@ -102,7 +102,8 @@ def examine() -> Report:
             gpus = []
         from octavo.pytorch._tools.self_test import self_test
 
-        report["self_test"] = self_test(gpus)
+        with _emulation.unannounced():
+            report["self_test"] = self_test(gpus)
     for result in report["self_test"] + report["jax_self_test"]:
         if result["problem"] and not any(known in result["problem"] for known in problems):
             problems.append(result["problem"])

@@ -1,1 +1,1 @@
-"""The commands that work on Transformers models. The command line imports one only when it is asked for."""
+"""The commands that need PyTorch. The command line imports one only when it is asked for."""

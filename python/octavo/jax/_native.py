@@ -11,7 +11,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from octavo import _core
+from octavo import _core, _emulation
 from octavo._spec.ops import CallSpec
 from octavo._spec.text import option_text
 from octavo.jax import _jaxlib
@@ -82,6 +82,8 @@ class Plan:
         for device in devices:
             tensors = [(*device, *dtype, shape, _strides(shape)) for _, dtype, shape, _ in inputs]
             plan = _core.plan(op, options, names, None, tensors, wanted)
+            if device[0] == _CUDA:
+                _emulation.announce(plan)
             for pass_, ports in enumerate(self.ports):
                 for name, role, number, dtype, shape, _, _, written in _core.ports(plan, pass_):
                     known = ports.get((role, number))

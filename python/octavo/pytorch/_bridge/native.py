@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from octavo import _core
+from octavo import _core, _emulation
 from octavo._spec.ops import OpSpec, Quantize
 from octavo._spec.text import option_text
 from octavo.pytorch import _torch
@@ -141,6 +141,8 @@ class Plan:
         self._handle = handle
         self.device = device
         self._gpu = device.index if device.type == "cuda" else None
+        if self._gpu is not None:
+            _emulation.announce(handle)
         self.ports = [
             [Port._make((*port[:3], _DTYPES[port[3]], *port[4:])) for port in _core.ports(handle, pass_)]
             for pass_ in (FORWARD, BACKWARD)

@@ -1,9 +1,10 @@
-"""What can run here. Every recipe runs on every device, so the question that remains is whether it runs natively."""
+"""What can run here. FP8 and FP4 run on every device, so the question that remains is whether they run natively."""
 
 from typing import Literal, overload
 
 import torch
 
+from octavo import _emulation
 from octavo._spec.blocks import Linear
 from octavo._spec.ops import CallSpec, Sequential
 from octavo._spec.text import option_text
@@ -35,7 +36,8 @@ def _why_not_native(recipe: Recipe) -> str:
     if settings.recipe.needs_seed():
         inputs["seed"] = matrix.new_empty(2, dtype=torch.int64)
     call = CallSpec(Sequential((Linear(),)), recipe=settings.recipe)
-    plan = _native.plan(call.op, option_text(call), inputs)
+    with _emulation.unannounced():
+        plan = _native.plan(call.op, option_text(call), inputs)
     return next((refusal for _, _, refusal in plan.steps(_native.FORWARD) if refusal.startswith("emulated")), "")
 
 
