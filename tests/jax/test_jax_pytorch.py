@@ -9,7 +9,7 @@ from flax import linen as nn
 import octavo.jax as te
 import plain
 from octavo.jax.flax import TransformerLayer
-from octavo.recipe import Float8BlockScaling, Float8CurrentScaling, NVFP4BlockScaling
+from octavo.recipe import Float8BlockScaling, Float8CurrentScaling, Int8RowScaling, NVFP4BlockScaling
 from plain import normal
 
 torch = pytest.importorskip("torch")
@@ -54,6 +54,7 @@ def as_pytorch(params):
 RECIPES = {
     "bf16": None,
     **plain.RECIPES,
+    "int8": Int8RowScaling(),
     "wgrad_squares": Float8BlockScaling(use_f32_scales=True, square_wgrad_input=True),
     "fp8_attention": Float8CurrentScaling(fp8_dpa=True, backward_override="high_precision"),
     "four_over_six": NVFP4BlockScaling(
@@ -64,6 +65,8 @@ RECIPES = {
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_layer_over_two_steps(device, name):
+    if (device, name) == ("cuda", "int8"):
+        pytest.skip("INT8 runs on the CPU alone")
     recipe, shared = RECIPES[name], {"num_gqa_groups": 1, "hidden_dropout": 0.0, "attention_dropout": 0.0}
     module = TransformerLayer(
         128,

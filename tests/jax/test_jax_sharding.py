@@ -214,6 +214,7 @@ def test_an_undescribed_mesh_is_not_silent():
 QUANTIZERS = {
     "tensor": (te.Quantizer(), [1], False),
     "row": (te.Quantizer(scheme="row"), [144], False),
+    "int8": (te.Quantizer("int8", "row"), [144], False),
     "block": (te.Quantizer(scheme="block"), [], False),
     "squares": (te.Quantizer(scheme="block", square=True), [], True),
     "mx": (te.Quantizer(scheme="mx"), [], True),
@@ -245,7 +246,7 @@ def test_quantize_is_split_by_rows(name, kind):
 
 
 @pytest.mark.parametrize("special", [np.inf, np.nan])
-@pytest.mark.parametrize("name", ["tensor", "row", "nv"])
+@pytest.mark.parametrize("name", ["tensor", "row", "int8", "nv"])
 def test_devices_agree_on_scales_when_one_overflows(name, special):
     x = jnp.asarray(normal(512, 32)).at[300, 7].set(special)
     run = jax.jit(lambda x: te.quantize(x, QUANTIZERS[name][0]).parts)

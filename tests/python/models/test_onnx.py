@@ -114,6 +114,7 @@ def test_what_cannot_be_exported_is_refused():
     x = torch.randn(4, 1, 32)
     for module, recipe, message in [
         (make(te.Linear, 32, 32), recipes.NVFP4BlockScaling(), "MXFP8 or NVFP4"),
+        (make(te.Linear, 32, 32), recipes.Int8RowScaling(), "INT8"),
         (make(te.MultiheadAttention, 32, 2, softmax_type="off-by-one"), "plain", "off_by_one"),
     ]:
         with pytest.raises(torch.onnx.OnnxExporterError, match=message):

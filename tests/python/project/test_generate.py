@@ -1,6 +1,7 @@
 """The example and the benchmarks that run language models, on small ones. No test here times anything."""
 
 import importlib
+import re
 import sys
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from support.checks import each
 from support.models import write_model
 
 sys.path[:0] = [str(Path(__file__).parents[3] / folder) for folder in ("examples", "benchmarks")]
-generate, decode, perplexity = (importlib.import_module(name) for name in ("generate", "decode", "perplexity"))
+generate, decode, perplexity, product_errors = map(
+    importlib.import_module, ("generate", "decode", "perplexity", "product_errors")
+)
 
 
 @each("family", ["llama", "gpt2"])
@@ -49,4 +52,12 @@ def test_the_perplexity_benchmark_covers_every_recipe(device, tmp_path, capsys):
     options = ["--text", str(text), "--windows", "1", "--length", "16", "--device", device]
     perplexity.main([write_model("llama", tmp_path), *options])
     output = capsys.readouterr().out
-    assert output.count("%") == len(perplexity.RECIPES) + 2 and "same logits: True" in output
+    assert output.count("%") + output.count("needs --device cpu") == len(perplexity.RECIPES) + 2
+    assert ("needs --device cpu" in output) == (device == "cuda") and "same logits: True" in output
+
+
+def test_the_benchmark_of_products_finds_the_formats_errors(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(product_errors, "LENGTH", 32)
+    product_errors.main([write_model("llama", tmp_path), "--recipes", "row", "int8", "--windows", "2", "--every", "3"])
+    row, int8 = ([*map(float, re.findall(r"([\d.]+)%", line))] for line in capsys.readouterr().out.splitlines()[2:])
+    assert len(row) == 6 and all(0 < narrow < wide < 6 for narrow, wide in zip(int8, row, strict=True))

@@ -75,7 +75,7 @@ def test_racecheck_keeps_its_verdict_and_puts_the_usual_build_back(out, tmp_path
 
 def test_every_benchmark_that_needs_a_gpu_is_a_step():
     scripts = {f"benchmarks/{path.name}" for path in ROOT.glob("benchmarks/*.py") if "__main__" in path.read_text()}
-    on_the_cpu = {"benchmarks/lora_merge.py", "benchmarks/perplexity.py"}
+    on_the_cpu = {"benchmarks/lora_merge.py", "benchmarks/perplexity.py", "benchmarks/product_errors.py"}
     assert scripts - {words[0] for words in SCRIPTS.values()} == on_the_cpu
 
 

@@ -64,7 +64,7 @@ class _Graph:
             return x.to(self.dtype)
         quantizer = getattr(self.recipe.of_layer(linear), operand)
         if quantizer.scheme not in casts.SCHEMES or quantizer.format == "int8":
-            raise _unsupported("MXFP8 or NVFP4, or INT8")
+            raise _unsupported("INT8, MXFP8 or NVFP4")
         return casts.cast(x, quantizer, self.known_scale(linear, operand)).to(self.dtype)
 
     def norm(self, x: Tensor, norm: blocks.Norm | None) -> Tensor:
