@@ -1,29 +1,13 @@
 """What the quantized tensors of all formats share."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 
 from octavo.pytorch import QuantizedTensor, Quantizer
 
 __all__ = ["QuantizedTensor", "Quantizer", "prepare_for_saving", "restore_from_saved"]
-
-
-class _ByScheme(type(Tensor)):  # type: ignore[misc]
-    def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, QuantizedTensor) and value.quantizer._spec().scheme == vars(cls).get("scheme")
-
-
-class OfOneFormat(QuantizedTensor, metaclass=_ByScheme):
-    """Octavo has one class for all formats. Each of its tensors is an instance of the subclass with its scheme."""
-
-    scheme: ClassVar[str]
-
-    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
-        raise NotImplementedError(
-            f"{cls.__name__}: Octavo lays out codes and scales in its own way; call a quantizer, or its make_empty"
-        )
 
 
 def prepare_for_saving(*tensors: Tensor | None) -> tuple[list[Tensor | None], list[None]]:

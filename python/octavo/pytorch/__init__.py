@@ -44,7 +44,13 @@ from octavo.pytorch._quantization.quantizers import (
     NVFP4Quantizer,
     Quantizer,
 )
-from octavo.pytorch._quantization.tensor import QuantizedTensor
+from octavo.pytorch._quantization.tensor import (
+    Float8BlockwiseQTensor,
+    Float8Tensor,
+    MXFP8Tensor,
+    NVFP4Tensor,
+    QuantizedTensor,
+)
 from octavo.pytorch._quantization.weights import fp8_model_init, quantized_model_init
 from octavo.pytorch._tools.explain import explain, strict
 from octavo.pytorch._tools.inspect import inspect
@@ -83,9 +89,11 @@ __all__ = [
     "Decoder",
     "DotProductAttention",
     "Float8BlockQuantizer",
+    "Float8BlockwiseQTensor",
     "Float8CurrentScalingQuantizer",
     "Float8Quantizer",
     "Float8RowQuantizer",
+    "Float8Tensor",
     "Fp8Padding",
     "Fp8Unpadding",
     "GroupedLinear",
@@ -98,9 +106,11 @@ __all__ = [
     "Linear",
     "LinearCrossEntropy",
     "MXFP8Quantizer",
+    "MXFP8Tensor",
     "MoE",
     "MultiheadAttention",
     "NVFP4Quantizer",
+    "NVFP4Tensor",
     "QuantizedTensor",
     "Quantizer",
     "RMSNorm",

@@ -13,7 +13,7 @@ from octavo.pytorch._call.planned import Keeping, Planned, Sources
 from octavo.pytorch._call.request import Request
 from octavo.pytorch._call.run import Described
 from octavo.pytorch._call.sharding import TensorSplit
-from octavo.pytorch._quantization.tensor import QuantizedTensor
+from octavo.pytorch._quantization.tensor import QUANTIZED
 
 
 class Preparation:
@@ -30,7 +30,7 @@ class Preparation:
         names = list(call.inputs)
         for linear in request.linears:
             name = within(linear.name, "weight")
-            is_stored = len(linear.weights) == 1 and type(linear.weights[0]) is QuantizedTensor
+            is_stored = len(linear.weights) == 1 and type(linear.weights[0]) in QUANTIZED
             if not is_stored and not linear.has_separate_experts:
                 continue
             number = names.index(name)

@@ -16,7 +16,7 @@ from octavo.pytorch import _torch
 from octavo.pytorch._bridge import native
 from octavo.pytorch._bridge.native import FLOATS
 from octavo.pytorch._models.known_families import FAMILIES, IN_PART, Family
-from octavo.pytorch._quantization.tensor import QuantizedTensor
+from octavo.pytorch._quantization.tensor import QUANTIZED
 from octavo.pytorch._quantization.views import View
 
 
@@ -26,7 +26,7 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return module.get_submodule(_torch.COMPILED_CHILD) if wrapped and not _torch.has_call_hooks(module) else module
 
 
-_TENSORS = (Tensor, nn.Parameter, QuantizedTensor, View, *_torch.TRACING_TENSORS)
+_TENSORS = (Tensor, nn.Parameter, *QUANTIZED, View, *_torch.TRACING_TENSORS)
 _FUNCTIONAL = "torch.nn.functional"
 _FSDP = "torch.distributed.fsdp."
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterDict)

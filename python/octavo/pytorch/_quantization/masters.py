@@ -195,7 +195,7 @@ def master_of(tensor: "QuantizedTensor") -> Tensor | None:
         return None
     if tensor._codes() not in step.params:  # `.data =` gives a parameter other codes
         shards: dict[Tensor, Any] = {each: local(each) for group in optimizer.param_groups for each in group["params"]}
-        step.params = {shard._codes(): each for each, shard in shards.items() if type(shard) is type(tensor)}
+        step.params = {shard._codes(): each for each, shard in shards.items() if hasattr(type(shard), "_codes")}
     if (param := step.params.get(tensor._codes())) is None:
         return None
     values = tensor._decode(tensor.dtype)

@@ -13,6 +13,9 @@ def _restored(data: Tensor, dtype: torch.dtype, attributes: dict[str, Any]) -> T
     return part
 
 
+torch.serialization.add_safe_globals([_restored])
+
+
 class _Bytes:
     def __init__(self, part: Tensor) -> None:
         self.part = part

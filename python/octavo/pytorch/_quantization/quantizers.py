@@ -111,6 +111,12 @@ class Quantizer(QuantizerBase):
     rowwise: bool
     columnwise: bool
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Lets `torch.load` open quantized tensors with `weights_only`. A user's class is not Octavo's to vouch for."""
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith("octavo."):
+            torch.serialization.add_safe_globals([cls, DType, QuantizerSpec])
+
     def __post_init__(self) -> None:
         self._spec()
 

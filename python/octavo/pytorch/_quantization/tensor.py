@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from octavo import _checks
+from octavo._docstrings import with_arguments
 from octavo._spec.ops import Dequantize
 from octavo._spec.quantizers import Decoding
 from octavo.pytorch import _torch
@@ -31,6 +32,12 @@ if TYPE_CHECKING:
     from octavo.pytorch._quantization.quantizers import Quantizer
 
 _aten = torch.ops.aten
+
+_ARGUMENTS = """
+*arguments: For Octavo's own use. To make one, call a quantizer or its `make_empty`.
+requires_grad: Likewise.
+**keywords: Not supported. Transformer Engine's, which describe its own layout, raise `NotImplementedError`.
+"""
 
 
 def _decoded(
@@ -81,19 +88,21 @@ class _NoAddress(int):
         return id(self.codes)
 
 
+@with_arguments(_ARGUMENTS)
 class QuantizedTensor(Decodable):
     """A tensor that is stored as codes and scales, and stands for the values that they decode to.
 
     A quantizer returns one, and the weights of `quantized_model_init` and `convert(fp8_weights=True)` are such. It
-    reports the shape and dtype of the tensor that it was made from.
+    reports the shape and dtype of the tensor that it was made from. Its type is the subclass for its format:
+    `Float8Tensor`, `Float8BlockwiseQTensor`, `MXFP8Tensor` or `NVFP4Tensor`. Any other format, such as FP8 with a scale
+    for each row, has this class itself.
 
     Copying and moving keep it quantized, and writing to it, or to a view of it, quantizes again. Any other op works on
     a dequantized copy. Every write raises the version of each part, and `.data =` replaces the parts as well. Float64
     has no quantized form, so `.data =` with that dtype, as in `Module.double()`, makes it a plain tensor.
 
     Args:
-        *arguments: For Octavo's own use. To make one, call a quantizer or its `make_empty`.
-        requires_grad: Likewise.
+        {*arguments, requires_grad, **keywords}
 
     Attributes:
         quantizer: What made it, and what casts the values that are written to it.
@@ -123,20 +132,25 @@ class QuantizedTensor(Decodable):
     columnwise_block_scales: Tensor | None = None
     _part_names: list[str]
 
-    def __new__(cls, *arguments: Any, requires_grad: bool = False) -> Any:
-        """Takes a shape, a dtype, a quantizer and the parts.
+    def __new__(cls, *arguments: Any, requires_grad: bool = False, **keywords: Any) -> Any:
+        """Takes a shape, a dtype, a quantizer and the parts. The quantizer decides the class.
 
         Accelerate moves a parameter by calling its class as if that were `nn.Parameter`, with a tensor. Offloaded
         weights come back from a state dict, as values without a quantizer, and so become plain.
         """
-        if len(arguments) == 1:
+        if len(arguments) == 1 and isinstance(arguments[0], Tensor) and not keywords:
             return nn.Parameter(views.unlinked(arguments[0]), requires_grad)
+        if len(arguments) != 4 or keywords:
+            raise NotImplementedError(
+                f"{cls.__name__}: Octavo lays out codes and scales in its own way; call a quantizer, or its make_empty"
+            )
         shape, dtype, quantizer, parts = arguments
-        self = _torch.make_wrapper_subclass(cls, shape, dtype=dtype, device=next(iter(parts.values())).device)
+        kind = _class_for(quantizer) if cls is QuantizedTensor else cls
+        self = _torch.make_wrapper_subclass(kind, shape, dtype=dtype, device=next(iter(parts.values())).device)
         vars(self).update(parts, quantizer=quantizer, _part_names=list(parts))
         return self
 
-    def __init__(self, *arguments: object, requires_grad: bool = False) -> None:
+    def __init__(self, *arguments: object, requires_grad: bool = False, **keywords: object) -> None:
         pass
 
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
@@ -254,7 +268,7 @@ class QuantizedTensor(Decodable):
         return self.is_cuda and torch.cuda.is_current_stream_capturing()
 
     def _with(self, parts: dict[str, Tensor]) -> "QuantizedTensor":
-        return QuantizedTensor(self.shape, self.dtype, self.quantizer, parts)
+        return type(self)(self.shape, self.dtype, self.quantizer, parts)
 
     def _as_vector(self) -> "QuantizedTensor":
         """An alias of a scalar, for writes, which work on rows."""
@@ -262,7 +276,7 @@ class QuantizedTensor(Decodable):
 
     def _map(self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> "QuantizedTensor":
         parts = {name: change(part) for name, part in self._parts().items()}
-        mapped = QuantizedTensor(self.shape, dtype or self.dtype, self.quantizer, parts)
+        mapped = type(self)(self.shape, dtype or self.dtype, self.quantizer, parts)
         if not self._is_traced():
             mapped._inherit(self)
             masters.share(mapped, self)
@@ -391,9 +405,12 @@ class QuantizedTensor(Decodable):
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update({name: pickling.unpacked(value) for name, value in state.items()})
+        if type(self) is QuantizedTensor:  # a pickle may name this class for any format
+            self.__class__ = _class_for(self.quantizer)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"QuantizedTensor(shape={list(self.shape)}, dtype={self.dtype}, device={self.device}, {self.quantizer})"
+        facts = f"shape={list(self.shape)}, dtype={self.dtype}, device={self.device}, {self.quantizer}"
+        return f"{type(self).__name__}({facts})"
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[torch.dtype, "Quantizer"]]:
         return self._part_names, (self.dtype, self.quantizer)
@@ -413,6 +430,7 @@ class QuantizedTensor(Decodable):
         if isinstance(first, QuantizedTensor):
             gradients.note(first)
             same_view = op is _aten.as_strided.default and _is_whole(first, *args[1:], **kwargs)  # FSDP2 takes one
+            same_view = same_view or (op is _aten.view.default and _keeps_shape(first, args[1]))
             if same_view or op in (_aten.detach.default, _aten.alias.default):
                 with views.as_view_of(first):
                     return first._with(first._parts())
@@ -435,9 +453,66 @@ class QuantizedTensor(Decodable):
         return views.dispatch(op, args, kwargs)
 
 
+@with_arguments(_ARGUMENTS)
+class Float8Tensor(QuantizedTensor):
+    """A `QuantizedTensor` in FP8 with one scale, as under current and delayed scaling.
+
+    Args:
+        {*arguments, requires_grad, **keywords}
+    """
+
+
+@with_arguments(_ARGUMENTS)
+class Float8BlockwiseQTensor(QuantizedTensor):
+    """A `QuantizedTensor` in FP8 with a scale for each 128 or 128 x 128 values.
+
+    Args:
+        {*arguments, requires_grad, **keywords}
+    """
+
+
+@with_arguments(_ARGUMENTS)
+class MXFP8Tensor(QuantizedTensor):
+    """A `QuantizedTensor` in FP8 with a power-of-two scale for each 32 or 32 x 32 values.
+
+    Args:
+        {*arguments, requires_grad, **keywords}
+    """
+
+
+@with_arguments(_ARGUMENTS)
+class NVFP4Tensor(QuantizedTensor):
+    """A `QuantizedTensor` in four bits, with an E4M3 scale for each 16 or 16 x 16 values.
+
+    Args:
+        {*arguments, requires_grad, **keywords}
+    """
+
+
+_BY_FORMAT: dict[tuple[str, str], type[QuantizedTensor]] = {
+    (element, scheme): kind
+    for scheme, kind in {"tensor": Float8Tensor, "block": Float8BlockwiseQTensor, "mx": MXFP8Tensor}.items()
+    for element in ("e4m3", "e5m2")
+} | {("e2m1", "nv"): NVFP4Tensor}
+# For `type(x) in`, which is quicker than `isinstance` and leaves out a user's subclass.
+QUANTIZED: frozenset[type] = frozenset({QuantizedTensor, *_BY_FORMAT.values()})
+torch.serialization.add_safe_globals([*QUANTIZED])
+
+
+def _class_for(quantizer: "Quantizer") -> type[QuantizedTensor]:
+    spec = quantizer._spec()
+    return _BY_FORMAT.get((spec.format, spec.scheme), QuantizedTensor)
+
+
 def _lies_in_flat_parameter(tensor: Tensor) -> bool:
     """FSDP1 makes each weight a view of one. As under FSDP2, its shards then serve as the master weights."""
     return isinstance(_torch.base_of(tensor), getattr(sys.modules.get("torch.distributed.fsdp"), "FlatParameter", ()))
+
+
+def _keeps_shape(tensor: Tensor, size: Sequence[int]) -> bool:
+    if len(size) != tensor.dim() or list(size).count(-1) > 1:
+        return False
+    return all(new in (old, -1) for old, new in zip(tensor.shape, size, strict=True))
 
 
 def _is_whole(tensor: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> bool:

@@ -18,7 +18,7 @@ from octavo._spec.text import option_text
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge import native
 from octavo.pytorch._quantization.quantizers import Quantizer
-from octavo.pytorch._quantization.tensor import QuantizedTensor
+from octavo.pytorch._quantization.tensor import QUANTIZED, QuantizedTensor
 from octavo.recipe import Float8CurrentScaling, Recipe
 
 _CHECKSUM = native.room_for([1], torch.int64)
@@ -91,7 +91,7 @@ def _stored_as(spec: Quantize) -> StoredWeight | None:
     return _stored_weight(spec.quantizer, spec.columnwise, False) if spec.op == "quantize_weight" else None
 
 
-def key_of(weights: Sequence[Tensor], spec: Quantize) -> list[Any]:
+def key_of(weights: Sequence[Any], spec: Quantize) -> list[Any]:
     """Copies are refreshed in place only while this stays, since a pending backward pass may hold them.
 
     It ends in the storages, weakly: an id or an address may be handed out again, but a dead reference equals no other.
@@ -99,7 +99,7 @@ def key_of(weights: Sequence[Tensor], spec: Quantize) -> list[Any]:
     key: list[Any] = [spec]
     storages = []
     for weight in weights:
-        x = weight._codes() if type(weight) is QuantizedTensor else weight
+        x = weight._codes() if type(weight) in QUANTIZED else weight
         key += x.device, x.storage_offset(), x.shape, x.stride(), weight.dtype, _torch.writes_to(x)
         storages.append(weakref.ref(x.untyped_storage()))
     return [*key, storages]

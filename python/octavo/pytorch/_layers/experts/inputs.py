@@ -131,8 +131,8 @@ def _add_separate(request: Request, name: str, weights: Sequence[Any], accumulat
     if accumulates and request.is_first_microbatch:
         request.check(main_grad.start_first_microbatch, tuple(weights), ())
     request.inputs[name] = _Stack.apply(accumulates, *weights)
-    values = [each._current() if type(each) is QuantizedTensor else each.detach() for each in weights]
-    if codes := [each._codes() for each in weights if type(each) is QuantizedTensor]:
+    values = [each._current() if isinstance(each, QuantizedTensor) else each.detach() for each in weights]
+    if codes := [each._codes() for each in weights if isinstance(each, QuantizedTensor)]:
         request.inputs["x"] = _Unwritten.apply(request.inputs["x"], *codes)
     request.inputs.update(zip(_separate_names(name, len(values)), values, strict=True))
 
