@@ -149,3 +149,4 @@ def post_all_gather_processing(model_weights: Tensor | Sequence[Tensor]) -> None
         if not isinstance(weight, QuantizedTensor):
             raise TypeError(f"post_all_gather_processing: a weight must be quantized, got {type(weight).__name__}")
         weight._count_write()
+        flat_range.count_exchange(weight)

@@ -1,3 +1,0 @@
-"""The same as octavo.pytorch.optimizers."""
-
-from octavo.pytorch.optimizers import *  # noqa: F403
