@@ -8,8 +8,8 @@ from transformer_engine import common
 __all__ = ["common", "pytorch"]
 
 # Clients choose their code by this. Below 2.12 Megatron-Core pads the experts' rows and then unpermutes them as if it
-# had not. From 2.14 on it takes paths that reach into NVIDIA's internals.
-__version__ = "2.13.0+octavo"
+# had not. Below 2.14 it refuses its op fuser for experts. Later ones unlock paths into NVIDIA's internals.
+__version__ = "2.14.0+octavo"
 
 
 def __getattr__(name: str) -> ModuleType:

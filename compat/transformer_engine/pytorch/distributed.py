@@ -1,6 +1,7 @@
 """Recomputation and random streams."""
 
 import contextlib
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,15 @@ from octavo.pytorch import checkpoint
 from octavo.pytorch._shim import enclosing_checkpoints, is_recomputing
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
-__all__ = ["CudaRNGStatesTracker", "activation_recompute_forward", "checkpoint", "is_fp8_activation_recompute_enabled"]
+__all__ = [
+    "CudaRNGStatesTracker",
+    "activation_recompute_forward",
+    "checkpoint",
+    "get_all_rng_states",
+    "is_fp8_activation_recompute_enabled",
+]
+
+_latest = weakref.WeakValueDictionary[str, "CudaRNGStatesTracker"]()  # the tracker that last got a stream
 
 
 class CudaRNGStatesTracker(_octavo.CudaRNGStatesTracker):
@@ -20,6 +29,10 @@ class CudaRNGStatesTracker(_octavo.CudaRNGStatesTracker):
 
     The CPU's state goes along as an attribute, which recomputing and `torch.save` keep.
     """
+
+    def add(self, name: str, seed: int) -> None:
+        super().add(name, seed)
+        _latest["tracker"] = self
 
     def get_states(self) -> dict[str, Tensor]:
         states, length = super().get_states(), len(torch.get_rng_state())
@@ -33,6 +46,13 @@ class CudaRNGStatesTracker(_octavo.CudaRNGStatesTracker):
         split = {name: state for name, state in states.items() if hasattr(state, "cpu_state")}
         joined = {name: torch.cat([state.cpu_state.cpu(), state.cpu()]) for name, state in split.items()}
         super().set_states({**states, **joined})
+        _latest["tracker"] = self
+
+
+def get_all_rng_states() -> dict[str, torch.Generator]:
+    """The GPU's generators of the tracker that last got a stream, and not copies: a CUDA graph must register these."""
+    streams = {} if (tracker := _latest.get("tracker")) is None else tracker._streams
+    return {name: stream.cuda for name, stream in streams.items() if stream.cuda is not None}
 
 
 def activation_recompute_forward(

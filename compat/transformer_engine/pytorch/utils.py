@@ -7,6 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from octavo.pytorch._shim import storage_at
+
 __all__ = [
     "deinterleave_glu_tensor",
     "get_cudnn_version",
@@ -45,8 +47,12 @@ def is_bf16_available(return_reason: bool = False) -> bool | tuple[bool, str]:
 
 
 def make_weak_ref(tensor: Tensor) -> Tensor:
-    """Only Megatron-Core's own graphs call it, and those do not work here."""
-    raise NotImplementedError('make_weak_ref: use Megatron-Core with cuda_graph_impl="transformer_engine"')
+    """An alias that does not keep the memory alive. It is valid while something else does, such as a graph's pool."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
+        raise TypeError(f"make_weak_ref: the argument must be a plain tensor, got {type(tensor).__name__}")
+    own = tensor.untyped_storage()
+    borrowed = storage_at(own.data_ptr(), tensor.device, own.nbytes())
+    return tensor.new_empty(0).set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def init_method_normal(sigma: float) -> Callable[[Tensor], Tensor]:

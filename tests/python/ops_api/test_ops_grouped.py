@@ -83,3 +83,11 @@ def test_the_parameters_come_in_transformer_engines_order(options, names):
     op = ops.GroupedLinear(2, 8, 8, device="meta", **options)
     op.reset_parameters()
     assert list(dict(op.named_parameters())) == names.split()
+
+
+def test_one_factor_serves_all_tokens(device):
+    x, factor = leaf((16, 64), FP32, device), leaf((1,), FP32, device)
+    y = ops.ScaledSwiGLU()(x, factor)
+    unscaled = torch.nn.functional.silu(x[:, :32]) * x[:, 32:]
+    torch.testing.assert_close(y, unscaled * factor)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), factor)[0], unscaled.sum().view(1))

@@ -117,13 +117,79 @@ def test_a_run_that_gathers_codes_resumes_bit_for_bit(recipe, tmp_path):
     on_two_ranks(resumed, recipe, str(tmp_path))
 
 
+AWARE = {"use_precision_aware_optimizer": True}
+NO_REMAINDERS = {"store_param_remainders": False}
+STORED = RECIPES["delayed"] | {"fp8_param": True, "hidden_size": 48, "ffn_hidden_size": 80}
+
+
+def stored_weights(run):
+    return [each for each in run.gpt.parameters() if isinstance(each, te.QuantizedTensor)]
+
+
+def precision_aware(ddp, options):
+    """Without it Megatron-Core keeps the masters itself. Remainders would round its other parameters' ties apart."""
+    with megatron.parallel(**{name: size for name, size in options.items() if name.endswith("parallel_size")}):
+        both = {"clip_grad": 0.0}, AWARE | NO_REMAINDERS | {"clip_grad": 0.0}
+        runs = [megatron.Training(0, ddp, optimizer, **STORED, **options) for optimizer in both]
+        expected, losses = (run.steps(3) for run in runs)
+        assert expected[-1] < 0.8 * expected[0]
+        assert_same(losses, expected)
+        assert all(each.get_high_precision_init_val() is None for each in stored_weights(runs[1]))
+
+
+@pytest.mark.parametrize(
+    "ddp, options",
+    [(None, {}), (OVERLAP | {"bucket_size": 10_000}, {}), (None, EXPERTS | {"expert_model_parallel_size": 2})],
+    ids=["plain", "overlap", "experts"],
+)
+def test_the_precision_aware_optimizer_casts_the_same_codes(ddp, options):
+    on_two_ranks(precision_aware, ddp, options)
+
+
+def resumed_precision_aware(folder):
+    with megatron.parallel():
+        first, second = (megatron.Training(seed, None, AWARE, **STORED) for seed in (0, 1))
+        first.steps(2)
+        assert_same(first.resumed(folder, second).steps(2), first.steps(2))
+
+
+def test_the_precision_aware_optimizer_resumes_bit_for_bit(tmp_path):
+    on_two_ranks(resumed_precision_aware, str(tmp_path))
+
+
+def written_between_steps(dtype):
+    with megatron.parallel():
+        run = megatron.Training(0, None, AWARE | {"lr": 0.0, "main_params_dtype": dtype} | NO_REMAINDERS, **STORED)
+        for _ in range(2):  # before it has masters, and after
+            # The scale stays, and many values move by a single code.
+            loaded = [weight.detach().dequantize() for weight in stored_weights(run)]
+            loaded = [values.where(values.abs() == values.abs().max(), values * 0.93) for values in loaded]
+            for weight, values in zip(stored_weights(run), loaded, strict=True):
+                weight.data.copy_(values)
+            codes = [weight.rowwise.float() for weight in stored_weights(run)]
+            run.steps(1)
+            for weight, expected in zip(stored_weights(run), codes, strict=True):
+                # Only a master on the boundary between two codes may stay, and BF16 has 16 values for each code.
+                assert (weight.rowwise.float() != expected).float().mean() < 2**-4
+
+
+@each("dtype", [torch.float32, torch.float16])
+def test_the_precision_aware_optimizer_keeps_weights_that_were_loaded(dtype):
+    on_two_ranks(written_between_steps, dtype)
+
+
 def stepping_the_codes():
-    with megatron.parallel(), pytest.raises(NotImplementedError, match="use_precision_aware_optimizer"):
-        optimizer = {"use_precision_aware_optimizer": True}
-        megatron.Training(optimizer=optimizer, **RECIPES["delayed"], fp8_param=True).steps(1)
+    with megatron.parallel():
+        run = megatron.Training(0, None, AWARE, **STORED)
+        (adam,) = (each.optimizer for each in run.optimizer.chained_optimizers)
+        with pytest.raises(NotImplementedError, match="only Megatron-Core's distributed optimizer"):
+            adam.step()
+        flat = stored_weights(megatron.Training(**STORED))[0].detach().view(-1)[:16]
+        with pytest.raises(NotImplementedError, match="ranks must agree on its scales"):
+            flat.decoupled_grad = torch.ones(16)
 
 
-def test_an_optimizer_that_would_write_its_range_of_the_codes_is_refused():
+def test_a_step_without_the_other_ranks_is_refused():
     on_two_ranks(stepping_the_codes)
 
 
@@ -206,6 +272,55 @@ def padded_and_restored():
 def test_the_version_lets_megatron_take_its_padding_out_again():
     if not all(on_two_ranks(padded_and_restored)):
         pytest.skip("needs a later Megatron-Core")
+
+
+FUSER = {"use_transformer_engine_op_fuser": True}
+
+
+def has_the_fuser_for_experts():
+    megatron.start()
+    from megatron.core.transformer import TransformerConfig
+
+    return hasattr(TransformerConfig, "moe_use_grouped_tensor")
+
+
+def on_two_ranks_with_the_fuser(function, *arguments):
+    if not all(on_two_ranks(has_the_fuser_for_experts)):
+        pytest.skip("needs a later Megatron-Core")
+    on_two_ranks(function, *arguments)
+
+
+def fused_gradients(options):
+    """In FP32 the operations differ from the layers only in the order of sums."""
+    sizes = {"expert_model_parallel_size": 2}
+    with megatron.parallel(**sizes):
+        options = EXPERTS | sizes | options
+        expected, model = megatron.step(megatron.gpt(**options)), megatron.gpt(**options, **FUSER)
+        torch.testing.assert_close(megatron.step(model), expected, rtol=1e-4, atol=1e-4)
+        assert all(layer.mlp.experts._fused_ops for layer in model.decoder.layers)
+
+
+@each("options", [{}, {"add_bias_linear": True}, {"overlap_dispatch_backward_with_experts_wgrad": True}])
+def test_fused_experts_have_the_layers_gradients(options):
+    on_two_ranks_with_the_fuser(fused_gradients, options)
+
+
+def fused_training(options, fused, folder):
+    with megatron.parallel():
+        expected = megatron.Training(0, OVERLAP, **EXPERTS, **options).steps(3)
+        first, second = (megatron.Training(seed, OVERLAP, **EXPERTS, **options, **FUSER, **fused) for seed in (0, 1))
+        assert expected[-1] < 0.9 * expected[0]
+        torch.testing.assert_close(first.steps(3), expected, rtol=2**-8, atol=0)
+        assert_same(first.resumed(folder, second).steps(2), first.steps(2))
+
+
+@pytest.mark.parametrize(
+    "options, fused",
+    [(RECIPES["block"] | {"fp8_param": True}, {}), ({}, {"moe_single_grouped_weight": True})],
+    ids=["gathered codes", "single weight"],
+)
+def test_fused_experts_follow_the_loss_and_resume(options, fused, tmp_path):
+    on_two_ranks_with_the_fuser(fused_training, options, fused, str(tmp_path))
 
 
 def graphed(options, ddp):

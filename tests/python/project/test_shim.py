@@ -21,8 +21,8 @@ MEGATRON = ["megatron", "megatron_llama", "megatron_experts"]
 
 def run_clients(device, clients, folder):
     """The shim is found through PYTHONPATH, beside the least metadata that an installation would have."""
-    (metadata := folder / "transformer_engine-2.13.0.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: transformer-engine\nVersion: 2.13.0+octavo\n")
+    (metadata := folder / "transformer_engine-2.14.0.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: transformer-engine\nVersion: 2.14.0+octavo\n")
     folders = [
         folder,
         ROOT / "compat",
@@ -60,7 +60,7 @@ def test_the_wheel_has_the_names_and_says_that_it_is_a_shim(tmp_path):
     (wheel,) = WheelBuilder(str(ROOT / "compat")).build(directory=str(tmp_path), versions=["standard"])
     zipfile.ZipFile(wheel).extractall(tmp_path)
     (found,) = importlib.metadata.distributions(name="transformer-engine", path=[str(tmp_path)])
-    assert found.version == "2.13.0+octavo" and "not NVIDIA's" in found.metadata["Summary"]
+    assert found.version == "2.14.0+octavo" and "not NVIDIA's" in found.metadata["Summary"]
     sources = {path.relative_to(ROOT / "compat") for path in (ROOT / "compat").rglob("*.py")}
     assert {path.relative_to(tmp_path) for path in tmp_path.rglob("*.py")} == sources
 

@@ -29,6 +29,9 @@ PATHS = {
     "attention.multi_head_attention": "MultiheadAttention",
     "transformer": "TransformerLayer",
     "tensor.float8_tensor": "Float8Tensor Float8Quantizer Float8CurrentScalingQuantizer",
+    "tensor.float8_blockwise_tensor": "Float8BlockwiseQTensor",
+    "tensor.mxfp8_tensor": "MXFP8Tensor",
+    "tensor.nvfp4_tensor": "NVFP4Tensor",
     "quantized_tensor": "QuantizedTensor",
     "utils": "get_device_compute_capability get_cudnn_version is_bf16_available",
     "constants": "DType",
@@ -49,6 +52,7 @@ def te():
 def test_the_paths_of_clients_lead_to_the_same_objects(te):
     for path, names in PATHS.items():
         assert all(getattr(shim(path), name) is getattr(te, name) for name in names.split()), path
+    assert shim("optimizers.fused_adam").FusedAdam is te.optimizers.FusedAdam
     assert all(hasattr(te, name) for name in te.__all__)
     assert "ub_name" in inspect.signature(te.Linear.__init__).parameters
     assert pickle.loads(b"ctransformer_engine.pytorch.module\nTransformerLayer\n.") is te.TransformerLayer
@@ -58,6 +62,8 @@ def test_names_that_cannot_work_raise_when_they_are_used(te):
     for name in te.MXFP8Tensor, shim("attention.inference").PagedKVCacheManager:
         with pytest.raises(NotImplementedError, match=name.__name__):
             name([16, 16])
+    with pytest.raises(NotImplementedError, match="wgrad_store"):
+        te.GroupedLinear(2, 16, 16).wgrad_store = object()
     with pytest.raises(ValueError, match="3 equal chunks"):
         te.initialize_ub([16, 16], 3)
 
@@ -152,7 +158,7 @@ def test_a_tensor_is_an_instance_of_its_formats_class_alone(te, device):
         with te.quantized_model_init(recipe=chosen):
             weight = te.Linear(32, 32, device=device).weight
         for tensor in quantizer(x), weight, weight.detach():
-            assert [other for other in makers if isinstance(tensor, other)] == [kind]
+            assert [other for other in makers if isinstance(tensor, other)] == [type(tensor)] == [kind]
         assert issubclass(kind, te.QuantizedTensor) and not isinstance(x, kind)
 
 

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import importlib
+import weakref
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch.distributed as dist
 
 import octavo.pytorch as te
 from octavo import recipe as recipes
-from octavo.pytorch._training import graph
+from octavo.pytorch._training import graph, rng
 from support import ranks, simulated_graphs
 from support.block_casts import array, expected_copy, uneven
 from support.checks import BF16, FP32, assert_same, build, each, leaf, random, step
@@ -154,6 +155,28 @@ def test_a_trackers_states_resume_as_tensors_and_as_generators(device, tmp_path)
     assert_same(drawn(generators, own), expected[own])
 
 
+def test_a_graph_gets_the_generators_that_the_tracker_keeps(monkeypatch):
+    """Without a GPU, generators of the CPU stand in for its own."""
+    own, seeded, module = "cuda" if torch.cuda.is_available() else "cpu", rng._Stream.seeded, shim("distributed")
+    if own == "cpu":
+        monkeypatch.setattr(
+            rng._Stream, "seeded", lambda seed: rng._Stream(seeded(seed).cpu, torch.Generator().manual_seed(seed))
+        )
+    earlier, tracker = module.CudaRNGStatesTracker(), module.CudaRNGStatesTracker()
+    earlier.add("other", 3)
+    tracker.add("first", 5)
+    tracker.add("second", 6)
+    generators, states = module.get_all_rng_states(), tracker.get_states()
+    assert {name: each.initial_seed() for name, each in generators.items()} == {"first": 5, "second": 6}
+    drawn = torch.rand(4, device=own, generator=generators["first"])
+    assert not torch.equal(tracker.get_states()["first"], states["first"])
+    tracker.set_states(states)
+    assert all(each is generators[name] for name, each in module.get_all_rng_states().items())
+    assert_same(torch.rand(4, device=own, generator=generators["first"]), drawn)
+    tracker.reset()
+    assert module.get_all_rng_states() == {}
+
+
 def without_fp8_wgrad():
     shim()
     delayed = importlib.import_module("transformer_engine.common.recipe").DelayedScaling
@@ -237,6 +260,44 @@ def test_a_layer_that_calls_its_own_graph(device, monkeypatch):
 def test_megatrons_own_graphs_are_refused():
     with pytest.raises(NotImplementedError, match="cuda_graph_impl"):
         shim("graph").set_capture_start()
+
+
+def test_offloading_inside_a_graph_is_refused(device):
+    layer = SelfReplayingLayer(device)
+    layer.offload_module_in_cuda_graph = True
+    with pytest.raises(NotImplementedError, match="offload_modules"):
+        shim("graph").make_graphed_callables((layer,), [(leaf((16, 32), BF16, device),)], _order=[1, -1])
+
+
+@each("earlier_steps", [0, 2])
+def test_restored_scales_undo_a_warm_up_in_place(device, earlier_steps):
+    graphs, recipe = shim("graph"), recipes.DelayedScaling(amax_history_len=4, amax_compute_algo="max")
+    model = build(te.LayerNormMLP, 32, 64, dtype=BF16, device=device)
+    x, dy = random((16, 32), BF16, device), random((16, 32), BF16, device)
+    for _ in range(earlier_steps):
+        step(model, x, dy, recipe)
+    twin, saved = copy.deepcopy(model), graphs.save_fp8_tensors([model], recipe)
+    for _ in range(2):
+        step(model, x, dy * 1000, recipe)
+        addresses = [state.tensor.data_ptr() for state in model._scaling]
+        graphs.restore_fp8_tensors([model], saved)
+        assert [state.tensor.data_ptr() for state in model._scaling] == addresses
+    for _ in range(2):
+        assert_same(step(model, x, dy, recipe), step(twin, x, dy, recipe))
+    assert_same(model.get_extra_state(), twin.get_extra_state())
+    with pytest.raises(ValueError, match="have 2 states, got 1"):
+        graphs.restore_fp8_tensors([model], saved[:1])
+
+
+def test_a_weak_alias_shares_memory_and_keeps_none(device):
+    whole = torch.arange(12.0, device=device).view(3, 4)
+    alias, memory = shim("utils").make_weak_ref(whole[1:].T), weakref.ref(whole.untyped_storage())
+    alias[0] = -1
+    assert whole[:, 0].tolist() == [0, -1, -1] and alias[1].tolist() == [5, 9]
+    del whole
+    assert memory() is None
+    with pytest.raises(TypeError, match="plain tensor, got Float8Tensor"):
+        shim("utils").make_weak_ref(te.Float8CurrentScalingQuantizer()(torch.ones(16, 16, device=device)))
 
 
 def test_a_quantized_checkpoint_is_reported(device):

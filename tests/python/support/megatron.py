@@ -35,6 +35,12 @@ class _NoGpu(TorchFunctionMode):
         return function(*map(_on_the_cpu, args), **{name: _on_the_cpu(x) for name, x in (kwargs or {}).items()})
 
 
+def _all_to_all(exchange, *arguments, **keywords):
+    """Megatron-Core turns the sizes into arrays only as it fetches them from a GPU."""
+    sizes = {name: x.tolist() for name, x in keywords.items() if name.endswith("sizes") and torch.is_tensor(x)}
+    return exchange(*arguments, **keywords | sizes)
+
+
 @functools.cache
 def start():
     """Megatron-Core names the GPU everywhere, so this gives it the CPU under that name."""
@@ -62,6 +68,7 @@ def start():
     random._set_cuda_rng_state = lambda state, *_, **__: generator.set_state(state)
     rotary = sys.modules["megatron.core.models.common.embeddings.rotary_pos_embedding"]
     rotary.torch = types.SimpleNamespace(**vars(torch) | {"device": lambda *_: torch.device("cpu")})
+    dist.all_to_all_single = functools.partial(_all_to_all, dist.all_to_all_single)
     _NoGpu().__enter__()
 
 

@@ -12,6 +12,17 @@ from transformer_engine.pytorch.module.base import TransformerEngineBaseModule
 
 
 class GroupedLinear(TransformerEngineBaseModule, _octavo.GroupedLinear):
+    @property
+    def wgrad_store(self) -> None:
+        """Megatron-Core's op fuser hands it on to an operation. Here each keeps its own delayed gradients."""
+
+    @wgrad_store.setter
+    def wgrad_store(self, store: object) -> None:
+        raise NotImplementedError("GroupedLinear: another wgrad_store, as virtual experts need, is not supported")
+
+    def _trigger_wgrad_accumulation_and_reduce_hooks(self) -> None:
+        """Megatron-Core's op fuser calls it after `backward_dw`, which here has run the weights' own hooks."""
+
     def get_extra_state(self) -> Tensor:
         return self._pickled_scales(experts_last=False)
 

@@ -428,7 +428,7 @@ class SiTUGLU(ActivationOperation):
 
 
 class _Scaled(ActivationOperation):
-    """Its extra input has a factor for each token."""
+    """Its extra input has a factor for each token, or has the shape [1] and serves all."""
 
     num_extra_inputs = 1
 
@@ -436,7 +436,7 @@ class _Scaled(ActivationOperation):
         return False
 
     def _compute(self, x: Tensor, scales: Tensor) -> Any:  # type: ignore[override]
-        if not isinstance(scales, Tensor) or scales.shape != x.shape[:-1]:
+        if not isinstance(scales, Tensor) or scales.shape not in (x.shape[:-1], (1,)):
             shape = getattr(scales, "shape", scales)
             _checks.require(False, self, "the extra input", f"a tensor of shape {list(x.shape[:-1])}", shape)
         y = ActivationOperation._compute(self, x)
@@ -448,7 +448,8 @@ class ScaledSwiGLU(_Scaled):
     """`SwiGLU`, times a factor for each token, such as a router's probability.
 
     The input `[..., 2 * n]` has `a` and then `b` in its last axis, and the result is `[..., n]`. The factors are an
-    extra input of shape `[...]`, and get a gradient. It does not fuse with its neighbours.
+    extra input of shape `[...]`, or `[1]` for one that serves all, and get a gradient. It does not fuse with its
+    neighbours.
 
     Args:
         {glu_interleave_size, activation_recompute_in_mlp}
