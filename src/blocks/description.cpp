@@ -12,7 +12,9 @@
 #include "blocks/moe.h"
 #include "blocks/norm.h"
 #include "blocks/padding.h"
+#include "blocks/remote_experts.h"
 #include "blocks/side_ports.h"
+#include "blocks/split_moe.h"
 
 namespace octavo {
 namespace {
@@ -89,14 +91,19 @@ std::unique_ptr<Block> make(Call& call, const Description& description, const Sh
   }
 }
 
+std::unique_ptr<Block> make_moe(Call& call, const Description& description, const Shape& shape) {
+  return (read_expert_split(call, description.name) ? make<SplitMoeBlock> : make<MoeBlock>)(call, description, shape);
+}
+
 constexpr std::array kKinds{Kind{"norm", make<NormBlock>},
                             Kind{"linear", make<LinearBlock>},
                             Kind{"activation", make<ActivationBlock>},
                             Kind{"attention", make<AttentionBlock>},
                             Kind{"cross_attention", make<CrossAttentionBlock>, 1, 1},
                             Kind{"latent_attention", make<LatentAttentionBlock>, 3, 3},
-                            Kind{"moe", make<MoeBlock>, 0, 1},
+                            Kind{"moe", make_moe, 0, 1},
                             Kind{"experts", make<ExpertsBlock>},
+                            Kind{"remote_experts", make<RemoteExpertsBlock>, 0, 1},
                             Kind{"dropout", make<DropoutBlock>},
                             Kind{"drop_path", make<DropPathBlock>},
                             Kind{"clear_padding", make<ClearPaddingBlock>, 1, 1},

@@ -91,26 +91,45 @@ GroupedOperand ExpertWeights::load(const Quantization& quantization, const Short
   return operand;
 }
 
-GroupedLinear::GroupedLinear(Call& call, std::string name, int64_t in_features)
+GroupedLinear::GroupedLinear(Call& call, std::string name, int64_t in_features, bool adds_bias)
     : call_(call),
       builder_(call.builder()),
       name_(std::move(name)),
       recipe_(call.options(), name_),
       weights_(call, within(name_, "weight")),
-      recasts_(call.options().flag(within(name_, "recast")) || weights_.is_stored()) {
+      recasts_(call.options().flag(within(name_, "recast")) || weights_.is_stored()),
+      adds_bias_(adds_bias) {
   require(weights_.stack().columns() == in_features, within(name_, "weight"), " must have ", in_features,
           " columns to fit the input, got shape ", weights_.stack().shape);
   if (recipe_.quantizes()) scaling_ = call.state(within(name_, "scaling"), DType::kFloat32, {2, experts() * kSlots});
   if (recipe_.rounds_stochastically()) rounding_ = call.rounding();
   const Builder::Scope scope(builder_, name_);
-  refresh_copies(call, within(name_, "weight"), weights_.parts(), quantization(Slot::kWeight),
+  refresh_copies(call, within(name_, "weight"), weights_.parts(), weight_quantization(),
                  [&](const Quantization& gated, const Tensor& /*amax*/) {
                    require(keeps_codes(*gated.quantizer), "kept copies need the scheme tensor, row or block");
                    return weights_.load(gated);
                  });
 }
 
-Quantization GroupedLinear::quantization(Slot slot) const { return recipe_.quantization(slot, scaling_, rounding_); }
+Quantization GroupedLinear::quantization(Slot slot, const Chunk& chunk) const {
+  const Tensor states = scaling_ ? scaling_.slice(1, chunk.first * kSlots, chunk.groups.count * kSlots) : scaling_;
+  return recipe_.quantization(slot, states, chunk.rounding);
+}
+
+Tensor GroupedLinear::part_of(const Tensor& whole, const Chunk& chunk) const {
+  if (!whole) return whole;
+  const int64_t each = whole.shape[0] / experts();
+  return whole.slice(0, chunk.first * each, chunk.groups.count * each);
+}
+
+GroupedFactor GroupedLinear::weights_of(GroupedFactor factor, const Chunk& chunk) {
+  factor.data = part_of(factor.data, chunk);
+  if (const int64_t skipped = chunk.first * factor.strides.group; skipped > 0) {
+    const Tensor scales = factor.scale_inv.reshape({factor.scale_inv.elements()});
+    factor.scale_inv = dense(builder_, scales.slice(0, skipped, scales.elements() - skipped), DType::kFloat32);
+  }
+  return factor;
+}
 
 void GroupedLinear::take_copy(const std::string& name, GroupedFactor& copy) {
   if (!call_.has(name) || !is_fp8(copy.data.dtype) || weights_.is_stored()) return;
@@ -118,17 +137,28 @@ void GroupedLinear::take_copy(const std::string& name, GroupedFactor& copy) {
   copy.scale_inv = call_.exact(name + ".scale_inv", DType::kFloat32, copy.scale_inv.shape);
 }
 
-Tensor GroupedLinear::forward(const Groups& groups, const Source& x, const Gather& gather) {
+void GroupedLinear::load(const Groups& all) {
   const Builder::Scope scope(builder_, name_);
-  groups_ = groups;
   // A few tokens, as in generation, meet few of the experts.
-  weight_ = weights_.load(quantization(Slot::kWeight), {.used = call_.differentiable() ? nullptr : &groups});
+  weight_ = weights_.load(weight_quantization(), {.used = call_.differentiable() ? nullptr : &all});
   take_copy(within(name_, "weight.rowwise"), weight_.rowwise);
   take_copy(within(name_, "weight.columnwise"), weight_.columnwise);
-  const Tensor bias = call_.optional(within(name_, "bias"), {experts(), out_features()});
-  input_ = produce_tokens(builder_, groups, x, quantization(Slot::kInput), gather);
-  return multiply_rows(builder_, "fprop", groups, input_.rowwise, weight_.rowwise,
-                       {call_.dtype(), out_features(), dense(builder_, bias, DType::kFloat32), recipe_.fast_fprop});
+  bias_ = call_.optional(within(name_, "bias"), {experts(), out_features()});
+}
+
+Tensor GroupedLinear::forward(const Groups& groups, const Source& x, const Gather& gather) {
+  if (!weight_.rowwise.data) load(groups);
+  const Builder::Scope scope(builder_, name_);
+  Chunk chunk{0, groups, rounding_};
+  if (!chunks_.empty()) {
+    chunk.first = chunks_.back().first + chunks_.back().groups.count;
+    if (recipe_.rounds_stochastically()) chunk.rounding = call_.rounding();
+  }
+  chunk.input = produce_tokens(builder_, groups, x, quantization(Slot::kInput, chunk), gather);
+  chunks_.push_back(chunk);
+  const Tensor bias = adds_bias_ ? dense(builder_, part_of(bias_, chunk), DType::kFloat32) : Tensor{};
+  return multiply_rows(builder_, "fprop", groups, chunk.input.rowwise, weights_of(weight_.rowwise, chunk),
+                       {call_.dtype(), out_features(), bias, recipe_.fast_fprop});
 }
 
 GroupedFactor GroupedLinear::backward_factor(Backward form, const GroupedOperand& operand, const Groups* groups) {
@@ -137,67 +167,103 @@ GroupedFactor GroupedLinear::backward_factor(Backward form, const GroupedOperand
   return {(decodes ? decode(builder_, operand, groups, call_.dtype()) : operand.plain).swap_axes(1, 2)};
 }
 
-Tensor GroupedLinear::backward(const Source& dy, const Gather& gather) {
-  const Builder::Scope scope(builder_, name_);
-  const GroupedOperand gradient = produce_tokens(builder_, groups_, dy, quantization(Slot::kGradient), gather);
-  parameter_gradients(gradient);
-  // An expert sees few rows, so casting its weight again would cost as much as a product. Wider forms are not kept.
+// An expert sees few rows, so casting its weight again would cost as much as a product. Wider forms are not kept.
+void GroupedLinear::load_for_backward() {
   if (recipe_.calibrates || recipe_.backward == Backward::kHighPrecision) {
     weight_ = weights_.load({});
   } else if (!is_fp8(weight_.rowwise.data.dtype)) {
-    weight_ = weights_.load(quantization(Slot::kWeight));
+    weight_ = weights_.load(weight_quantization());
   } else if (recasts_ && (weights_.is_stored() || !call_.has(within(name_, "weight.columnwise")))) {
-    Quantization again = quantization(Slot::kWeight);
+    Quantization again = weight_quantization();
     again.amax = {};
     weight_ = weights_.load(again, {.amaxes = weight_.amaxes});
   }
-  return multiply_rows(builder_, "dgrad", groups_, gradient.rowwise,
-                       backward_factor(recipe_.backward, weight_, nullptr),
-                       {call_.dtype(), input_.columns, {}, recipe_.fast_dgrad});
+  transposed_weight_ = backward_factor(recipe_.backward, weight_, nullptr);
 }
 
-void GroupedLinear::parameter_gradients(const GroupedOperand& dy) {
+Tensor GroupedLinear::backward(const Source& dy, const Gather& gather, const EarlyUse& early) {
+  const Chunk& chunk = chunks_.at(differentiated_++);
+  GroupedOperand gradient;
+  Tensor dx;
+  {
+    const Builder::Scope scope(builder_, name_);
+    gradient = produce_tokens(builder_, chunk.groups, dy, quantization(Slot::kGradient, chunk), gather);
+    if (!early) parameter_gradients(gradient, chunk);
+    if (chunk.first == 0) load_for_backward();
+    dx = multiply_rows(builder_, "dgrad", chunk.groups, gradient.rowwise, weights_of(transposed_weight_, chunk),
+                       {call_.dtype(), chunk.input.columns, {}, recipe_.fast_dgrad});
+  }
+  if (!early) return dx;
+  early(dx);
+  const Builder::Scope scope(builder_, name_);
+  parameter_gradients(gradient, chunk);
+  return dx;
+}
+
+void GroupedLinear::join_gradient(const Tensor& input, Tensor& whole, const Tensor& part, const Chunk& chunk) {
+  if (chunk.groups.count == experts()) return call_.gradient(input, part);
+  if (!whole) whole = builder_.temporary(part.dtype, {input.rows(), input.columns()});
+  if (part.buffer != whole.buffer) copy(builder_, part, part_of(whole, chunk));
+  if (chunk.first + chunk.groups.count == experts()) call_.gradient(input, whole);
+}
+
+void GroupedLinear::parameter_gradients(const GroupedOperand& dy, const Chunk& chunk) {
+  const Groups& groups = chunk.groups;
   Tensor receiver = weights_.stack(), residual;
   if (const std::string name = within(name_, "main_grad"); call_.has(name)) {
     receiver = call_.exact(name, call_.floats(name).dtype, receiver.shape);
-    if (!call_.options().flag(within(name_, "overwrite_main_grad"))) residual = receiver;
+    if (!call_.options().flag(within(name_, "overwrite_main_grad"))) {
+      residual = dense(builder_, part_of(receiver, chunk), receiver.dtype);
+    }
   }
-  const GroupedSpec spec{receiver.dtype, input_.columns, {}, recipe_.fast_wgrad};
+  GroupedSpec spec{receiver.dtype, chunk.input.columns, {}, recipe_.fast_wgrad};
+  if (groups.count < experts() && receiver.columns() % 8 == 0) {  // so that each part is aligned
+    if (!weight_gradient_) weight_gradient_ = builder_.temporary(receiver.dtype, {receiver.rows(), receiver.columns()});
+    spec.destination = part_of(weight_gradient_, chunk);
+  }
   const GroupedFactor gradient =
-      recipe_.wgrad == recipe_.backward ? dy.columnwise : backward_factor(recipe_.wgrad, dy, &groups_);
-  call_.gradient(receiver,
-                 multiply_over_rows(builder_, "wgrad", groups_, gradient,
-                                    backward_factor(recipe_.wgrad, input_, &groups_), out_features(), spec, residual));
-  if (!call_.has(within(name_, "bias"))) return;
+      recipe_.wgrad == recipe_.backward ? dy.columnwise : backward_factor(recipe_.wgrad, dy, &groups);
+  const GroupedFactor input = backward_factor(recipe_.wgrad, chunk.input, &groups);
+  join_gradient(receiver, weight_gradient_,
+                multiply_over_rows(builder_, "wgrad", groups, gradient, input, out_features(), spec, residual), chunk);
+  if (!bias_) return;
   const Tensor bias = call_.input(within(name_, "bias"));
-  call_.gradient(bias, sum_groups(builder_, groups_, dy, bias.dtype));
+  join_gradient(bias, bias_gradient_, sum_groups(builder_, groups, dy, bias.dtype), chunk);
 }
 
-GroupedMlp::GroupedMlp(Call& call, const std::string& name, const std::string& activation, int64_t hidden_size)
+GroupedMlp::GroupedMlp(Call& call, const std::string& name, const std::string& activation, int64_t hidden_size,
+                       bool adds_bias)
     : builder_(call.builder()),
       activation_(read_activation(call.options(), activation)),
       fc1_(call, within(name, "fc1"), hidden_size),
-      fc2_(call, within(name, "fc2"), activated_columns(activation_, fc1_.out_features())),
+      fc2_(call, within(name, "fc2"), activated_columns(activation_, fc1_.out_features()), adds_bias),
       interleaved_(activation_.gated && call.options().flag(within(name, "interleaved"))) {
   require(fc2_.experts() == fc1_.experts() && fc2_.out_features() == hidden_size, within(name, "fc2.weight"),
           " must have ", fc1_.experts(), " experts of ", hidden_size, " rows, got ", fc2_.experts(), " of ",
           fc2_.out_features());
 }
 
-Tensor GroupedMlp::forward(const Groups& groups, const Source& x, const Gather& gather) {
-  hidden_ = fc1_.forward(groups, x, gather);
-  if (interleaved_) hidden_ = regroup_columns(builder_, hidden_, hidden_.columns() / 2);
-  return fc2_.forward(groups, Source::activated(hidden_, activation_));
+void GroupedMlp::load(const Groups& all) {
+  fc1_.load(all);
+  fc2_.load(all);
 }
 
-Tensor GroupedMlp::backward(const Source& dy, const Gather& gather) {
-  const Tensor d_activated = fc2_.backward(dy, gather);
+Tensor GroupedMlp::forward(const Groups& groups, const Source& x, const Gather& gather) {
+  Tensor& hidden = hidden_.emplace_back(fc1_.forward(groups, x, gather));
+  if (interleaved_) hidden = regroup_columns(builder_, hidden, hidden.columns() / 2);
+  return fc2_.forward(groups, Source::activated(hidden, activation_));
+}
+
+Tensor GroupedMlp::backward(const Source& dy, const Gather& gather, const EarlyUse& early) {
+  const Tensor hidden = hidden_.front(), d_activated = fc2_.backward(dy, gather);
+  hidden_.pop_front();
   if (interleaved_) {
-    const Tensor d_hidden = activation_backward(builder_, d_activated, hidden_, activation_).first.plain;
-    return fc1_.backward(Source::of(regroup_columns(builder_, d_hidden, 2)));
+    const Tensor d_hidden = activation_backward(builder_, d_activated, hidden, activation_).first.plain;
+    return fc1_.backward(Source::of(regroup_columns(builder_, d_hidden, 2)), {}, early);
   }
   return fc1_.backward(
-      {.producer = Producer::kActivationGradient, .x = hidden_, .other = d_activated, .activation = activation_});
+      {.producer = Producer::kActivationGradient, .x = hidden, .other = d_activated, .activation = activation_}, {},
+      early);
 }
 
 }  // namespace octavo

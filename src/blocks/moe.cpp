@@ -19,9 +19,24 @@ Tensor RoutedExperts::probs_gradient(const Tensor& dy) {
   return octavo::probs_gradient(builder_, dy, rows_, sorted_.positions);
 }
 
-Tensor RoutedExperts::backward(const Tensor& dy, const Tensor& residual) {
-  const Tensor d_rows = mlp_.backward(Source::of(dy), {sorted_.entries, probs_, slots()});
-  return merge(builder_, d_rows, sorted_.positions, {}, residual);
+Tensor RoutedExperts::backward(const Tensor& dy, const Tensor& residual, const EarlyUse& early) {
+  const Gather gather{sorted_.entries, probs_, slots()};
+  if (!early) return merge(builder_, mlp_.backward(Source::of(dy), gather), sorted_.positions, {}, residual);
+  Tensor dx;
+  mlp_.backward(Source::of(dy), gather, [&](const Tensor& d_rows) {
+    dx = merge(builder_, d_rows, sorted_.positions, {}, residual);
+    early(dx);
+  });
+  return dx;
+}
+
+Router read_router(Call& call, const std::string& block, const Tensor& x, int64_t experts, const RouterRanks& ranks) {
+  const std::string name = within(block, "router.logits");
+  const bool given = call.has(name);
+  Router router(call, block, x, given ? call.floats(name) : Tensor{}, ranks);
+  require(router.experts() == experts, given ? name : within(block, "router.weight"), " must have a ",
+          given ? "column" : "row", " for each of the ", experts, " experts, got ", router.experts());
+  return router;
 }
 
 MoeBlock::MoeBlock(Call& call, const Description& description, const Shape& shape)
@@ -32,10 +47,7 @@ MoeBlock::MoeBlock(Call& call, const Description& description, const Shape& shap
 
 LazyMatrix MoeBlock::forward(const LazyMatrix& x) {
   const Tensor tokens = x.plain();
-  const Tensor logits = call_.has(scoped("router.logits")) ? call_.floats(scoped("router.logits")) : Tensor{};
-  const Router& router = router_.emplace(call_, name_, tokens, logits);
-  require(experts_.count() == router.experts(), scoped(logits ? "router.logits" : "router.weight"), " must have a ",
-          logits ? "column" : "row", " for each of the ", experts_.count(), " experts, got ", router.experts());
+  const Router& router = router_.emplace(read_router(call_, name_, tokens, experts_.count()));
   experts_.forward(tokens, router.sorted(), router.probs());
   return LazyMatrix::adding(builder_, [this, tokens](Tensor residual) {
     if (shared_expert_) {

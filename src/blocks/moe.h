@@ -13,8 +13,8 @@ namespace octavo {
 // gradients, so neither is ever stored in sorted order.
 class RoutedExperts {
  public:
-  RoutedExperts(Call& call, const std::string& block, int64_t hidden_size)
-      : builder_(call.builder()), mlp_(call, within(block, "experts"), block, hidden_size) {}
+  RoutedExperts(Call& call, const std::string& block, int64_t hidden_size, bool adds_bias = true)
+      : builder_(call.builder()), mlp_(call, within(block, "experts"), block, hidden_size, adds_bias) {}
 
   [[nodiscard]] int64_t count() const { return mlp_.experts(); }
   // `probs` is FP32 [tokens, slots].
@@ -23,7 +23,7 @@ class RoutedExperts {
   Tensor sum(const Tensor& residual);
   Tensor probs_gradient(const Tensor& dy);
   // dx + residual.
-  Tensor backward(const Tensor& dy, const Tensor& residual);
+  Tensor backward(const Tensor& dy, const Tensor& residual, const EarlyUse& early = {});
 
  private:
   [[nodiscard]] int slots() const { return static_cast<int>(sorted_.positions.columns()); }
@@ -34,6 +34,10 @@ class RoutedExperts {
   Tensor probs_;
   Tensor rows_;  // the experts' results, in sorted order
 };
+
+// That of the block of this name, from its weight or from the input router.logits. It must choose among `experts`.
+Router read_router(Call& call, const std::string& block, const Tensor& x, int64_t experts,
+                   const RouterRanks& ranks = {});
 
 // The router <name>.router chooses. A branch, if there is one, is the shared expert, which sees every token.
 class MoeBlock : public Block {

@@ -45,17 +45,24 @@ Tensor read_expert_bias(Call& call, const std::string& block, const Routing& rou
   return dense(call.builder(), bias, DType::kFloat32);
 }
 
-Router::Router(Call& call, std::string block, const Tensor& x, Tensor given)
-    : call_(call), builder_(call.builder()), block_(std::move(block)), given_(std::move(given)) {
+Router::Router(Call& call, std::string block, const Tensor& x, Tensor given, const RouterRanks& ranks)
+    : call_(call),
+      builder_(call.builder()),
+      block_(std::move(block)),
+      of_tokens_(ranks.of_tokens),
+      given_(std::move(given)) {
   const Builder::Scope scope(builder_, within(block_, "router"));
   require(!given_ || (given_.rank() > 0 && given_.rows() == x.rows()), within(block_, "router.logits"),
           " must have a row for each of the ", x.rows(), " tokens, got shape ", given_.shape);
   logits_ = given_ ? dense(builder_, given_, given_.dtype).reshape({x.rows(), given_.columns()}) : product(x);
+  if (of_tokens_) logits_ = all_gather(builder_, of_tokens_, logits_).wait();
   routing_ = read_routing(call.options(), block_, experts());
-  require(x.rows() < (int64_t{1} << 31) / routing_.topk, "tokens times topk must be less than 2^31, got ", x.rows(),
-          " times ", routing_.topk);
+  require(experts() % (ranks.holders * ranks.chunks) == 0, "the ", experts(), " experts must be a multiple of the ",
+          ranks.holders, " ranks times their ", ranks.chunks, " chunks");
+  require(logits_.rows() < (int64_t{1} << 31) / routing_.topk, "tokens times topk must be less than 2^31, got ",
+          logits_.rows(), " times ", routing_.topk);
   routes_ = route(builder_, logits_, read_expert_bias(call, block_, routing_, experts()), routing_);
-  sorted_ = sort_by_expert(builder_, routes_.experts, experts());
+  sorted_ = sort_by_expert(builder_, routes_.experts, experts(), ranks.holders, ranks.chunks);
 }
 
 Tensor Router::product(const Tensor& x) {
@@ -88,6 +95,12 @@ void Router::add_outputs() {
   call_.output(within(block_, "counts"), sorted_.counts, {experts()});
 }
 
+Tensor Router::logits_gradient(const Routes& gradients, DType dtype) {
+  const Tensor all = route_backward(builder_, logits_, routing_, gradients, dtype);
+  const int64_t own = all.rows() / of_tokens_.ranks;
+  return dense(builder_, all.slice(0, of_tokens_.rank * own, own), dtype);
+}
+
 Tensor Router::backward(const Tensor& d_probs, const Tensor& residual) {
   const Builder::Scope scope(builder_, within(block_, "router"));
   Routes gradients{routes_.experts, d_probs};
@@ -96,10 +109,10 @@ Tensor Router::backward(const Tensor& d_probs, const Tensor& residual) {
     gradients.scores = balance_loss_backward(builder_, d_loss, sorted_.counts, *loss_factor_);
   }
   if (given_) {
-    call_.gradient(given_, route_backward(builder_, logits_, routing_, gradients, given_.dtype));
+    call_.gradient(given_, logits_gradient(gradients, given_.dtype));
     return residual;
   }
-  const Operand d_logits{x_.rows(), experts(), route_backward(builder_, logits_, routing_, gradients, x_.dtype)};
+  const Operand d_logits{x_.rows(), experts(), logits_gradient(gradients, x_.dtype)};
   if (call_.has(within(block_, "router.bias"))) {
     const Tensor bias = call_.input(within(block_, "router.bias"));
     call_.gradient(bias, sum_rows(builder_, produce(builder_, Source::of(d_logits.plain)).tile_sums, bias.dtype));

@@ -55,6 +55,8 @@ void plan_balance_loss(Call& call);
 void plan_permute(Call& call);
 void plan_unpermute(Call& call);
 void plan_router(Call& call);
+void plan_dispatch(Call& call);
+void plan_collect(Call& call);
 
 // losses.cpp
 void plan_cross_entropy(Call& call);

@@ -174,7 +174,25 @@ Fields expert_mlp() {
               flag("interleaved", "The features of fc1 are a gate and its linear term in turn")});
 }
 
+Fields splits_experts() {
+  return flag("split_experts", "Each rank of tensor_parallel has some of every expert's hidden features");
+}
+
+Fields remote_copies() {
+  return all({under("expert_parallel",
+                    all({option("group", "integer", "", "The caller's own number for the ranks that hold the experts"),
+                         option("ranks", "integer", "", "How many there are"),
+                         option("rank", "integer", "", "This one's place among them")})),
+              input("positions", "int32 [tokens, slots], from router with as many ranks and chunks"),
+              input("arrivals",
+                    "int32 [chunks, capacity]: the expert on this rank of each row that will arrive; one past the last "
+                    "for a spare row")});
+}
+
+Fields fp8_dispatch() { return flag("fp8_dispatch", "Tokens travel in E4M3, with a scale for each 128 values"); }
+
 Schemas expert_ops() {
+  const Fields remote = all({x(), remote_copies(), option("experts", "integer", "", "How many this rank holds"), y()});
   const Fields rows = all({x(), input("counts", "int32 or int64 [experts]: the rows of each"), recipe(), seed(), y()});
   const Fields positions = input("positions", "int32 [tokens, slots]: the rows of each token's copies, or negative");
   return {
@@ -182,7 +200,8 @@ Schemas expert_ops() {
          {input("weight", "[experts, out, in]"), quantizer(), kept_copies(),
           optional(all({input("weight.<n>", "Each expert's values"), input("scaling", "float32 [2, 3 * experts]")}))}),
       op("grouped_linear", "A linear layer with a weight for each expert", {rows, expert_weights()}),
-      op("grouped_mlp", "An MLP with weights for each expert", {rows, expert_mlp(), activation()}),
+      op("grouped_mlp", "An MLP with weights for each expert",
+         {rows, expert_mlp(), activation(), splits_experts(), group_of_ranks("tensor_parallel")}),
       op("route", "The choice of experts, from logits",
          {input("logits", "[..., experts]"), routing(), flag("scores", "y holds the scores"),
           output("y", "The probabilities"), output("map", "bool: the chosen experts")}),
@@ -194,7 +213,16 @@ Schemas expert_ops() {
       op("unpermute", "Sums each token's copies",
          {x(), positions, optional(all({input("probs", "Like positions"), input("residual", "Like y")})), y()}),
       op("router", "The choice of experts, from tokens",
-         {x(), router(), output("probs", "float32 [tokens, topk]"), output("positions", "int32 [tokens, topk]")})};
+         {x(), router(), output("probs", "float32 [tokens, topk]"), output("positions", "int32 [tokens, topk]"),
+          group_of_ranks("expert_parallel"),
+          option("chunks", "integer", "1", "With that group, the equal runs of a rank's experts that travel apart"),
+          optional(
+              output("incoming",
+                     "With that group, int32 [ranks, experts / ranks]: each rank's rows for this one's experts"))}),
+      op("dispatch", "permute, to the ranks that hold the experts",
+         {remote, option("rows", "integer", "", "Those of y: all that arrive, by expert"), fp8_dispatch()}),
+      op("collect", "unpermute, from the ranks that hold the experts",
+         {remote, optional(all({input("probs", "Like positions"), input("residual", "Like y")}))})};
 }
 
 Fields projection(const std::string& name) { return under(name, all({linear(), optional(norm())})); }
@@ -202,7 +230,7 @@ Fields projection(const std::string& name) { return under(name, all({linear(), o
 Fields mixture() {
   const Fields logits = all({input("router.logits", "[tokens..., experts], which the caller has computed"),
                              input("router.weight", "[experts, in], unless the logits are given")});
-  return all({optional(logits), router(), under("experts", expert_mlp()), activation()});
+  return all({optional(logits), router(), under("experts", expert_mlp()), activation(), splits_experts()});
 }
 
 Fields mlp() { return all({projection("fc1"), activation(), saves_hidden(), under("fc2", linear())}); }
@@ -262,6 +290,10 @@ Schemas blocks() {
       block("experts", "The sum of each token's chosen experts",
             {input("choices", "int32 [tokens, slots]; one past the last expert is skipped, and a negative one is NaN"),
              input("probs", "Like choices: the weights of the sum"), under("experts", expert_mlp()), activation()}),
+      block("remote_experts",
+            "The sum of each token's chosen experts, which a group of ranks holds; a branch is the shared expert",
+            {remote_copies(), input("probs", "Like positions: the weights of the sum"), fp8_dispatch(),
+             under("experts", expert_mlp()), activation()}),
       block("dropout", "Dropout; its name, by default `dropout`, is the option that holds the rate", {rate("")}),
       block("drop_path", "Drops whole sequences", {rate("drop_path"), lengths("_q")}),
       block("bias", "x + bias", {input("bias", "[features]")}),

@@ -20,6 +20,16 @@ std::pair<Tensor, Tensor> scan(Builder& builder, const Tensor& values) {
   return results;
 }
 
+// The first row of each expert.
+Tensor expert_starts(Builder& builder, const Tensor& counts, int64_t ranks, int64_t chunks) {
+  if (chunks == 1) return scan(builder, counts).first;
+  auto swapped = [&](const Tensor& values, int64_t outer, int64_t inner) {
+    const Tensor runs = values.reshape({outer, inner, counts.elements() / (outer * inner)});
+    return duplicate(builder, runs.swap_axes(0, 1), DType::kInt32).reshape(counts.shape);
+  };
+  return swapped(scan(builder, swapped(counts, ranks, chunks)).first, chunks, ranks);
+}
+
 Tensor weigh_counts(Builder& builder, const Tensor& values, const Tensor& counts, double factor, bool sums) {
   Tensor result = builder.temporary(DType::kFloat32, {sums ? 1 : counts.elements()});
   Kernel<WeighCountsArgs> kernel;
@@ -80,12 +90,12 @@ Tensor route_backward(Builder& builder, const Tensor& logits, const Routing& rou
   return result;
 }
 
-Sorted sort_by_expert(Builder& builder, const Tensor& experts, int64_t width) {
-  const int64_t entries = experts.elements(), chunks = ceil_div(entries, TallyArgs::kChunk);
+Sorted sort_by_expert(Builder& builder, const Tensor& experts, int64_t width, int64_t ranks, int64_t chunks) {
+  const int64_t entries = experts.elements(), runs = ceil_div(entries, TallyArgs::kChunk);
   const Tensor numbers = builder.temporary(DType::kInt32, {entries});
-  const Tensor tallies = builder.temporary(DType::kInt32, {width, chunks});
+  const Tensor tallies = builder.temporary(DType::kInt32, {width, runs});
   Kernel<TallyArgs> tally;
-  *tally = {width * chunks, width, entries};
+  *tally = {width * runs, width, entries};
   tally.read(tally->experts, experts);
   tally.write(tally->numbers, numbers);
   tally.write(tally->tallies, tallies);
@@ -98,7 +108,7 @@ Sorted sort_by_expert(Builder& builder, const Tensor& experts, int64_t width) {
   place.read(place->experts, experts);
   place.read(place->numbers, numbers);
   place.read(place->chunk_starts, chunk_starts);
-  place.read(place->expert_starts, scan(builder, counts).first);
+  place.read(place->expert_starts, expert_starts(builder, counts, ranks, chunks));
   place.write(place->positions, sorted.positions);
   place.write(place->entries, sorted.entries);
   place.record(builder, "sort");

@@ -25,7 +25,8 @@ struct Sorted {
 };
 
 // An entry of `width` or more gets no row, and a negative one is lost. Both leave a spare row at the end.
-Sorted sort_by_expert(Builder& builder, const Tensor& experts, int64_t width);
+// If the experts are equal runs of `ranks`, each cut into equal `chunks`, the rows go by chunk, by rank and by expert.
+Sorted sort_by_expert(Builder& builder, const Tensor& experts, int64_t width, int64_t ranks = 1, int64_t chunks = 1);
 
 // The FP32 scalar factor * (the column sums of scores) . counts, and the gradient of each row of scores.
 Tensor balance_loss(Builder& builder, const Tensor& scores, const Tensor& counts, double factor);

@@ -75,12 +75,14 @@ std::string Generator::block(const Sizes& lines, int64_t& width, int64_t& count,
       int64_t rows = 1;
       for (const int64_t extent : lines) rows = times(rows, extent);
       const Sizes slots{rows, few()};
-      add(prefix + "choices", kInt32, slots);
+      const bool remote = maybe();
+      remote ? remote_copies(prefix, rows, slots[1]) : add(prefix + "choices", kInt32, slots);
       operand(prefix + "probs", slots);
       flags(prefix + "experts.", {"interleaved", "fc1.recast"});
       expert_weights(prefix + "experts.fc1.", experts, times(hidden, activation(prefix)), width);
       expert_weights(prefix + "experts.fc2.", experts, width, hidden);
-      return "experts:" + name;
+      if (!remote) return "experts:" + name;
+      return "remote_experts:" + name + (depth < 3 && rarely() ? "(" + branch(lines, width, count, depth) + ")" : "");
     }
     case 10:
       return pick<std::string>({"residual(", "clear_padding("}) + branch(lines, width, count, depth) + ")";

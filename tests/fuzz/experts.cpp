@@ -41,7 +41,13 @@ void Generator::grouped() {
     operand("router.bias", {experts});
     option("router.precision", {"summed", "rounded", "float32"});
   }
+  if (op == "router" && maybe()) group_of_ranks("expert_parallel"), option("chunks", few());
   if (op == "router") return;
+  if (rarely()) {
+    group_of_ranks("tensor_parallel");
+    option("split_experts", 1);
+    if (op == "moe") flags("", {"sequence_parallel"});
+  }
   if (op == "moe" && rarely()) mlp_weights(width);
   expert_weights(prefix + "fc1.", experts, times(hidden, activation()), width);
   expert_weights(prefix + "fc2.", experts, width, hidden);
@@ -60,6 +66,29 @@ void Generator::permute() {
   operand("x", {request_.op == "permute" ? count : rows, width});
   add("positions", kInt32, {count, slots});
   if (request_.op == "permute") return option("rows", rows);
+  if (maybe()) operand("probs", {count, slots});
+  if (rarely()) operand("residual", {count, width});
+}
+
+void Generator::group_of_ranks(const std::string& name) {
+  option(name + ".group", 0);
+  option(name + ".ranks", few());
+  option(name + ".rank", maybe() ? 1 : 0);
+}
+
+void Generator::remote_copies(const std::string& prefix, int64_t count, int64_t slots) {
+  group_of_ranks(prefix + "expert_parallel");
+  add(prefix + "positions", kInt32, {count, slots});
+  add(prefix + "arrivals", kInt32, {few(), size()});
+  flags(prefix, {"fp8_dispatch"});
+}
+
+void Generator::dispatch() {
+  const int64_t count = size(), slots = few(), rows = size(), width = size();
+  operand("x", {request_.op == "dispatch" ? count : rows, width});
+  remote_copies("", count, slots);
+  option("experts", few());
+  if (request_.op == "dispatch") return option("rows", rows);
   if (maybe()) operand("probs", {count, slots});
   if (rarely()) operand("residual", {count, width});
 }

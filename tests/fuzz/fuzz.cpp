@@ -175,6 +175,16 @@ bool run(const Plan& plan, uint8_t seed) {
   return true;
 }
 
+// Stands for the other ranks. It touches both tensors from end to end, so that ASan sees one that is too small.
+int32_t echo(const octavo_exchange* exchange, void* /*context*/) {
+  const auto* from = static_cast<const uint8_t*>(exchange->from);
+  const std::vector<uint8_t> sent(from, from + exchange->from_bytes);
+  for (size_t byte = 0; byte < static_cast<size_t>(exchange->to_bytes); ++byte) {
+    static_cast<uint8_t*>(exchange->to)[byte] = sent.empty() ? 0 : sent[byte % sent.size()];
+  }
+  return 0;
+}
+
 // Printed at the end, since a fuzzer whose requests are all refused would find nothing either.
 struct Tally {
   struct Counts {
@@ -200,6 +210,7 @@ extern "C" int LLVMFuzzerInitialize(int* count, char*** arguments) {
   using namespace octavo::fuzz;
   repeating() = std::filesystem::is_regular_file((*arguments)[*count - 1]);
   octavo_set_threads(1);
+  octavo_set_exchange(echo, nullptr);
   current() = {"?", {}, {{"x", {{kDLFloat, 32, 1}}}}};
   create(current());
   std::istringstream catalog(between(std::string(octavo_last_error()) + ",\n", "one of ", "\n"));

@@ -123,6 +123,10 @@ class Generator {
   void grouped();
   void route();
   void permute();
+  void group_of_ranks(const std::string& name);
+  // The copies of `count` tokens, on their way to other ranks.
+  void remote_copies(const std::string& prefix, int64_t count, int64_t slots);
+  void dispatch();
 
   // optimizers.cpp
   void orthogonalize();

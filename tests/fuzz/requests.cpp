@@ -31,6 +31,8 @@ std::vector<Generator::Op> Generator::ops() {
           {"permute", &Generator::permute},
           {"unpermute", &Generator::permute},
           {"router", &Generator::grouped},
+          {"dispatch", &Generator::dispatch},
+          {"collect", &Generator::dispatch},
           {"moe", &Generator::grouped},
           {"sequential", &Generator::sequential},
           {"linear", &Generator::linear},

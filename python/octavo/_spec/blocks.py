@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from octavo import _checks
 from octavo._spec.attention import Scores
+from octavo._spec.groups import GroupSpec
 
 UNGATED = ("gelu", "qgelu", "relu", "srelu", "silu")
 GATED = ("geglu", "qgeglu", "reglu", "sreglu", "swiglu", "glu", "clamped_swiglu")
@@ -175,6 +176,7 @@ class Moe(NamedTuple):
     shared: "Blocks | None" = None  # the expert that sees every token
     router: RouterLogits = RouterLogits()
     experts: ExpertMlps = ExpertMlps()
+    split_experts: bool = False  # each rank of tensor parallelism has some of every expert's hidden features
     kind: str = "moe"
 
 
@@ -185,6 +187,17 @@ class Experts(NamedTuple):
     name: str = ""
     experts: ExpertMlps = ExpertMlps()
     kind: str = "experts"
+
+
+class RemoteExperts(NamedTuple):
+    """As `Moe`, with this rank's experts, and the inputs `positions`, `probs` and `arrivals` in place of a router."""
+
+    activation: Activation
+    expert_parallel: GroupSpec
+    fp8_dispatch: bool = False
+    shared: "Blocks | None" = None
+    name: str = ""
+    kind: str = "remote_experts"
 
 
 class Dropout(NamedTuple):
@@ -253,6 +266,7 @@ Block: TypeAlias = (
     | LatentAttention
     | Moe
     | Experts
+    | RemoteExperts
     | Dropout
     | DropPath
     | Bias
@@ -274,7 +288,7 @@ def branches_of(block: Block) -> tuple[Blocks, ...]:
         return (block.key_value,)
     if isinstance(block, LatentAttention):
         return block.query, block.compression, block.expansion
-    if isinstance(block, Moe) and block.shared is not None:
+    if isinstance(block, (Moe, RemoteExperts)) and block.shared is not None:
         return (block.shared,)
     return ()
 

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from octavo._spec.attention import Scores
 from octavo._spec.blocks import Activation, Blocks, Routing
+from octavo._spec.groups import GroupSpec
 from octavo._spec.quantizers import Decoding, QuantizerSpec
 from octavo._spec.settings import RecipeSpec
 
@@ -14,16 +15,6 @@ class OpSpec(Hashable, Protocol):
 
     @property
     def op(self) -> str: ...
-
-
-class GroupSpec(NamedTuple):
-    """A process group, by the number under which the front end knows it."""
-
-    group: int
-    ranks: int
-    rank: int
-    exchange: str = ""  # how context parallelism moves keys and values
-    inner: "GroupSpec | None" = None  # under a2a+p2p, the ranks that trade heads and are one rank of this ring
 
 
 class Sequential(NamedTuple):
@@ -89,6 +80,7 @@ class Grouped(NamedTuple):
     activation: Activation | None = None
     op: str = "grouped_linear"  # or grouped_mlp
     recast: bool = False  # as in `ExpertLinear`, for grouped_linear
+    split_experts: bool = False  # as in `Moe`, for grouped_mlp
 
 
 class Route(NamedTuple):
@@ -100,6 +92,8 @@ class Route(NamedTuple):
 class Router(NamedTuple):
     routing: Routing
     aux_loss_coeff: float | None = None
+    expert_parallel: GroupSpec | None = None
+    chunks: int = 1
     op: str = "router"
 
 
@@ -115,6 +109,20 @@ class Permute(NamedTuple):
 
 class Unpermute(NamedTuple):
     op: str = "unpermute"
+
+
+class Dispatch(NamedTuple):
+    expert_parallel: GroupSpec
+    experts: int  # of this rank
+    rows: int
+    fp8_dispatch: bool = False
+    op: str = "dispatch"
+
+
+class Collect(NamedTuple):
+    expert_parallel: GroupSpec
+    experts: int
+    op: str = "collect"
 
 
 class StoredWeight(NamedTuple):

@@ -7,7 +7,7 @@ if it has one, and else that of the field that holds it.
 from functools import lru_cache
 from typing import Any
 
-from octavo._spec import attention, blocks, ops, optimizers, quantizers, settings
+from octavo._spec import attention, blocks, groups, ops, optimizers, quantizers, settings
 from octavo._spec.blocks import Attention, Blocks, Dropout, branches_of, within
 from octavo._spec.ops import OpSpec
 from octavo._spec.settings import RecipeSpec
@@ -19,7 +19,7 @@ _UNPREFIXED = ("spec", "recipe", "quantizer", "scores", "routing")
 # a float from `__new__.__defaults__` as a tensor.
 _DEFAULTS: dict[type, dict[str, Any]] = {
     kind: kind._field_defaults
-    for module in (attention, blocks, ops, optimizers, quantizers, settings)
+    for module in (attention, blocks, groups, ops, optimizers, quantizers, settings)
     for kind in vars(module).values()
     if hasattr(kind, "_field_defaults")
 }

@@ -47,8 +47,9 @@ Progress record_kernel(Builder& builder, Kernel<Args> kernel, const GroupedProdu
                        const std::string& refusal) {
   const auto& [name, groups, a, b, m, spec, residual] = product;
   const bool finishes = !residual || spec.dtype == DType::kFloat32;
-  const Tensor d =
-      builder.temporary(finishes ? spec.dtype : DType::kFloat32, {m ? groups.count * *m : groups.rows, spec.n});
+  const Shape shape{m ? groups.count * *m : groups.rows, spec.n};
+  const Tensor d = finishes && spec.destination ? spec.destination
+                                                : builder.temporary(finishes ? spec.dtype : DType::kFloat32, shape);
   GroupedGemmArgs& args = *kernel;
   args = {.by_depth = m.has_value(),
           .groups = groups.count,
@@ -106,7 +107,9 @@ Tensor multiply(Builder& builder, const GroupedProduct& product) {
   const auto [implementation, refusal] = choose(kRanking, builder.target(), product);
   const std::string emulation = join_reasons(product.a.emulation, product.b.emulation);
   const Progress progress = implementation->record(builder, product, join_reasons(emulation, refusal));
-  return finish_epilogue(builder, {.dtype = product.spec.dtype, .residual = product.residual}, progress).d;
+  const Epilogue epilogue{
+      .dtype = product.spec.dtype, .residual = product.residual, .destination = product.spec.destination};
+  return finish_epilogue(builder, epilogue, progress).d;
 }
 
 }  // namespace

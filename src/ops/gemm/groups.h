@@ -68,6 +68,7 @@ struct GroupedSpec {
   int64_t n;    // the result's columns
   Tensor bias;  // FP32 [groups, n], for multiply_rows()
   bool fast_accumulation = false;
+  Tensor destination;  // dense and aligned, if the result is not to be a new tensor
 };
 
 // Each group's tokens times its weights^T, as [rows, n]. The spare rows are left unwritten.

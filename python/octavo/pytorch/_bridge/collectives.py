@@ -14,8 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from octavo import _core
-from octavo._spec.ops import GroupSpec
+from octavo._spec.groups import GroupSpec
 from octavo.pytorch import _torch
+from octavo.pytorch._bridge import ragged
 
 _WAIT, _ALL_GATHER, _REDUCE_SCATTER, _SUM, _MAX, _ALL_TO_ALL, _SHIFT = range(7)
 
@@ -93,6 +94,8 @@ def _start(collective: int, group: Any, distance: int, source: Tensor, result: T
         return dist.all_reduce(result, group=group, async_op=True)
     if collective == _REDUCE_SCATTER:
         return dist.reduce_scatter_tensor(result, source, group=group, async_op=True)
+    if collective == _ALL_TO_ALL and distance:
+        return ragged.start(group, distance, source, result)
     if collective == _ALL_TO_ALL:
         return dist.all_to_all_single(result, source, group=group, async_op=True)
     # NCCL makes this one send and one receive. Gloo has those for the CPU alone, but this for a GPU too.

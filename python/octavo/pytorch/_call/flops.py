@@ -105,8 +105,14 @@ class _Count:
                 flows = self._latent_block(block, tokens, flows)
             elif isinstance(block, kinds.Moe):
                 given, flows = flows, self._linear(within(block.name, "router"), tokens, flows)
-                flows |= self._experts(block.name, tokens * block.routing.topk, given)
-                flows |= self._blocks(block.shared or (), tokens, given)
+                seen = tokens * (self._gathered if block.split_experts else 1)
+                flows |= self._experts(block.name, seen * block.routing.topk, given)
+                flows |= self._blocks(block.shared or (), seen, given)
+            elif isinstance(block, kinds.RemoteExperts):
+                experts = len(self._inputs[within(block.name, "experts.fc1.weight")])
+                rows = int((self._inputs[within(block.name, "arrivals")] < experts).sum())
+                flows = self._experts(block.name, rows, flows) | self._blocks(block.shared or (), tokens, flows)
+                flows |= self._wants_gradient(block.name, "probs")
             elif isinstance(block, kinds.Experts):
                 probs = self._inputs[within(block.name, "probs")]
                 flows = self._experts(block.name, probs.numel(), flows) or probs.requires_grad

@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from octavo import _checks
-from octavo._spec.blocks import Attention, Linear, Norm, walk, within
-from octavo._spec.ops import CallSpec, DotProductAttention, GroupSpec, OpSpec, Ring, Sequential
+from octavo._spec.blocks import Attention, Linear, Moe, Norm, walk, within
+from octavo._spec.groups import GroupSpec
+from octavo._spec.ops import CallSpec, DotProductAttention, OpSpec, Ring, Sequential
 from octavo.pytorch._bridge.collectives import Group
 from octavo.pytorch._call.sharding import TensorSplit
 
@@ -116,6 +117,49 @@ class _Gather(torch.autograd.Function):
         return None, own
 
 
+def _own_part(group: Group, whole: Tensor) -> Tensor:
+    """This rank's run of the first axis."""
+    return whole.unflatten(0, (group.ranks, len(whole) // group.ranks))[group.rank].clone()
+
+
+class _Regroup(torch.autograd.Function):
+    """Goes between each rank's own tokens and all tokens, where all ranks do the same work on those."""
+
+    @staticmethod
+    def forward(ctx: Any, group: Group, x: Tensor, gathers: bool) -> Tensor:
+        ctx.group, ctx.gathers = group, gathers
+        return gathered(group, x) if gathers else _own_part(group, x)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, None]:
+        return None, (_own_part if ctx.gathers else gathered)(ctx.group, gradient), None
+
+
+def regrouped(group: Group, x: Tensor, *, gathers: bool) -> Tensor:
+    result: Tensor = _Regroup.apply(group, x, gathers)
+    return result
+
+
+class _ShareGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ranks: int) -> Tensor:
+        ctx.ranks = ranks
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient / ctx.ranks, None
+
+
+def counted_once(x: Tensor, ranks: int) -> Tensor:
+    """For a tensor whose whole gradient every rank computes. If the caller will sum that, each gets a share."""
+    if not (x.requires_grad and getattr(x, "sequence_parallel", False)):
+        return x
+    shared: Tensor = _ShareGradient.apply(x, ranks)
+    return shared
+
+
 class Parallelism:
     """What one call does across ranks outside the core."""
 
@@ -127,7 +171,7 @@ class Parallelism:
         self._modes: list[str] = []  # of its split linear layers
 
     def add_linear(self, owner: str, split: TensorSplit, mode: str) -> None:
-        """For a linear layer that is split by "column" or by "row"."""
+        """For a linear layer that is split by "column" or by "row", or for "experts", which are a pair of those."""
         group = split.require_group()
         if not self._modes:
             self.tensor, self.sequence_parallel = group, split.sequence_parallel
@@ -166,6 +210,8 @@ class Parallelism:
             elif self.sequence_parallel and isinstance(block, Linear) and block.split == "row":
                 bias = within(block.name, "bias")
                 names += [name for name in inputs if name == bias or name.startswith(f"{bias}.")]
+            elif self.sequence_parallel and isinstance(block, Moe) and block.split_experts:
+                names += [within(block.name, "router.weight"), within(block.name, "shared.bias")]
         names += [within(norm.name, parameter) for norm in norms for parameter in ("gamma", "beta")]
         return {name: inputs[name] for name in names if name in inputs}
 

@@ -12,6 +12,7 @@ from octavo._spec.ops import StoredWeight
 from octavo._spec.settings import RecipeSpec, role_name
 from octavo.pytorch._bridge import native
 from octavo.pytorch._bridge.delayed_wgrad import DelayedWgrads
+from octavo.pytorch._bridge.ragged import RowCounts
 from octavo.pytorch._call.parallel import Parallelism
 from octavo.pytorch._quantization import recompute
 from octavo.pytorch._quantization.scaling import ScalingState
@@ -63,6 +64,7 @@ class Request:
 
     module_name: str | None = None
     parallelism: Parallelism | None = None  # if other ranks take part
+    row_counts: RowCounts | None = None  # of its all-to-alls, under expert parallelism
     delayed_wgrads: DelayedWgrads | None = None  # the module's, if it delays its weight gradients
     after_running: Callable[[], None] | None = None  # for a call with a KV cache
     without_gradient: Callable[..., Sequence[Tensor]] | None = None  # ties the results of such a call to its inputs

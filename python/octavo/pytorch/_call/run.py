@@ -12,6 +12,7 @@ from octavo._spec.text import option_text
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge import native
 from octavo.pytorch._bridge.native import FLOATS
+from octavo.pytorch._bridge.ragged import RaggedPlan
 from octavo.pytorch._call import compiled, flops, main_grad
 from octavo.pytorch._call.function import Extras, Function
 from octavo.pytorch._call.main_grad import Accumulation
@@ -80,6 +81,8 @@ def run_eagerly(request: Request, spec: OpSpec, caller: Caller | None) -> Sequen
         plan = native.plan(call.op, option_text(call), inputs, tuple(wanted))
     else:
         plan = request.delayed_wgrads.plan(call, inputs, tuple(wanted))
+    if request.row_counts is not None:
+        plan = RaggedPlan(plan, request.row_counts)
     if request.prepare is not None:
         request.prepare(request, Described(plan, inputs, True in wanted, caller, delayed, accumulations))
     if True not in wanted:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from octavo import _checks
-from octavo._spec.ops import GroupSpec, Rope
+from octavo._spec.groups import GroupSpec
+from octavo._spec.ops import Rope
 from octavo.pytorch._call.request import Request
 from octavo.pytorch._call.run import run
 from octavo.pytorch._layers.module import resolve_device

@@ -98,8 +98,7 @@ class TransformerLayer(Composite):
         {name, qk_norm_type, qk_norm_eps, qk_norm_before_rope, softmax_type}
         moe: Makes the MLP a mixture of experts. It is a dict of those arguments of `MoE` that this layer does not have
             itself, such as `{"num_experts": 8}`. The part `layernorm_moe` then takes the place of `layernorm_mlp`. It
-            cannot be combined with `parallel_attention_mlp`, `drop_path_rate`, `save_hidden_in_fp8` or tensor
-            parallelism.
+            cannot be combined with `parallel_attention_mlp` or `save_hidden_in_fp8`.
         {save_hidden_in_fp8}
         softcap: Bounds each scaled score s by replacing it with `softcap * tanh(s / softcap)`, in a decoder in both
             attentions. It is from 0.001 to 1000, and None or 0 turns it off. It is also an attribute, which can be

@@ -11,10 +11,11 @@ from octavo._spec import ops
 from octavo._spec.blocks import GATED, Activation, activation_block, check_activation, within
 from octavo._spec.settings import role_name
 from octavo.pytorch import _torch
+from octavo.pytorch._call.parallel import counted_once
 from octavo.pytorch._call.prepared import repeat
 from octavo.pytorch._call.request import Request, RngTracker
 from octavo.pytorch._call.run import run
-from octavo.pytorch._call.sharding import Cut, require_own_parts
+from octavo.pytorch._call.sharding import Cut, TensorSplit, require_own_parts
 from octavo.pytorch._layers import arguments
 from octavo.pytorch._layers.experts.inputs import Counts, add_counts, add_experts
 from octavo.pytorch._layers.module import Device, InitMethod, Module
@@ -242,7 +243,9 @@ class GroupedMLP(Grouped):
     Args:
         num_experts: The number of experts.
         {hidden_size, ffn_hidden_size, activation, activation_params, bias, init_method, output_layer_init_method}
-        {get_rng_state_tracker, fuse_wgrad_accumulation, params_dtype, device, name}
+        tp_group: The process group of tensor parallelism. Each rank holds an equal part of every expert's
+            `ffn_hidden_size`. All ranks pass the same rows, and get the same result.
+        {tp_size, get_rng_state_tracker, fuse_wgrad_accumulation, params_dtype, device, name}
 
     Example:
         ```python
@@ -257,6 +260,7 @@ class GroupedMLP(Grouped):
     fc1_bias: Tensor
     fc2_weight: Tensor
     fc2_bias: Tensor
+    _splits_features = False  # as tensor parallelism does, where expert parallelism splits the stack
 
     def __init__(
         self,
@@ -269,6 +273,8 @@ class GroupedMLP(Grouped):
         bias: bool = False,
         init_method: InitMethod = None,
         output_layer_init_method: InitMethod = None,
+        tp_group: Any = None,
+        tp_size: int = 1,
         get_rng_state_tracker: RngTracker = None,
         fuse_wgrad_accumulation: bool = False,
         params_dtype: torch.dtype | None = None,
@@ -286,7 +292,11 @@ class GroupedMLP(Grouped):
         self.init_method = init_method
         self.output_layer_init_method = output_layer_init_method
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
-        for layer, shape in self._shapes(ffn_hidden_size).items():
+        self._join(tp_group, tp_size, sequence_parallel=False)
+        self._splits_features = self._split is not None
+        width = self._share("ffn_hidden_size", ffn_hidden_size)
+        self._cut(**{name: cut._replace(axis=cut.axis + 1) for name, cut in self._cuts(width).items()})
+        for layer, shape in self._shapes(width).items():
             self._new_parameter(f"{layer}_weight", (num_experts, *shape), params_dtype, device)
             if bias:
                 self._new_parameter(f"{layer}_bias", (num_experts, shape[0]), params_dtype, device)
@@ -297,6 +307,14 @@ class GroupedMLP(Grouped):
     def _shapes(self, width: int) -> dict[str, tuple[int, int]]:
         """Those of the weights of one MLP with this activation."""
         return {"fc1": (width * (1 + (self.activation in GATED)), self.hidden_size), "fc2": (self.hidden_size, width)}
+
+    def _cuts(self, width: int) -> dict[str, Cut]:
+        """How tensor parallelism cuts such an MLP, of which a rank has this width."""
+        fc1 = Cut(0, (width,) * (1 + (self.activation in GATED)))
+        return {"fc1_weight": fc1, "fc1_bias": fc1, "fc2_weight": Cut(1, (width,))}
+
+    def _feature_split(self) -> TensorSplit | None:
+        return self._split if self._splits_features else None
 
     def _initialize(self) -> None:
         for stack, method in (self.fc1_weight, self.init_method), (self.fc2_weight, self.output_layer_init_method):
@@ -309,7 +327,11 @@ class GroupedMLP(Grouped):
 
     def _add_weights(self, request: Request, name: str, role: str | None) -> None:
         """`role` is this module's name for a custom recipe."""
-        layers = ("fc1", self.fc1_weight, self.fc1_bias), ("fc2", self.fc2_weight, self.fc2_bias)
+        last_bias = self.fc2_bias
+        if (split := self._feature_split()) is not None:
+            request.across_ranks().add_linear(request.label, split, "experts")
+            last_bias = counted_once(last_bias, split.ranks)
+        layers = ("fc1", self.fc1_weight, self.fc1_bias), ("fc2", self.fc2_weight, last_bias)
         for (layer, weight, bias), state in zip(layers, self._scaling, strict=True):
             own, accumulates = bias if self.use_bias else None, self.fuse_wgrad_accumulation
             add_experts(request, within(name, layer), [weight], own, state, accumulates, role_name(role, layer))
@@ -332,7 +354,8 @@ class GroupedMLP(Grouped):
             return found[0]
         request.prepare = found
         self._add_weights(request, "", self.name)
-        return run(request, ops.Grouped(self._activation(""), "grouped_mlp"), self._caller)[0]
+        spec = ops.Grouped(self._activation(""), "grouped_mlp", split_experts=self._splits_features)
+        return run(request, spec, self._caller)[0]
 
     def extra_repr(self) -> str:
         sizes = f"{self.num_experts}, {self.hidden_size}, {self.ffn_hidden_size}"

@@ -11,12 +11,13 @@ from torch import Tensor
 from octavo import _checks
 from octavo._docstrings import with_arguments
 from octavo._spec import ops
-from octavo._spec.blocks import Blocks, Linear, Moe, activation_block, within
+from octavo._spec.blocks import Bias, Blocks, Moe, RemoteExperts, activation_block, within
 from octavo._spec.layers import Branch
 from octavo._spec.settings import role_name
 from octavo.pytorch._bridge.collectives import Group
+from octavo.pytorch._call.parallel import counted_once, regrouped
 from octavo.pytorch._call.request import LinearLayer, Request, RngTracker
-from octavo.pytorch._call.run import run
+from octavo.pytorch._call.run import autocast_dtype, run
 from octavo.pytorch._call.sharding import Cut, TensorSplit
 from octavo.pytorch._layers import arguments
 from octavo.pytorch._layers.composite import Composite
@@ -26,9 +27,14 @@ from octavo.pytorch._layers.experts.permutation import merge_copies, spread_copi
 from octavo.pytorch._layers.experts.router import checked_routing
 from octavo.pytorch._layers.module import Device, InitMethod, resolve_device
 from octavo.pytorch._layers.norm import LayerNorm, NormModule, RMSNorm
-from octavo.pytorch._layers.parts import as_sequence
+from octavo.pytorch._layers.parts import as_sequence, call_on_share
 from octavo.pytorch._quantization import autocast, weights
-from octavo.pytorch._torch import disable_dynamo
+from octavo.pytorch._torch import disable_dynamo, has_foreign_global_hooks
+
+
+def _group_of_tokens(split: TensorSplit | None) -> Group | None:
+    """The ranks that each have only some of the tokens."""
+    return split.require_group() if split is not None and split.sequence_parallel else None
 
 
 @with_arguments(arguments.LAYER, arguments.ROUTING)
@@ -61,6 +67,13 @@ class MoE(Composite):
             calls the layer with its own tokens.
         fp8_dispatch: Under a recipe, sends tokens to the experts of `expert_group` in E4M3 instead of the dtype that
             the layer computes in.
+        dispatch_chunks: Into how many equal runs each rank of `expert_group` cuts its experts. One run's tokens travel
+            while another's are multiplied. The default is 2, or 1 if a rank has an odd number of experts.
+        tp_group: The process group of tensor parallelism. Each rank holds an equal part of every expert's width, and
+            of the shared expert's. It cannot be combined with `expert_group`.
+        {tp_size}
+        sequence_parallel: Under tensor parallelism, each rank passes and gets only its part of the first axis of the
+            tokens. The auxiliary loss and the counts are still those of all tokens.
         init_method: A function that fills the router's weight and each fc1 weight in place. The default draws from a
             normal distribution with mean 0 and standard deviation 0.023.
         {output_layer_init_method}
@@ -80,6 +93,7 @@ class MoE(Composite):
     """
 
     router_weight: Tensor
+    shared_fc2_bias: Tensor
     expert_bias: Tensor | None
     _places: ClassVar[dict[str, str]] = {"experts": "experts"}
 
@@ -104,6 +118,10 @@ class MoE(Composite):
         return_counts: bool = False,
         expert_group: Any = None,
         fp8_dispatch: bool = True,
+        dispatch_chunks: int | None = None,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        sequence_parallel: bool = False,
         init_method: InitMethod = None,
         output_layer_init_method: InitMethod = None,
         get_rng_state_tracker: RngTracker = None,
@@ -123,11 +141,15 @@ class MoE(Composite):
         ranks = 1 if expert_group is None else dist.get_world_size(expert_group)
         _checks.require(ranks > 0, self, "expert_group", "a group that this process is in", expert_group)
         _checks.require(num_experts % ranks == 0, self, "num_experts", f"a multiple of the {ranks} ranks", num_experts)
+        self._join(tp_group, tp_size, sequence_parallel)
+        _checks.not_yet("MoE with tensor parallelism", expert_group=ranks > 1 and self._split is not None)
         self.hidden_size = hidden_size
         self.aux_loss_coeff = None if aux_loss_coeff is None else float(aux_loss_coeff)
         self.return_counts = return_counts
         self.expert_group = expert_group if ranks > 1 else None
         self.fp8_dispatch = fp8_dispatch
+        self.dispatch_chunks = dispatch_chunks
+        self._chunks(ranks)
         self.experts = GroupedMLP(
             num_experts // ranks,
             hidden_size,
@@ -137,6 +159,8 @@ class MoE(Composite):
             bias=bias,
             init_method=init_method,
             output_layer_init_method=output_layer_init_method,
+            tp_group=tp_group,
+            tp_size=tp_size,
             get_rng_state_tracker=get_rng_state_tracker,
             fuse_wgrad_accumulation=fuse_wgrad_accumulation,
             params_dtype=params_dtype,
@@ -155,8 +179,10 @@ class MoE(Composite):
         self.register_buffer("expert_bias", zeros if expert_bias else None)
         self._shared_layers = () if shared_ffn_hidden_size is None else ("fc1", "fc2")
         if shared_ffn_hidden_size is not None:
-            shapes = self.experts._shapes(_checks.size(self, "shared_ffn_hidden_size", shared_ffn_hidden_size))
-            for layer, shape in shapes.items():
+            width = _checks.size(self, "shared_ffn_hidden_size", shared_ffn_hidden_size)
+            width = self._share("shared_ffn_hidden_size", width)
+            self._cut(**{f"shared_{name}": cut for name, cut in self.experts._cuts(width).items()})
+            for layer, shape in self.experts._shapes(width).items():
                 self._new_parameter(f"shared_{layer}_weight", shape, params_dtype, device)
                 self._new_bias(f"shared_{layer}_bias", shape[0], bias, params_dtype, device)
         self._finish_construction(device)
@@ -201,31 +227,56 @@ class MoE(Composite):
     def _loss_coefficient(self) -> float | None:
         return None if self.aux_loss_coeff is None else float(self.aux_loss_coeff)
 
-    def _describe_shared(self, request: Request, name: str) -> Blocks | None:
+    def _chunks(self, ranks: int) -> int:
+        own = self.num_experts // ranks
+        if self.dispatch_chunks is None:
+            return 1 if own % 2 else 2
+        chunks = _checks.size(self, "dispatch_chunks", self.dispatch_chunks)
+        _checks.require(own % chunks == 0, self, "dispatch_chunks", f"a divisor of a rank's {own} experts", chunks)
+        return chunks
+
+    def _describe_shared(self, request: Request, name: str, as_term: bool = False) -> Blocks | None:
+        """With `as_term` it is this rank's term of a sum under tensor parallelism, without the last bias."""
         if not self._shared_layers:
             return None
         accumulates = self.fuse_wgrad_accumulation
         for layer, state in zip(self._shared_layers, self._scaling, strict=True):
             weight, bias = getattr(self, f"shared_{layer}_weight"), getattr(self, f"shared_{layer}_bias")
             linear = LinearLayer(within(name, layer), [weight], state, accumulates, role=role_name(self.name, layer))
-            request.add_linear(linear, [bias] if self.use_bias else [])
-        activation = activation_block(self.activation, self.activation_params, name)
-        return Linear(within(name, "fc1")), activation, Linear(within(name, "fc2"))
+            request.add_linear(linear, [bias] if self.use_bias and not (as_term and layer == "fc2") else [])
+        return (
+            self._linear(request, within(name, "fc1"), None if as_term else "column"),
+            activation_block(self.activation, self.activation_params, name),
+            self._linear(request, within(name, "fc2"), None if as_term else "row"),
+        )
 
-    def _can_fuse(self) -> bool:
-        if self.expert_group is not None or not self._fuses("experts", GroupedMLP):
+    def _fuses_experts(self) -> bool:
+        if not self._fuses("experts", GroupedMLP):
+            return False
+        experts, split = self.experts, self.experts._feature_split()
+        if (split is None) != (self._split is None):
             return False
         if not self._shared_layers:
             return True
-        experts = self.experts  # the single call has one activation for both kinds
+        # The single call has one activation for both kinds.
         return experts.activation == self.activation and experts.activation_params == self.activation_params
 
-    def _describe(self, request: Request, name: str) -> Moe:
-        experts = self.experts
+    def _can_fuse(self) -> bool:
+        return self.expert_group is None and self._fuses_experts()
+
+    def _describe(self, request: Request, name: str) -> Blocks:
+        experts, is_split = self.experts, self._split is not None
+        if self._split is not None:
+            request.across_ranks().add_linear(request.label, self._split, "experts")
         self._add_router(request, name)
         experts._add_weights(request, within(name, "experts"), experts.name)
-        shared = self._describe_shared(request, name)
-        return Moe(self._routing, experts._activation(name), name, self._loss_coefficient(), shared)
+        shared = self._describe_shared(request, name, as_term=is_split)
+        activation = experts._activation(name)
+        mixture = Moe(self._routing, activation, name, self._loss_coefficient(), shared, split_experts=is_split)
+        if not (is_split and shared and self.use_bias):
+            return (mixture,)
+        request.inputs[within(name, "shared.bias")] = self.shared_fc2_bias
+        return mixture, Bias(within(name, "shared"))
 
     def _results(self, outputs: Sequence[Tensor]) -> Any:
         """What was asked for, of a call's output, its optional loss and its counts."""
@@ -236,23 +287,58 @@ class MoE(Composite):
         settings = scope.settings if (scope := autocast.local.scope) else None
         return bool(self.fp8_dispatch and settings and not settings.recipe.calibrate)
 
-    def _call_parts(self, inp: Tensor, is_first_microbatch: bool | None) -> Sequence[Tensor]:
+    def _call_router(self, inp: Tensor, holders: Group | None = None) -> Sequence[Tensor]:
         request = Request("router", "x", inp)
         self._add_router(request, "")
-        probs, positions, *rest = run(request, ops.Router(self._routing, self._loss_coefficient()))
-        tokens = request.inputs["x"].reshape(-1, self.hidden_size)
-        if torch.is_autocast_enabled(inp.device.type):
-            tokens = tokens.to(torch.get_autocast_dtype(inp.device.type))
+        if self._split is not None:
+            request.inputs["router.weight"] = counted_once(self.router_weight, self._split.ranks)
+        spec = ops.Router(self._routing, self._loss_coefficient())
+        if holders is not None:
+            spec = spec._replace(expert_parallel=holders.spec(), chunks=self._chunks(holders.ranks))
+        return run(request, spec)
+
+    def _tokens(self, inp: Tensor) -> Tensor:
+        """As a matrix, in the dtype that the experts compute in."""
+        tokens = Request("moe", "x", inp).inputs["x"]
+        fits = tokens.dim() > 0 and tokens.shape[-1] == self.hidden_size
+        _checks.require(fits, self, "the input's shape", f"[..., {self.hidden_size}]", list(tokens.shape))
+        return tokens.reshape(-1, self.hidden_size).to(autocast_dtype(inp.device) or tokens.dtype)
+
+    def _call_shared(self, tokens: Tensor, is_first_microbatch: bool | None) -> Tensor | None:
         request = Request("mlp", "x", tokens, is_first_microbatch)
         blocks = self._describe_shared(request, "")
-        shared = None if blocks is None else self._run(request, blocks)[0]
-        if self.expert_group is None:
-            rows = self.experts(spread_copies(tokens, positions, positions.numel()), rest[-1], is_first_microbatch)
-        else:
-            dispatch = Dispatch(self.expert_group, rest[-1])
-            sent = dispatch.send(tokens, positions, self._sends_fp8())
-            rows = dispatch.send_back(self.experts(sent, dispatch.counts, is_first_microbatch))
-        return merge_copies(rows, positions, probs, shared).view(inp.shape), *rest
+        return None if blocks is None else self._run(request, blocks)[0]
+
+    def _call_parts(self, inp: Tensor, is_first_microbatch: bool | None) -> Sequence[Tensor]:
+        own, group = self._tokens(inp), _group_of_tokens(self._split)
+        tokens = own if group is None else regrouped(group, own, gathers=True)
+        probs, positions, *rest = self._call_router(inp if group is None else tokens)
+        shared = self._call_shared(own, is_first_microbatch)
+        rows = self.experts(spread_copies(tokens, positions, positions.numel()), rest[-1], is_first_microbatch)
+        if group is None:
+            return merge_copies(rows, positions, probs, shared).view(inp.shape), *rest
+        out = regrouped(group, merge_copies(rows, positions, probs), gathers=False)
+        return (out if shared is None else out + shared).view(inp.shape), *rest
+
+    def _call_across_ranks(self, inp: Tensor, is_first_microbatch: bool | None) -> Sequence[Tensor]:
+        """Both ways have the same collectives, so a hook on one rank alone does no harm."""
+        group = Group.of(self.expert_group, self, "expert_group")
+        assert group is not None
+        probs, positions, *rest, incoming = self._call_router(inp, group)
+        dispatch = Dispatch(group, self._chunks(group.ranks), positions, rest[-1], incoming)
+        experts = self.experts
+        if self._fuses_experts() and experts.num_experts == incoming.shape[1] and not has_foreign_global_hooks():
+            request = Request("moe", "x", inp, is_first_microbatch)
+            dispatch.add_to(request)
+            request.inputs["probs"] = probs
+            experts._add_weights(request, "experts", experts.name)
+            shared = self._describe_shared(request, "")
+            block = RemoteExperts(experts._activation(""), group.spec(), self._sends_fp8(), shared)
+            return self._run(request, (block,))[0], *rest
+        tokens = self._tokens(inp)
+        residual = self._call_shared(tokens, is_first_microbatch)
+        rows = experts(*dispatch.send(tokens, self._sends_fp8()), is_first_microbatch)
+        return dispatch.collect(rows, probs, residual).view(inp.shape), *rest
 
     @with_arguments(arguments.CALL)
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
@@ -266,16 +352,19 @@ class MoE(Composite):
             The result, shaped like the input. With `aux_loss_coeff` or `return_counts` it is a tuple of the result,
             then the FP32 scalar loss if that is asked for, and then the int32 counts [num_experts] if those are.
         """
+        if self.expert_group is not None:
+            return self._results(_call_across_ranks_outside_graph(self, inp, is_first_microbatch))
         if not self._is_one_call():
             return self._results(_call_parts_outside_graph(self, inp, is_first_microbatch))
         request = Request("moe", "x", inp, is_first_microbatch)
-        return self._results(self._run(request, (self._describe(request, ""),)))
+        return self._results(self._run(request, self._describe(request, "")))
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, topk={self.topk}, score_function={self._routing.score_function}"
 
 
 _call_parts_outside_graph = disable_dynamo(MoE._call_parts)
+_call_across_ranks_outside_graph = disable_dynamo(MoE._call_across_ranks)
 
 
 class LayerNormMoE(Composite):
@@ -291,8 +380,13 @@ class LayerNormMoE(Composite):
         _checks.not_yet(
             "TransformerLayer with moe",
             parallel_attention_mlp=bool(layer.parallel_attention_mlp),
-            tp_size=layer.tp_size != 1,
             save_hidden_in_fp8=options.get("save_hidden_in_fp8"),
+        )
+        twice = sorted(given.keys() & {"tp_group", "tp_size", "sequence_parallel"})
+        _checks.require(not twice, layer, "moe", "without the layer's own arguments for tensor parallelism", twice)
+        self._join(options["tp_group"], options["tp_size"], options["sequence_parallel"])
+        _checks.require(
+            options["set_parallel_mode"] or self.tp_size == 1, layer, "set_parallel_mode", "True on many ranks", False
         )
         kind = _checks.one_of(layer, "normalization", options["normalization"], ("LayerNorm", "RMSNorm"))
         self.norm = (LayerNorm if kind == "LayerNorm" else RMSNorm)(
@@ -310,9 +404,9 @@ class LayerNormMoE(Composite):
         return self._fuses("norm", NormModule) and self._fuses("moe", MoE)
 
     def _describe(self, request: Request) -> Branch:
-        return Branch(self.norm._describe(request, "moe"), (self.moe._describe(request, "moe"),))
+        return Branch(self.norm._describe(request, "moe"), self.moe._describe(request, "moe"))
 
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
-        normed = self.norm(inp)
+        normed = call_on_share(self.norm, inp, _group_of_tokens(self._split))
         results = self.moe(normed, is_first_microbatch)
         return (*as_sequence(results), normed) if self.return_layernorm_output else results
