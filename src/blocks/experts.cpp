@@ -16,6 +16,18 @@ Tensor regroup_columns(Builder& builder, const Tensor& matrix, int64_t height) {
   return duplicate(builder, rows.swap_axes(1, 2), matrix.dtype).reshape(matrix.shape);
 }
 
+// A square's values share its scale, so the other copy has the same codes and scales in another order.
+GroupedFactor transpose_squares(Builder& builder, const GroupedFactor& factor) {
+  const int64_t count = factor.data.shape[0], height = factor.data.shape[1], width = factor.data.shape[2];
+  const int64_t down = height / kGroupTile, across = width / kGroupTile, padded = round_up(down, 4);
+  const Tensor codes = transpose_codes(builder, factor.data.reshape({count * height, width}));
+  const Tensor squares = factor.scale_inv.reshape({count, down, factor.strides.row}).slice(2, 0, across);
+  const Tensor scales = builder.temporary(DType::kFloat32, {count, across, padded});
+  copy(builder, squares.swap_axes(1, 2), scales.slice(2, 0, down));
+  return {codes.split_axis(1, count, height).swap_axes(0, 1), scales.reshape({scales.elements()}),
+          ScaleStrides{across * padded, 1, padded, true}};
+}
+
 }  // namespace
 
 ExpertWeights::ExpertWeights(Call& call, const std::string& name) : call_(call) {
@@ -34,21 +46,20 @@ ExpertWeights::ExpertWeights(Call& call, const std::string& name) : call_(call) 
   if (separate || !call.options().flag(within(name, "quantized_only"))) return;
   stored_ = read_quantized_factor(call, within(name, "rowwise"));
   stored_transposed_ = call.options().flag(within(name, "transposed"));
-  const Tensor lying = stored_transposed_ ? stack_.swap_axes(1, 2) : stack_;
+  const Tensor matrices = as_stored();
   const Quantizer& quantizer = stored_->quantizer;
-  const Shape padded{round_up(lying.rows(), quantizer.padding()),
-                     round_up(lying.columns(), quantizer.padding()) / quantizer.values_per_byte()};
+  const Shape padded{round_up(matrices.rows(), quantizer.padding()),
+                     round_up(matrices.columns(), quantizer.padding()) / quantizer.values_per_byte()};
   require(stored_->data.shape == padded, name, ".rowwise must have shape ", padded, ", got ", stored_->data.shape);
 }
 
 // Squares that no two experts share lie as those of a grouped copy do.
 std::optional<GroupedFactor> ExpertWeights::stored_codes() const {
-  if (!stored_ || stored_transposed_ || stack_.shape[1] % kGroupTile != 0 || stack_.shape[2] % kGroupTile != 0)
-    return {};
+  if (!stored_ || stack_.shape[1] % kGroupTile != 0 || stack_.shape[2] % kGroupTile != 0) return {};
   const Quantizer& quantizer = stored_->quantizer;
   if (quantizer.scheme != Scheme::kBlock || !quantizer.square) return {};
   const Tensor& scales = stored_->block_scales;
-  return GroupedFactor{stored_->data.reshape(stack_.shape), scales.reshape({scales.elements()}),
+  return GroupedFactor{stored_->data.reshape(as_stored().shape), scales.reshape({scales.elements()}),
                        ScaleStrides{scales.elements() / stack_.shape[0], 1, scales.columns(), true}};
 }
 
@@ -56,15 +67,16 @@ Tensor ExpertWeights::stored_values(const Quantization& quantization, const Grou
   Builder& builder = call_.builder();
   const std::optional<GroupedFactor> codes = stored_codes();
   if (codes && !quantization.quantizer && used != nullptr && 2 * used->rows <= used->count) {
-    return decode(builder, {.rowwise = *codes}, nullptr, call_.dtype(), used);
+    const Tensor values = decode(builder, {.rowwise = *codes}, nullptr, call_.dtype(), used);
+    return stored_transposed_ ? values.swap_axes(1, 2) : values;
   }
   const bool fits_bfloat16 = stored_->quantizer.scheme == Scheme::kBlock && stored_->quantizer.rule.power_of_two;
   const DType exact = fits_bfloat16 ? DType::kBFloat16 : DType::kFloat32;
-  const Tensor lying = stored_transposed_ ? stack_.swap_axes(1, 2) : stack_;
+  const Tensor matrices = as_stored();
   const Tensor values = dequantize(builder, *stored_, quantization.quantizer ? exact : call_.dtype())
-                            .slice(0, 0, lying.rows())
-                            .slice(1, 0, lying.columns())
-                            .split_axis(0, lying.shape[0], lying.shape[1]);
+                            .slice(0, 0, matrices.rows())
+                            .slice(1, 0, matrices.columns())
+                            .split_axis(0, matrices.shape[0], matrices.shape[1]);
   return stored_transposed_ ? values.swap_axes(1, 2) : values;
 }
 
@@ -87,6 +99,8 @@ GroupedOperand ExpertWeights::load(const Quantization& quantization, const Short
   if (codes && quantizer && quantizer->scheme == Scheme::kBlock && quantizer->square &&
       quantizer->format == codes->data.dtype) {
     operand.rowwise = *codes;
+    operand.columnwise = transpose_squares(builder, *codes);
+    if (stored_transposed_) std::swap(operand.rowwise, operand.columnwise);
   }
   return operand;
 }
@@ -164,6 +178,10 @@ Tensor GroupedLinear::forward(const Groups& groups, const Source& x, const Gathe
 GroupedFactor GroupedLinear::backward_factor(Backward form, const GroupedOperand& operand, const Groups* groups) {
   if (form == Backward::kQuantized) return operand.columnwise;
   const bool decodes = form == Backward::kDequantized;
+  // Of a stack that is stored transposed, the other copy is the dense one, and has the same values.
+  if (decodes && is_fp8(operand.rowwise.data.dtype) && !operand.rowwise.data.is_dense()) {
+    return {decode(builder_, {.rowwise = operand.columnwise}, groups, call_.dtype())};
+  }
   return {(decodes ? decode(builder_, operand, groups, call_.dtype()) : operand.plain).swap_axes(1, 2)};
 }
 

@@ -22,6 +22,8 @@ class ExpertWeights {
   GroupedOperand load(const Quantization& quantization, const Shortcuts& shortcuts = {});
 
  private:
+  [[nodiscard]] Tensor as_stored() const { return stored_transposed_ ? stack_.swap_axes(1, 2) : stack_; }
+  // As a row-wise copy of the matrices as they are stored, if they can be read so.
   [[nodiscard]] std::optional<GroupedFactor> stored_codes() const;
   Tensor stored_values(const Quantization& quantization, const Groups* used);
 

@@ -1,6 +1,5 @@
 #include "blocks/tensor_parallel.h"
 
-#include "contracts/shards.h"
 #include "ops/copy.h"
 #include "ops/quantize/produce.h"
 
@@ -120,13 +119,7 @@ Operand TensorParallel::whole_of_codes(const Operand& own, const Operand& cast, 
   whole.tile_sums = own.tile_sums;
   whole.plain = all_gather(builder_, group_, own.plain).wait();
   whole.rowwise = codes;
-  whole.columnwise = builder_.temporary(cast.rowwise.dtype, {whole.rowwise.shape[1], whole.rows});
-  Kernel<TransposeCodesArgs> kernel;
-  kernel->rows = whole.rows;
-  kernel->columns = whole.rowwise.shape[1];
-  kernel.read(kernel->from, whole.rowwise);
-  kernel.write(kernel->to, whole.columnwise);
-  kernel.record(builder_, "transpose_codes");
+  whole.columnwise = transpose_codes(builder_, codes);
   return whole;
 }
 

@@ -1,6 +1,7 @@
 #include "ops/copy.h"
 
 #include "contracts/copy.h"
+#include "contracts/shards.h"
 
 namespace octavo {
 
@@ -52,6 +53,17 @@ Tensor concatenate(Builder& builder, const std::vector<Tensor>& parts, DType dty
     start += part.shape[0];
   }
   return whole;
+}
+
+Tensor transpose_codes(Builder& builder, const Tensor& codes) {
+  Tensor result = builder.temporary(codes.dtype, {codes.shape[1], codes.shape[0]});
+  Kernel<TransposeCodesArgs> kernel;
+  kernel->rows = codes.shape[0];
+  kernel->columns = codes.shape[1];
+  kernel.read(kernel->from, codes);
+  kernel.write(kernel->to, result);
+  kernel.record(builder, "transpose_codes");
+  return result;
 }
 
 void clear(Builder& builder, const Tensor& tensor) {

@@ -21,6 +21,8 @@ Tensor duplicate(Builder& builder, const Tensor& tensor, DType dtype);
 Tensor dense(Builder& builder, const Tensor& tensor, DType dtype);
 // Joins tensors along their first axis.
 Tensor concatenate(Builder& builder, const std::vector<Tensor>& parts, DType dtype);
+// Of a dense matrix of one-byte codes, whose sizes are multiples of 16.
+Tensor transpose_codes(Builder& builder, const Tensor& codes);
 void clear(Builder& builder, const Tensor& tensor);
 // The column sums of a dense FP32 matrix.
 Tensor sum_rows(Builder& builder, const Tensor& parts, DType dtype);

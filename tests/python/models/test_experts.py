@@ -140,10 +140,27 @@ def test_fp8_weights_are_not_rounded_again(device, layout, width, recipe):
 
 
 @pytest.mark.kernels
+@each("layout", ["plain", "transposed"])
+@each("options", [{}, {"use_f32_scales": True}, {"backward_override": "dequantized"}])
+def test_whole_squares_are_multiplied_as_they_are_stored(device, layout, options):
+    original, recipe = build(layout, device, 640, 128).to(BF16), Float8BlockScaling(**options)
+    for stack in original.gate_up_proj, original.down_proj:  # so that no square can take another's scale
+        factors = 2.0 ** torch.randint(-3, 1, (COUNT, *[size // 128 for size in stack.shape[1:]]), device=device)
+        stack.data *= factors.repeat_interleave(128, 1).repeat_interleave(128, 2)
+    stored, cast = (te.convert(copy.deepcopy(original), recipe, fp8_weights=flag) for flag in (True, False))
+    x, choices, probs = routed(device, 9, 640, BF16)
+    for actual, expected in zip(*[results(part, part, x, choices, probs)[:3] for part in (stored, cast)], strict=True):
+        assert torch.equal(actual, expected)
+    steps = {step.name.rpartition(".")[2] for step in te.explain(stored, x.requires_grad_(), choices, probs)}
+    assert ("dequantize" in steps) == ("backward_override" in options)
+
+
+@pytest.mark.kernels
+@each("layout", ["plain", "transposed"])
 @each(("recipe", "stored"), [(None, True), (Float8BlockScaling(), True), (Float8CurrentScaling(), False)])
-def test_one_token_in_inference_gives_what_it_does_in_training(device, recipe, stored):
+def test_one_token_in_inference_gives_what_it_does_in_training(device, layout, recipe, stored):
     """Inference prepares only the weights of the chosen experts."""
-    experts = te.convert(build("plain", device, 128, 128).to(BF16), recipe, fp8_weights=stored)
+    experts = te.convert(build(layout, device, 128, 128).to(BF16), recipe, fp8_weights=stored)
     x, probs = torch.randn(1, 128).to(device, BF16), torch.rand(1, 2).to(device)
     for pair in [4, 1], [0, COUNT]:
         choices = torch.tensor([pair], device=device)
