@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
 import octavo.pytorch as te
+from support import checks
 from support.checks import FP32, NO_DROPOUT, assert_same, each, hook_parts, quantized, random, run_op
 from support.experts import filled
 from support.parallel_checks import RECIPES, assert_near, dtypes_on, on_ranks, own, summed, traffic
@@ -201,6 +202,24 @@ def with_whole_experts(device):
 
 def test_experts_that_are_not_split_are_not_summed(device):
     on_ranks(2, with_whole_experts, device)
+
+
+def grouped(device):
+    modules = []
+    for size in 1, 2:
+        torch.manual_seed(1)
+        modules.append(te.GroupedMLP(3, HIDDEN, 16, bias=True, tp_size=size, device=device))
+        modules[-1].fc2_bias.data.fill_(1)
+    modules[1].set_tensor_parallel_group(dist.group.WORLD)
+    counts = torch.tensor([3, 0, 5], device=device)
+    for _ in range(4):  # the last calls are prepared ones
+        x = random((10, HIDDEN), FP32, device)
+        expected, found = (checks.step(mlp, x, x, call=functools.partial(mlp, m_splits=counts)) for mlp in modules)
+        assert_near(found, shares(expected, False), FP32)
+
+
+def test_a_grouped_mlp_whose_group_comes_late(device):
+    on_ranks(2, grouped, device)
 
 
 def refusals(device):

@@ -276,3 +276,17 @@ def test_what_the_block_refuses(options, message):
     inputs = {"x": torch.zeros(2, 5, 12), "up.weight": torch.zeros(10, 8)}
     with pytest.raises((ValueError, NotImplementedError), match=message):
         native.plan("sequential", text, inputs, (False, False))
+
+
+@each("hooked", [False, True])
+def test_a_replaced_attention_cannot_drop_the_layers_softmax_scale(device, hooked):
+    layer = build(te.LatentAttention, HIDDEN, HEADS, **SMALL, softmax_scale=0.9, dtype=FP32, device=device)
+    x = random((5, 2, HIDDEN), FP32, device)
+    if hooked:
+        hook_parts(layer, ["proj"])
+    expected = layer(x)
+    layer.core_attention = te.DotProductAttention(HEADS, (24, 8))
+    with pytest.raises(ValueError, match=r"the softmax_scale of core_attention must be 0\.9"):
+        layer(x)
+    layer.core_attention.softmax_scale = 0.9
+    assert_same(layer(x), expected)

@@ -119,7 +119,7 @@ class _Gather(torch.autograd.Function):
 
 def _own_part(group: Group, whole: Tensor) -> Tensor:
     """This rank's run of the first axis."""
-    return whole.unflatten(0, (group.ranks, len(whole) // group.ranks))[group.rank].clone()
+    return torch.unflatten(whole, 0, (group.ranks, len(whole) // group.ranks))[group.rank].clone()
 
 
 class _Regroup(torch.autograd.Function):

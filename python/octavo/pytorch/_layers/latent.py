@@ -188,6 +188,8 @@ class LatentAttention(Composite):
         for kind, group in ("tensor", ranks.tensor), ("context", ranks.context):
             if group is not None:
                 raise NotImplementedError(f"LatentAttention: latent attention does not work under {kind} parallelism")
+        if isinstance(self.core_attention, DotProductAttention):  # its call checks the heads, which a hook may change
+            parts.check_replacement(self, "core_attention", self.core_attention, self._core, ("attention_type",))
         padding = parts.Padding(self._core, x, layout, call, ranks)
         x, heads, plain = padding.cleared(x), self.num_attention_heads, self.qk_nope_head_dim
         q = as_heads(through(x, "q") if self.q_lora_rank is None else through(x, "q_down", "q_up"), heads)

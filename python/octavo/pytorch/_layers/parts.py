@@ -98,9 +98,11 @@ def check_replacement(
         own, wanted = getattr(core, setting), getattr(built, setting)
         if own != wanted:
             _checks.require(False, layer, f"the {setting} of {name}", f"{wanted!r}, as the layer was built", own)
-    if built.softcap not in (None, core.softcap):  # unlike a window, it cannot be handed on with the call
-        expected = f"{built.softcap}, the layer's; give both the same, or the layer None"
-        _checks.require(False, layer, f"the softcap of {name}", expected, core.softcap)
+    for setting in "softcap", "softmax_scale":  # unlike a window, these cannot be handed on with the call
+        own, wanted = getattr(core, setting), getattr(built, setting)
+        if wanted not in (None, own):
+            expected = f"{wanted}, the layer's; give both the same, or the layer None"
+            _checks.require(False, layer, f"the {setting} of {name}", expected, own)
     if built._context is not None and core._context is None:
         expected = "the layer's; call set_context_parallel_group after replacing it"
         _checks.require(False, layer, f"the cp_group of {name}", expected, None)
