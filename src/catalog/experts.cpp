@@ -51,8 +51,8 @@ class SortedDispatch {
 
   Tensor to_rows(const Tensor& tokens, const Tensor& probs, bool fp8, int64_t rows) {
     dispatch_.send(tokens, probs, fp8);
-    std::vector<Tensor> chunks;
-    for (int64_t chunk = 0; chunk < arrivals_.rows(); ++chunk) chunks.push_back(dispatch_.receive(chunk));
+    std::vector<Tensor> chunks(arrivals_.rows());
+    for (int64_t chunk = 0; chunk < arrivals_.rows(); ++chunk) chunks[chunk] = dispatch_.receive(chunk);
     return spread(builder_, concatenate(builder_, chunks, tokens.dtype), places_, {}, rows);
   }
 
