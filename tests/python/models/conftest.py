@@ -1,6 +1,9 @@
 import pytest
 
+import octavo.pytorch as te
 from octavo.pytorch._call import run
+from octavo.pytorch._models.serving import decoder as serving
+from support import simulated_graphs
 
 
 class Calls(list):
@@ -26,3 +29,21 @@ def calls(monkeypatch):
 
     monkeypatch.setattr(run, "run_eagerly", record)
     return seen
+
+
+@pytest.fixture
+def graphed(device, monkeypatch):
+    """Makes decoders that replay graphs, simulated ones on the CPU."""
+
+    def capture(run, device):
+        with simulated_graphs.Capturer(device, None).capture() as replay:
+            return serving._Graph(replay, run())
+
+    def make(*arguments, **options):
+        decoder = te.Decoder(*arguments, **options)
+        decoder._uses_graphs = True
+        return decoder
+
+    if device == "cpu":
+        monkeypatch.setattr(serving, "_capture", capture)
+    return make

@@ -10,30 +10,12 @@ import octavo.pytorch as te
 from octavo.pytorch._models.serving import decoder as serving
 from octavo.pytorch._models.serving import own_forward
 from octavo.recipe import Float8CurrentScaling
-from support import changes, simulated_graphs
+from support import changes
 from support.checks import BF16, assert_same, each
 from support.models import SMALL_FAMILIES, converted_copy, relative_error, small_model, tokens
 
 EXACT = 1e-4
 CHANGES = [change for change in changes.ANY_MODEL + changes.LLAMA if change is not changes.backward_hook]
-
-
-@pytest.fixture
-def graphed(device, monkeypatch):
-    """Makes decoders that replay graphs, simulated ones on the CPU."""
-
-    def capture(run, device):
-        with simulated_graphs.Capturer(device, None).capture() as replay:
-            return serving._Graph(replay, run())
-
-    def make(*arguments, **options):
-        decoder = te.Decoder(*arguments, **options)
-        decoder._uses_graphs = True
-        return decoder
-
-    if device == "cpu":
-        monkeypatch.setattr(serving, "_capture", capture)
-    return make
 
 
 @torch.no_grad()

@@ -5,11 +5,9 @@ import pickle
 import sys
 
 import peft
-import pytest
 import torch
 import transformers
 
-import octavo.pytorch as te
 from octavo.recipe import DelayedScaling, Float8BlockScaling
 from support.checks import BF16, each
 from support.families import LENGTH, ROWS, assert_same_step, batch, step
@@ -139,8 +137,3 @@ def test_the_cache_of_a_training_step_is_the_originals(device, calls):
     ours, theirs = (next(each for each in out.values() if isinstance(each, transformers.Cache)) for out in outputs)
     for actual, expected in zip(ours.layers, theirs.layers, strict=True):
         assert max(relative_error(actual.keys, expected.keys), relative_error(actual.values, expected.values)) < 1e-4
-
-
-def test_the_decoder_refuses_it():
-    with pytest.raises(ValueError, match="latent attention"):
-        te.Decoder(converted_copy(deepseek("cpu").eval()), 1, 8)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from octavo import _checks
 from octavo._spec.attention import Scores
@@ -151,13 +152,24 @@ class InferenceParams:
         """Lets every layer store the present step's keys again."""
         self._uses = Uses()
 
-    def _undo_step(self) -> None:
-        """Forgets the new tokens of a step that failed half-way, whose keys some layers lack."""
+    def _undo_step(self, lengths: Mapping[Any, int] | None = None) -> None:
+        """Forgets the new tokens of a step that failed half-way, whose keys some layers lack, or all past `lengths`."""
         for key, count in zip(list(self.sequences), self._counts, strict=True):
-            self.sequences[key] -= count
+            self.sequences[key] = self.sequences[key] - count if lengths is None else lengths.get(key, 0)
             while len(self._pages[key]) > -(-self.sequences[key] // self.page_size):
                 self._free.append(self._pages[key].pop())
         self.pre_step(dict.fromkeys(self.sequences, 0))
+
+    def _lengthen(self, length: int) -> None:
+        """Of a cache without pages, one layer at a time. Its memory moves, so no CUDA graph may be replayed again."""
+        assert not self.is_paged and length >= self.max_sequence_length
+        padding = (0, 0, 0, 0, 0, length - self.max_sequence_length)
+        with torch.inference_mode(False):
+            for number in self._caches:
+                keys, values, scales = self._caches[number]
+                assert scales is None
+                self._caches[number] = _Cache(pad(keys, padding), pad(values, padding), None)
+        self.max_sequence_length = self.page_size = length
 
     def _check_room(self, lengths: Mapping[Any, int], pages: int) -> None:
         longest = max(lengths, key=lengths.__getitem__, default=None)

@@ -17,7 +17,7 @@ from octavo.pytorch._call.request import LinearLayer, Request
 from octavo.pytorch._call.run import run
 from octavo.pytorch._layers.module import Module
 from octavo.pytorch._layers.norm import describe_norm
-from octavo.pytorch._models import frozen_weights, stock, subclasses
+from octavo.pytorch._models import by_token, frozen_weights, stock, subclasses
 from octavo.pytorch._models.sharded import frozen, tensor_parallel
 from octavo.pytorch._quantization import autocast, block_weights
 from octavo.pytorch._quantization.tensor import QuantizedTensor
@@ -76,6 +76,8 @@ class Converted(Module):
 
     def _under_recipe(self, call: Callable[..., Sequence[Tensor]], *arguments: Any) -> Sequence[Tensor]:
         """The model's own recipe yields to an enclosing `autocast`."""
+        if by_token.local.is_on:
+            call, arguments = by_token.call, (call, *arguments)
         if self._recipe is None or autocast.local.scope is not None:
             return call(*arguments)
         with autocast.autocast(recipe=self._recipe):

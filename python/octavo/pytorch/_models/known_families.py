@@ -54,6 +54,8 @@ class Family(NamedTuple):
     halved_angles: bool = False  # the cosines are not repeated for the second half of a head
     rope_switch: str | None = None  # the attention's attribute that says whether it turns its heads
     rope_by_layer_type: bool = False
+    # The attribute of its configuration with the length past which `generate` computes a sequence's cache anew.
+    restart_length: str | None = None
     position_planes: int = 0  # to how many planes it repeats plain position ids, if it takes multimodal ones
 
     @property
@@ -109,6 +111,7 @@ FAMILIES = (
         activation="activation_fn",
         windows="every layer",
         partial_rope=True,
+        restart_length="original_max_position_embeddings",
     ),
     Family(
         "olmo2",
@@ -160,6 +163,15 @@ FAMILIES = (
         halved_angles=True,
         mixture=Mixture("MLP", router="router", router_bias=True, gives_probs=True),
     ),
+)
+
+# The folders and prefixes of the models that hand a text without images to their `language_model` as it is.
+MULTIMODAL = (
+    ("llava", "Llava"),
+    ("gemma3", "Gemma3"),
+    ("qwen2_vl", "Qwen2VL"),
+    ("qwen2_5_vl", "Qwen2_5_VL"),
+    ("qwen3_vl", "Qwen3VL"),
 )
 
 # Of these only the norms are known.

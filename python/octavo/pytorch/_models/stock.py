@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge import native
 from octavo.pytorch._bridge.native import FLOATS
-from octavo.pytorch._models.known_families import FAMILIES, IN_PART, Family
+from octavo.pytorch._models.known_families import FAMILIES, IN_PART, MULTIMODAL, Family
 from octavo.pytorch._quantization.tensor import QuantizedTensor
 from octavo.pytorch._quantization.views import View
 
@@ -85,6 +85,11 @@ _KNOWN: dict[tuple[str, str], tuple[str, list[tuple[str, str]]]] = {
     ("peft.utils.other", "ModulesToSaveWrapper"): ("tokenwise", []),
     ("peft.tuners.ia3.model", "IA3Model"): ("adapted", []),
     ("peft.tuners.ia3.layer", "Linear"): ("tokenwise", []),
+    **{
+        (f"transformers.models.{folder}.modeling_{folder}", prefix + suffix): ("multimodal", [])
+        for folder, prefix in MULTIMODAL
+        for suffix in ("Model", "ForConditionalGeneration")
+    },
     **{(family.home, family.class_name("RMSNorm")): ("norm", []) for family in IN_PART},
     **{(family.home, family.scaled_embedding): ("tokenwise", []) for family in FAMILIES if family.scaled_embedding},
     **{

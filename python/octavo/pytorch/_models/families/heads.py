@@ -38,6 +38,17 @@ class Core:
         self.inputs, self.cache, self.batch = inputs or {}, cache, batch
 
 
+def scales_part_over_cache(core: Core, head_size: int) -> bool:
+    """The cache's kernel turns heads without a scale, and the scores can take that only for whole heads."""
+    return core.cache is not None and core.rotation.scale != 1 and core.rotation.angles.shape[-1] != head_size
+
+
+def scale_turned(heads: Tensor, count: int, core: Core) -> Core:
+    """Scales the channels of the first `count` heads that will be turned, in place. Gives what is left to do."""
+    heads[..., :count, : core.rotation.angles.shape[-1]] *= core.rotation.scale
+    return Core(core.layout, core.rotation._replace(scale=1.0), core.window, core.softcap, cache=core.cache)
+
+
 def is_plainly_causal(attention: Any) -> bool:
     """A learned scale is a tensor."""
     return bool(attention.is_causal) and isinstance(attention.scaling, (int, float)) and attention.scaling > 0

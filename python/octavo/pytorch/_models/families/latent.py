@@ -12,7 +12,7 @@ from octavo._spec.ops import Sequential
 from octavo.pytorch._call.request import Request
 from octavo.pytorch._call.run import run
 from octavo.pytorch._models import stock
-from octavo.pytorch._models.families.heads import Core, describe_scores
+from octavo.pytorch._models.families.heads import Core, describe_scores, scale_turned
 from octavo.pytorch._models.families.llama import FusedLayer
 from octavo.pytorch._models.families.parts import Parts, find_parts
 
@@ -42,6 +42,10 @@ class FusedLatentLayer(FusedLayer):
     @property
     def _rope_size(self) -> int:
         return int(self.self_attn.qk_rope_head_dim)
+
+    def _fuses_over_cache(self, core: Core) -> bool:
+        """The core's latent attention takes no cache."""
+        return False
 
     def _attention_parts(self, x: Tensor) -> Parts | None:
         attention = self.self_attn
@@ -101,6 +105,8 @@ class FusedLatentLayer(FusedLayer):
         q = q.unflatten(-1, (heads, -1)).roll(rope_size, -1)
         size, interleaved = max(self._head_size, attention.v_head_dim), bool(attention.config.rope_interleave)
         qkv = torch.cat([pad(each, (0, size - each.shape[-1])) for each in (q, k, v)], -2)
+        if core.cache is not None and core.rotation.scale != 1:
+            core = scale_turned(qkv, 2 * heads, core)
         request = Request("attention", "x", qkv.flatten(-2))
         request.inputs["query_angles"] = core.rotation.paired(interleaved).angles
         block = Attention(

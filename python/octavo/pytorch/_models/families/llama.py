@@ -14,7 +14,15 @@ from octavo.pytorch._models import stock
 from octavo.pytorch._models.choice import Choice
 from octavo.pytorch._models.families import moe
 from octavo.pytorch._models.families.batch import Batch
-from octavo.pytorch._models.families.heads import Core, count_heads, describe_heads, is_plainly_causal, softcap_of
+from octavo.pytorch._models.families.heads import (
+    Core,
+    count_heads,
+    describe_heads,
+    is_plainly_causal,
+    scale_turned,
+    scales_part_over_cache,
+    softcap_of,
+)
 from octavo.pytorch._models.families.joining import Joining
 from octavo.pytorch._models.families.parts import MlpParts, Parts, find_mlp, find_parts
 from octavo.pytorch._models.families.rotation import rotation_of
@@ -196,14 +204,21 @@ class FusedLayer(Joining):
         counts = count_heads(attention, features)
         if counts is None:
             raise ValueError(f"{type(attention).__name__}: its heads do not fit projections of widths {features}")
-        request = Request("attention", "x", torch.cat(projected, -1))
+        qkv = torch.cat(projected, -1)
+        if scales_part_over_cache(core, attention.head_dim):
+            core = scale_turned(qkv.unflatten(-1, (-1, attention.head_dim)), sum(counts), core)
+        request = Request("attention", "x", qkv)
         spec = Sequential((describe_heads(request, self, core, counts, {}),), core.layout, request.label)
         attended: Tensor = attention.o_proj(run(request, spec)[0])
         return attended
 
+    def _fuses_over_cache(self, core: Core) -> bool:
+        return not scales_part_over_cache(core, self._head_size)
+
     def _over(self, x: Tensor, core: Core) -> Tensor:
         """The layer on tokens that only `core` can tell apart. The caller has seen that every part is stock."""
-        parts = self._as_at_first("attention", self._attention_parts(x) if _may_fuse(x) else None)
+        may_fuse = _may_fuse(x) and (core.cache is None or self._fuses_over_cache(core))
+        parts = self._as_at_first("attention", self._attention_parts(x) if may_fuse else None)
         if parts is not None:
             return self._from_attention(x, parts, core)
         normed = self._through(x, self._family.attention.norm_before)

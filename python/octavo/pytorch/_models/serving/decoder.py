@@ -4,7 +4,7 @@ import contextlib
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from octavo import _checks
 from octavo.pytorch._layers.cache import InferenceParams, upload
 from octavo.pytorch._models import stock
 from octavo.pytorch._models.converted import Converted
+from octavo.pytorch._models.known_families import Family
 from octavo.pytorch._models.serving import own_forward
 from octavo.pytorch._models.serving.generation import Generation, Token
 from octavo.pytorch._models.serving.sampling import Sampling
@@ -65,18 +66,24 @@ def _virtual_tokens(model: Any) -> int:
     return int(config.num_virtual_tokens) if learns else 0
 
 
-def _config_of(model: Any) -> Any:
-    """That of the model's stack of layers, which may be of a subclass."""
+def _family_of(model: Any) -> tuple[Family, Any]:
+    """That of the model's stack of layers, which may be of a subclass, and its configuration."""
     has_head = hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is not None
     if has_head and any(isinstance(module, Converted) for module in model.modules()):
         for module in model.modules():
-            codes = list(filter(None, map(stock.code_of, type(module).__mro__)))
-            if any(code.family and code.family.latent for code in codes):
-                raise ValueError("Decoder: its cache does not take latent attention; use the model's own generate()")
-            if any(code.role == "stack" and code.family and not code.family.position_planes for code in codes):
-                return module.config
+            for code in map(stock.code_of, type(module).__mro__):
+                if code and code.role == "stack" and code.family:
+                    return code.family, module.config
     expected = "a language model of a fused family, such as Llama, that convert() has converted"
     raise ValueError(f"Decoder: model must be {expected}, got a {type(model).__name__} that is not")
+
+
+def _cached_heads(family: Family, config: Any) -> tuple[int, int]:
+    """Their number and size. Latent attention's are stored expanded, with keys and values of one size."""
+    if family.latent:
+        return config.num_attention_heads, max(config.qk_nope_head_dim + config.qk_rope_head_dim, config.v_head_dim)
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return config.num_key_value_heads, size
 
 
 def _refuse_activated_lora(model: nn.Module) -> None:
@@ -93,7 +100,7 @@ class Decoder:
 
     Every step computes the model as it is then, so you may change weights or adapters between steps. A step that finds
     a hook or any code of yours in the model calls the model's own `forward` once for each sequence, which is much
-    slower. docs/inference.md is the guide.
+    slower. Under any recipe a token's activations share no scale with another's. docs/inference.md is the guide.
 
     Args:
         model: A language model of Transformers that `convert` has converted, of a family whose layers it fuses. It must
@@ -135,13 +142,13 @@ class Decoder:
     ) -> None:
         owner: Any = model
         self._model = owner
-        config, weight = _config_of(model), owner.get_input_embeddings().weight
+        self._family, self._config = _family_of(model)
+        weight = owner.get_input_embeddings().weight
         _checks.require(not weight.is_meta, self, "the model's embedding", "on a device, not offloaded", "meta")
         self.cache = InferenceParams(
             max_batch_size,
             max_sequence_length,
-            config.num_key_value_heads,
-            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+            *_cached_heads(self._family, self._config),
             cache_dtype or weight.dtype,
             is_paged=page_size is not None,
             total_num_pages=total_num_pages,
@@ -154,6 +161,7 @@ class Decoder:
         self._snapshot: Snapshot | None = None  # of the model that the graphs compute
         self._stack: Stack | None = None  # if the latest step found the model stock
         self._cached_layers: set[int] = set()
+        self._key_factors: dict[int, float] = {}  # see `Stack.key_factors`
         self._look_at_model(())
 
     def _look_at_model(self, ids: Collection[Any]) -> None:
@@ -164,9 +172,21 @@ class Decoder:
         _refuse_activated_lora(self._model)
         self._stack = stock_stack(self._model)
         if self._stack is not None:
-            layers = {place.layer.self_attn.layer_idx for place in self._stack.layers}
-            if not layers <= self._cached_layers and any(self.cache.sequences.get(key) for key in ids):
+            layers, factors = (
+                {place.layer.self_attn.layer_idx for place in self._stack.layers},
+                self._stack.key_factors(),
+            )
+            if not any(self.cache.sequences.get(key) for key in ids):
+                self._key_factors = factors
+            elif not layers <= self._cached_layers:
                 raise ValueError("Decoder: the model has layers that these sequences did not pass; start them anew")
+            elif factors != self._key_factors:  # the kernels would misread the keys that these sequences have
+                self._stack = None
+        if self._stack is None and self._family.latent:
+            raise NotImplementedError(
+                "Decoder: a model with latent attention must be fused and stock, without hooks or code of yours, since "
+                "its own forward cannot read Octavo's cache; use the model's own generate()"
+            )
 
     def _graph_key(self, count: int) -> tuple[Any, ...]:
         """A graph serves a few sizes of batch."""
@@ -175,9 +195,9 @@ class Decoder:
         recipe = None if scope is None else (scope.settings and scope.settings.recipe,)
         return size, recipe, torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
 
-    def _logits(self, tokens: Tensor, last: Tensor | None = None) -> Tensor:
+    def _logits(self, tokens: Tensor, last: Tensor | None = None, length: int | None = None) -> Tensor:
         assert self._stack is not None
-        return self._stack.logits(tokens, last, self.cache)
+        return self._stack.logits(tokens, last, self.cache, length)
 
     def _advance(self, count: int) -> Tensor:
         """The logits after `_tokens`, valid until the next step."""
@@ -203,16 +223,39 @@ class Decoder:
         self._tokens[len(ids) :] = PADDING
         return self._advance(len(ids))
 
-    def _step_natively(self, counts: dict[Any, int], flat: list[int]) -> Tensor:
-        self.cache.pre_step(counts)
+    def _packed_logits(self, tokens: Mapping[Any, list[int]], length: int | None) -> Tensor:
+        ends = torch.tensor(list(accumulate(map(len, tokens.values()))), device=self._tokens.device)
+        flat = torch.tensor(list(chain.from_iterable(tokens.values())), device=self._tokens.device)
+        return self._logits(flat, ends - 1, length)
+
+    def _prompt_logits(self, tokens: Mapping[Any, list[int]]) -> Tensor:
+        """A pass has one angle for each position, so prompts whose length sets their frequencies take their own."""
+        assert self._stack is not None
+        steady = self._stack.steady_length()
+        passes: dict[int | None, dict[Any, list[int]]] = {}
+        for key, own in tokens.items():
+            length = self.cache.sequences[key]
+            is_apart = steady is not None and length > steady and len(own) > 1
+            passes.setdefault(length if is_apart else None, {})[key] = own
+        if len(passes) == 1:
+            return self._packed_logits(tokens, *passes)
+        self.cache._undo_step()
+        rows: dict[Any, Tensor] = {}
+        for shared, part in passes.items():
+            self.cache.pre_step({key: len(part.get(key, ())) for key in tokens})
+            rows.update(zip(part, self._packed_logits(part, shared), strict=True))
+        return torch.stack([rows[key] for key in tokens])
+
+    def _step_natively(self, tokens: Mapping[Any, list[int]]) -> Tensor:
+        lengths = self.cache.sequences
+        self.cache.pre_step({key: len(own) for key, own in tokens.items()})
         try:
-            if len(flat) == len(counts):
-                upload(self._tokens, flat + [PADDING] * (len(self._tokens) - len(flat)))
-                return self._advance(len(flat)).clone()
-            ends = torch.tensor(list(accumulate(counts.values())), device=self._tokens.device)
-            return self._logits(torch.tensor(flat, device=self._tokens.device), ends - 1)
+            if any(len(own) > 1 for own in tokens.values()):
+                return self._prompt_logits(tokens)
+            upload(self._tokens, [own[0] for own in tokens.values()] + [PADDING] * (len(self._tokens) - len(tokens)))
+            return self._advance(len(tokens)).clone()
         except BaseException:  # such as a long prompt that runs out of memory
-            self.cache._undo_step()
+            self.cache._undo_step(lengths)
             raise
 
     def _check_tokens(self, counts: dict[Any, int], flat: list[int]) -> None:
@@ -235,22 +278,27 @@ class Decoder:
         Raises:
             ValueError: If the step does not fit into the cache, which is then unchanged.
         """
-        counts = {key: len(own) for key, own in tokens.items()}
-        flat = [token for own in tokens.values() for token in _listed(own)]
+        listed = {key: _listed(own) for key, own in tokens.items()}
+        counts, flat = {key: len(own) for key, own in listed.items()}, list(chain.from_iterable(listed.values()))
         self._check_tokens(counts, flat)
         if self._stack and self._snapshot and len(flat) == len(counts) and self._graph_key(len(flat)) in self._graphs:
             # The host looks for changes while the GPU works, and seldom has to take the step back.
-            logits = self._step_natively(counts, flat)
+            logits = self._step_natively(listed)
             if self._snapshot.holds():
                 return logits
             self.cache._undo_step()
         self._look_at_model(counts)
         if self._stack is None:
-            logits, self._cached_layers = own_forward.step(self._model, tokens, self.cache, self._cached_layers)
+            logits, self._cached_layers = own_forward.step(
+                self._model, self._family, listed, self.cache, self._cached_layers, self._key_factors
+            )
             return logits
-        logits = self._step_natively(counts, flat)
+        logits = self._step_natively(listed)
         self._cached_layers = {place.layer.self_attn.layer_idx for place in self._stack.layers}
         return logits
+
+    def _restart_length(self) -> int | None:
+        return getattr(self._config, self._family.restart_length or "", None)
 
     def _generation(
         self,
@@ -266,7 +314,9 @@ class Decoder:
         listed = [_listed(prompt) for prompt in prompts]
         if listed:
             self._check_tokens(dict(enumerate(map(len, listed))), [token for prompt in listed for token in prompt])
-        return Generation(self, listed, max_new_tokens, sampling, generator, _virtual_tokens(self._model))
+        virtual = _virtual_tokens(self._model)
+        restart_length = None if virtual else self._restart_length()  # virtual tokens make Transformers miss it
+        return Generation(self, listed, max_new_tokens, sampling, generator, virtual, restart_length)
 
     def generate(
         self,

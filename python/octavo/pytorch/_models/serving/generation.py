@@ -48,9 +48,11 @@ class Generation:
         sampling: Sampling,
         generator: torch.Generator | None,
         virtual_tokens: int,
+        restart_length: int | None,
     ) -> None:
+        """A sequence that grows past `restart_length` is computed anew, as Phi-3's is when its frequencies change."""
         self._decoder, self._prompts, self._sampling, self._generator = decoder, prompts, sampling, generator
-        self._max_new_tokens = max_new_tokens
+        self._max_new_tokens, self._restart_length = max_new_tokens, restart_length
         self._waiting = deque(range(len(prompts)))
         self._answers: list[list[int]] = [[] for _ in prompts]
         cache, lengths = decoder.cache, [virtual_tokens + len(prompt) + max_new_tokens - 1 for prompt in prompts]
@@ -65,6 +67,17 @@ class Generation:
         while self._waiting and len(step) < cache.max_batch_size and self._pages[self._waiting[0]] <= free:
             number = self._waiting.popleft()
             step[number], free = self._prompts[number], free - self._pages[number]
+
+    def _restart(self, step: dict[int, list[int]]) -> int:
+        """Starts the sequences anew that are due. Gives the number of steps before another is."""
+        if self._restart_length is None:
+            return self._max_new_tokens
+        rooms = {each: self._restart_length + 1 - len(self._prompts[each]) - len(self._answers[each]) for each in step}
+        if due := [number for number, room in rooms.items() if room == 0 and self._answers[number]]:
+            cache = self._decoder.cache
+            cache.pre_step({number: 0 for number in step if number not in due})
+            step.update({number: self._prompts[number] + self._answers[number] for number in due})
+        return min((room for room in rooms.values() if room > 0), default=self._max_new_tokens)
 
     def _seen(self, active: list[int], logits: Tensor) -> Tensor | None:
         """Which tokens each sequence holds, if that matters. Some models take ids that they cannot predict."""
@@ -100,7 +113,8 @@ class Generation:
         while step or self._waiting:
             self._admit(step)
             active, longest = list(step), max(len(self._answers[number]) for number in step)
-            made, logits = self._run_ahead(step, min(most_steps, self._max_new_tokens - longest))
+            steps = min(most_steps, self._max_new_tokens - longest, self._restart(step))
+            made, logits = self._run_ahead(step, steps)
             for number, tokens in zip(active, made, strict=True):
                 for token in tokens:
                     if not self._is_finished(number):
