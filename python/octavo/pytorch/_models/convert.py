@@ -31,6 +31,7 @@ from octavo.pytorch._models.families.moe import FusedMoe
 from octavo.pytorch._models.families.stack import fuse_stacks
 from octavo.pytorch._models.head.model import fuse_losses
 from octavo.pytorch._models.report import Report, complete
+from octavo.pytorch._models.serving.generate import fuse_generation
 from octavo.pytorch._models.sharded import frozen
 from octavo.pytorch._models.unconvert import ENCODER_ACTIVATION
 from octavo.pytorch._quantization import block_weights
@@ -116,6 +117,7 @@ def _fuse(model: nn.Module, recipe: Recipe | None, report: Report, keep_padding:
             become(layer, FusedLatentLayer if latent else _FUSED[code.role], name, recipe)
     fuse_stacks(model, keep_padding)
     fuse_losses(model)
+    fuse_generation(model)
     attention.adopt(model)
 
 

@@ -127,6 +127,12 @@ def is_defined_as(function: object, home: str, name: str, decorators: tuple[str,
     return False
 
 
+def is_of_transformers(function: object) -> bool:
+    """Whether that library has defined it, and all that it wraps."""
+    inner = getattr(function, "__wrapped__", None)
+    return _origin(function).startswith("transformers.") and (inner is None or is_of_transformers(inner))
+
+
 def _definer(kind: type) -> type:
     return next(base for base in kind.__mro__ if "forward" in vars(base))
 

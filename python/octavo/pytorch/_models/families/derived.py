@@ -9,7 +9,7 @@ from octavo.pytorch._models import stock, subclasses
 
 
 class StandIn:
-    """The first base of such a model's class. It has the new `forward`."""
+    """The first base of such a model's class. It has the new `forward`, or other methods."""
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """The name of a derived class leads to its original. A subclass of one is the user's, and is found as usual."""
@@ -34,7 +34,8 @@ def _derive(mixin: Any, original: Any) -> type:
         # Dynamo keeps what it has compiled with the code object, and only a few entries.
         forward.__code__ = forward.__code__.replace()
         functools.update_wrapper(forward, original.forward)
-        members = {"__module__": original.__module__, "__doc__": original.__doc__, "forward": forward}
+        members = {"__module__": original.__module__, "__doc__": original.__doc__}
+        members |= {"forward": forward} if hasattr(mixin, "forward") else {}
         _CLASSES[mixin, original] = derived = type(original.__name__, (mixin, original), members)
         stock.extend(derived, original)
     return _CLASSES[mixin, original]

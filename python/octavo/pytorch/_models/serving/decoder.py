@@ -3,7 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -28,9 +28,16 @@ class _Graph(NamedTuple):
     logits: Tensor
 
 
+@cache
+def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
+    """PyTorch keeps a workspace of cuBLAS for each stream that it has seen, for good."""
+    return torch.cuda.Stream(device)
+
+
 def _capture(run: Callable[[], Tensor], device: torch.device) -> _Graph:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+    """Other threads may go on using CUDA, as that of a data loader does to pin memory."""
+    graph, stream = torch.cuda.CUDAGraph(), _capturing_stream(device)
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         logits = run()
 
     def replay() -> None:
@@ -86,13 +93,8 @@ def _cached_heads(family: Family, config: Any) -> tuple[int, int]:
     return config.num_key_value_heads, size
 
 
-def _refuse_activated_lora(model: nn.Module) -> None:
-    for config in getattr(model, "peft_config", {}).values():
-        if getattr(config, "alora_invocation_tokens", None):
-            raise NotImplementedError(
-                "Decoder: an activated LoRA looks for its invocation in all tokens, and a step has only the new ones; "
-                "use the model's own generate()"
-            )
+def has_activated_lora(model: nn.Module) -> bool:
+    return any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values())
 
 
 class Decoder:
@@ -169,7 +171,11 @@ class Decoder:
             return
         self._graphs.clear()
         self._snapshot = None
-        _refuse_activated_lora(self._model)
+        if has_activated_lora(self._model):
+            raise NotImplementedError(
+                "Decoder: an activated LoRA looks for its invocation in all tokens, and a step has only the new ones; "
+                "use the model's own generate()"
+            )
         self._stack = stock_stack(self._model)
         if self._stack is not None:
             layers, factors = (
@@ -187,6 +193,10 @@ class Decoder:
                 "Decoder: a model with latent attention must be fused and stock, without hooks or code of yours, since "
                 "its own forward cannot read Octavo's cache; use the model's own generate()"
             )
+
+    def _lengthen(self, max_sequence_length: int) -> None:
+        self._graphs.clear()
+        self.cache._lengthen(max_sequence_length)
 
     def _graph_key(self, count: int) -> tuple[Any, ...]:
         """A graph serves a few sizes of batch."""
