@@ -140,7 +140,8 @@ Quantization Recipe::quantization(Slot slot, const Tensor& scaling, const Roundi
   Quantization result{quantizers.at(static_cast<size_t>(slot))};
   if (slot == Slot::kGradient) result.rounding = rounding;
   require(scaling || !calibrates, "option calibrate needs a delayed-scaling state for each linear layer");
-  if (!scaling) return result;
+  // Static scales for inputs record nothing, and come beside weights that are stored with any scheme.
+  if (!scaling || (slot == Slot::kWeight && !record_amax && result.has_many_scales())) return result;
   require(!result.has_many_scales(), "a delayed-scaling state needs the scheme tensor for every operand");
   const Tensor column = scaling.slice(1, static_cast<int64_t>(slot), 1);
   result.scale = column.slice(0, 0, 1);

@@ -13,63 +13,12 @@ from torch import nn
 import octavo.pytorch as te
 from octavo.recipe import Float8BlockScaling, Float8RowScaling
 from support.checks import BF16, FP32, assert_same, each
-from support.fp8_files import decoded, edit_config, edit_tensors, quantized_keys, tensors_in, values_of
+from support.fp8_files import edit_config, edit_tensors, quantized_keys, tensors_in, values_of
 from support.models import converted_copy, relative_error, small_model, tokens
+from support.published import FP8, SIZES, STRATEGIES, compress, in_whole_blocks, reference_of
 
 DATA = Path(__file__).parents[2] / "data"
 COMPRESSED = "compressed-tensors"
-STRATEGIES = {"tensor": {}, "channel": {}, "block": {"block_structure": [128, 128]}}
-FP8 = {"num_bits": 8, "type": "float"}
-SIZES = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}
-SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2}
-
-
-def compress(folder, strategies, inputs=None, **settings):
-    """By the package, as llm-compressor drives it. `strategies` has one for each target."""
-    compressors = pytest.importorskip("compressed_tensors.compressors")
-    from compressed_tensors import quantization
-
-    model = small_model("llama", "cpu", **SIZES)
-    groups = {
-        target: {
-            "targets": [target],
-            "weights": FP8 | {"strategy": name} | STRATEGIES[name],
-            "input_activations": inputs,
-        }
-        for target, name in strategies.items()
-    }
-    config = quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head"], **settings)
-    quantization.apply_quantization_config(model, config)
-    for key, value in model.named_parameters():
-        if key.endswith("_scale"):
-            nn.init.uniform_(value, 0.002, 0.004)
-        elif key.endswith("_zero_point"):
-            nn.init.zeros_(value)
-    compressor = compressors.ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(folder)
-    compressor.update_config(folder)
-
-
-def in_whole_blocks(codes, scales):
-    return decoded(codes, scales, [size // count for size, count in zip(codes.shape, scales.shape, strict=True)])
-
-
-def reference_of(folder):
-    """A plain model with the values that the folder's codes stand for."""
-    tensors, config = tensors_in(folder), transformers.AutoConfig.from_pretrained(folder)
-    del config.quantization_config
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for key, weight in model.named_parameters():
-        value, scales = tensors[key], tensors.get(key + "_scale")
-        if value.dtype == torch.uint8:
-            magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-            nibbles = torch.stack([value & 15, value >> 4], -1).flatten(1).long()
-            value = decoded(torch.cat([magnitudes, -magnitudes])[nibbles], scales, (1, 16)) * tensors[key + "_scale_2"]
-        elif scales is not None:
-            value = in_whole_blocks(value, scales.reshape(len(scales) if scales.dim() else 1, -1))
-        weight.data.copy_(value)
-    return model
 
 
 def assert_holds(model, folder, device="cpu"):
@@ -137,17 +86,6 @@ def test_the_decoder_takes_scales_for_rows(device, tmp_path):
     assert found == [expected.tolist()]
 
 
-@each("name", ["input_scale", "k_scale"])
-def test_static_scales_are_dropped_only_on_request(name, tmp_path):
-    static = FP8 | {"strategy": "tensor", "dynamic": False}
-    compress(tmp_path, {"Linear": "tensor"}, **{"inputs" if name == "input_scale" else "kv_cache_scheme": static})
-    with pytest.raises(ValueError, match=f"{name}.*drop_static_scales=True"):
-        te.load_fp8(tmp_path)
-    model = te.load_fp8(tmp_path, device="cpu", drop_static_scales=True)
-    assert_holds(model, tmp_path)
-    assert f"{name}: it is a static scale" in str(model.conversion_report)
-
-
 SAVED = {
     "blocks": ("llama", SIZES, None),
     "rows": ("llama", SIZES, Float8RowScaling()),
@@ -205,9 +143,6 @@ def test_modelopt_loads_as_it_is(device, name, early, tmp_path):
     folder = shutil.copytree(DATA / "modelopt" / name, tmp_path / name)
     if early:  # such releases describe the format in hf_quant_config.json alone
         edit_config(folder, lambda config: config.pop("quantization_config"))
-    if name != "fp8-rows":
-        with pytest.raises(ValueError, match="input_scale"):
-            te.load_fp8(folder)
     assert_holds(te.load_fp8(folder, device=device, drop_static_scales=True), DATA / "modelopt" / name, device)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from octavo._spec.quantizers import QuantizerSpec
 from octavo._spec.settings import Factory, Settings
+from octavo.pytorch._models import static_recipe
 from octavo.pytorch._quantization import autocast
 
 
@@ -48,6 +49,8 @@ class _CustomFactory(NamedTuple):
 
 def settings_of(settings: Settings) -> Settings:
     """Equal to the given ones if those are known to treat each token alone already."""
+    if settings is static_recipe.SETTINGS:  # whose scale depends on no token
+        return settings
     if settings.factory is not None:
         return settings._replace(factory=_CustomFactory(settings.factory))
     operands = tuple([each._replace(input=_quantizer(each.input)) for each in settings.recipe.operands])

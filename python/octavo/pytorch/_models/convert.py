@@ -12,7 +12,7 @@ from octavo import _checks
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge.native import FLOATS
 from octavo.pytorch._layers.module import Module
-from octavo.pytorch._models import attention, experts, special_layers, stock, subclasses, torchtitan
+from octavo.pytorch._models import attention, experts, special_layers, static_scales, stock, subclasses, torchtitan
 from octavo.pytorch._models.adapter_scales import adapt_peft
 from octavo.pytorch._models.converted import (
     Converted,
@@ -33,6 +33,7 @@ from octavo.pytorch._models.head.model import fuse_losses
 from octavo.pytorch._models.report import Report, complete
 from octavo.pytorch._models.serving.generate import fuse_generation
 from octavo.pytorch._models.sharded import frozen
+from octavo.pytorch._models.static_recipe import STATIC
 from octavo.pytorch._models.unconvert import ENCODER_ACTIVATION
 from octavo.pytorch._quantization import block_weights
 from octavo.pytorch._quantization.tensor import QuantizedTensor
@@ -211,7 +212,8 @@ def convert(
 
     Args:
         model: Any `torch.nn.Module`. Converting it again changes the recipe of the layers that `filter` passes.
-        recipe: What the layers run under, unless an `autocast` encloses them. With neither, nothing is quantized.
+        recipe: What the layers run under, unless an `autocast` encloses them. With neither, nothing is quantized
+            but the inputs for which `load_fp8` has found static scales.
         filter: A function `(name, module)` that returns False for each layer that must stay as it is.
         head: Also converts the model's output layer.
         routers: Also converts the routers of mixtures of experts.
@@ -307,7 +309,7 @@ def convert(
         for name in _store_weights(model, left_out, sharded, power_of_two):
             report.skipped[f"{name}.weight"] = "another kind of module shares it, so it is not stored in FP8"
         _store_stacks(model, left_out, recipe, report)
-    complete(report, model, recipe, fuse)
+    complete(report, model, STATIC if static_scales.apply(model) and recipe is None else recipe, fuse)
     adapt_peft()
     vars(model)["conversion_report"] = report
     logging.getLogger("octavo").info("%s", report)

@@ -19,6 +19,7 @@ from octavo.pytorch._layers.module import Module
 from octavo.pytorch._layers.norm import describe_norm
 from octavo.pytorch._models import by_token, frozen_weights, stock, subclasses
 from octavo.pytorch._models.sharded import frozen, tensor_parallel
+from octavo.pytorch._models.static_recipe import STATIC, add_scale
 from octavo.pytorch._quantization import autocast, block_weights
 from octavo.pytorch._quantization.tensor import QuantizedTensor
 from octavo.recipe import Recipe
@@ -208,6 +209,8 @@ class ConvertedProduct(Converted):
     def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         request = Request("linear", "x", x)
         request.add_linear(LinearLayer("", [self._oriented(weight)], self._scaling[0]), [] if bias is None else [bias])
+        if self._recipe is STATIC:
+            add_scale(request, "", self)
         return self._run(request, (Linear(),))[0]
 
     def _across_ranks(self, x: Any, weight: Tensor, bias: Tensor | None) -> Tensor | None:
@@ -222,6 +225,7 @@ class ConvertedLinear(ConvertedProduct):
     # What `load_fp8` notes, since offloading and some kinds of sharding leave only a weight's decoded values.
     _file_scales: tuple[tuple[int, int], Tensor] | None = None  # the block, and the FP32 scales
     _needs_its_codes = False  # whether the recipe would not find the codes again from those values
+    _takes_input_scale = False  # whether it has a static one, and a weight that suits it
 
     def _has_lost_its_codes(self, weight: Tensor) -> bool:
         return self._needs_its_codes and self._recipe is not None and not isinstance(weight, QuantizedTensor)
@@ -247,7 +251,8 @@ class ConvertedLinear(ConvertedProduct):
         if self._has_lost_its_codes(weight):
             raise RuntimeError(
                 "a weight from load_fp8 is held as decoded values, as after offloading or sharding, and the recipe "
-                "would round those a second time; load the model without a recipe"
+                "would round those a second time; load the model without a recipe, and with "
+                "drop_static_scales=True if it has any"
             )
         if self._transposed and isinstance(weight, QuantizedTensor) and torch.compiler.is_compiling():
             return self._forward_outside_graph(input)

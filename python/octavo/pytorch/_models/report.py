@@ -13,6 +13,7 @@ from octavo.pytorch._models import lora, special_layers, stock, subclasses
 from octavo.pytorch._models.converted import Converted
 from octavo.pytorch._models.families.latent import FusedLatentLayer
 from octavo.pytorch._models.families.moe import FusedMoe
+from octavo.pytorch._models.static_recipe import STATIC
 from octavo.pytorch._quantization import gathered
 from octavo.pytorch._quantization.block_weights import BLOCK
 from octavo.pytorch._quantization.tensor import QuantizedTensor
@@ -20,6 +21,7 @@ from octavo.recipe import CustomRecipe, NVFP4BlockScaling, Recipe
 
 _TOP_K = ("top_k", "topk", "num_experts_per_tok")
 _JOINED_FIRST = ("q_proj", "k_proj", "gate_proj")  # other weights follow these in one GEMM
+_SHARED_INPUTS = {"q_proj": "qkv", "k_proj": "qkv", "v_proj": "qkv", "gate_proj": "fc1", "up_proj": "fc1"}
 
 
 @dataclass
@@ -103,7 +105,7 @@ def _has_other_adapters(part: nn.Module) -> bool:
 
 def _why_in_pieces(name: str, layer: nn.Module, report: Report) -> str | None:
     """What is known before a call of a fused layer."""
-    added = special_layers.adapters(layer)
+    added, scales = special_layers.adapters(layer), dict[str, object]()
     for path, part in list(layer.named_modules())[1:]:
         if part in added or isinstance(part, nn.ModuleDict | nn.ParameterDict):
             continue
@@ -115,6 +117,12 @@ def _why_in_pieces(name: str, layer: nn.Module, report: Report) -> str | None:
             return f"{path} has an adapter other than one plain LoRA"
         if stock.role_of(part) is None:
             return f"{path} does not run the code that Octavo knows"
+        if isinstance(part, Converted) and part._gemms and layer._recipe is STATIC:
+            if part._recipe is not STATIC:
+                return f"{path} uses no static scale, unlike other parts"
+            group = _SHARED_INPUTS.get(path.rpartition(".")[2], path)
+            if scales.setdefault(group, part.input_scale) != part.input_scale:
+                return f"{path} cannot be joined, since its static scale is another"
         weight = _torch.own_parameters(part).get("weight")
         joined = ("gate_proj",) if isinstance(layer, FusedLatentLayer) else _JOINED_FIRST
         if weight is not None and path.removesuffix(".base_layer").endswith(joined):

@@ -6,7 +6,7 @@ from typing import TypeVar
 from torch import nn
 
 from octavo.pytorch import _torch
-from octavo.pytorch._models import attention, subclasses
+from octavo.pytorch._models import attention, static_scales, subclasses
 from octavo.pytorch._models.converted import Converted, is_derived, revert
 from octavo.pytorch._models.families.stack import restore_stacks
 from octavo.pytorch._quantization import gathered
@@ -40,8 +40,8 @@ def _restore_forward(module: nn.Module) -> None:
 def unconvert(model: _Model) -> _Model:
     """Undoes `convert` in place: every module gets its own class back.
 
-    Parameters, ties and hooks stay, and delayed scales are dropped. FP8 weights become their decoded values, and stay
-    frozen.
+    Parameters, ties and hooks stay, and delayed and static scales are dropped. FP8 weights become their decoded values,
+    and stay frozen.
 
     Args:
         model: A model that `convert` has converted.
@@ -76,7 +76,9 @@ def unconvert(model: _Model) -> _Model:
                 setattr(module, name, decoded[id(weight)])
     restore_stacks(model)
     attention.release(model)
-    for attributes in map(vars, model.modules()):
+    for each in model.modules():
+        static_scales.drop(each)
+        attributes = vars(each)
         attributes.pop("conversion_report", None)
         if ENCODER_ACTIVATION in attributes:
             attributes["activation_relu_or_gelu"] = attributes.pop(ENCODER_ACTIVATION)

@@ -10,6 +10,7 @@ from octavo.pytorch._call.request import LinearLayer, Request
 from octavo.pytorch._models import lora, stock
 from octavo.pytorch._models.converted import ConvertedLinear, ConvertedNorm, takes
 from octavo.pytorch._models.experts import GATED
+from octavo.pytorch._models.static_recipe import STATIC, add_scale
 from octavo.pytorch._quantization import block_weights
 from octavo.pytorch._quantization.scaling import ScalingState
 from octavo.pytorch._quantization.tensor import QuantizedTensor
@@ -23,12 +24,15 @@ class Projection(NamedTuple):
     biases: list[Tensor]
     adapters: list[lora.Adapter | None]
     state: ScalingState
+    static: ConvertedLinear | None = None  # one of them, if they have a static scale for that input
 
     def add_to(self, request: Request, name: str) -> Linear:
         weights = self.weights
         stored = len(weights) > 1 and isinstance(weights[0], QuantizedTensor)
         joined: list[Tensor] = [block_weights.join(weights)] if stored else weights  # type: ignore[arg-type]
         request.add_linear(LinearLayer(name, joined, self.state), self.biases)
+        if self.static is not None:
+            add_scale(request, name, self.static)
         adapters = lora.add_adapters(request, name, self.adapters, weights) if any(self.adapters) else ()
         return Linear(name, adapters=adapters)
 
@@ -57,6 +61,7 @@ class Parts(NamedTuple):
 
 def _projection(x: Tensor, modules: list[Any], recipe: Recipe | None, joined: ScalingState) -> Projection | None:
     weights, biases, adapters = [], [], []
+    static: Any = None
     for module in modules:
         linear, adapter = (module, None) if isinstance(module, ConvertedLinear) else lora.unwrap(module, x)
         if not isinstance(linear, ConvertedLinear) or stock.role_of(linear) != "linear":
@@ -64,13 +69,17 @@ def _projection(x: Tensor, modules: list[Any], recipe: Recipe | None, joined: Sc
         weight, bias = linear.weight, linear.bias
         if linear._recipe is not recipe or not takes(x, weight, bias) or linear._has_lost_its_codes(weight):
             return None
+        if recipe is STATIC:
+            if static is not None and static.input_scale != linear.input_scale:
+                return None
+            static = linear
         weights.append(weight)
         biases += [] if bias is None else [bias]
         adapters.append(adapter)
     if len(modules) == 1:
-        return Projection(weights, biases, adapters, linear._scaling[0])
+        return Projection(weights, biases, adapters, linear._scaling[0], static)
     joins = len(biases) in (0, len(modules)) and block_weights.can_join(weights)
-    return Projection(weights, biases, adapters, joined) if joins else None
+    return Projection(weights, biases, adapters, joined, static) if joins else None
 
 
 def find_parts(

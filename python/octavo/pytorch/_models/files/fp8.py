@@ -79,13 +79,14 @@ def load_fp8(
         source: A folder, or a name such as `owner/model` on the Hugging Face Hub.
         model: The model to fill, which may be on the meta device. Without it, the folder's `config.json` says what to
             build.
-        recipe: None leaves the activations unquantized. To quantize them too, pass `Float8RowScaling` for weights with
-            a scale for each row, and `Float8BlockScaling` for those with blocks. Most files have scales that are not
-            powers of two, for which that needs `use_f32_scales=True`.
+        recipe: None quantizes only the activations for which the files have static FP8 scales. To quantize all by their
+            own values, pass `Float8RowScaling` for weights with a scale for each row, and `Float8BlockScaling` for
+            those with blocks. Most files have scales that are not powers of two, for which that needs
+            `use_f32_scales=True`.
         device: Where to put the model. By default a given model keeps its device, and a new one goes where a layer's
             parameters would.
-        drop_static_scales: Loads a file that has calibrated scales for activations or the KV cache, without those.
-            Octavo measures such scales as it runs, and cannot apply a file's.
+        drop_static_scales: Leaves out the scales that a calibration has fixed for activations and the KV cache.
+            Otherwise the model keeps them, and its linear layers use those of their inputs.
 
     Returns:
         The model, converted and with frozen FP8 weights.
@@ -113,7 +114,7 @@ def load_fp8(
             layout = layouts.of_own_file(notes.quant_method, notes.side)
         entries = layouts.paired(tensors, layout, block)
         built = transformers_config.empty_model(folder, notes.config if notes else {}) if model is None else model
-        found = weights.for_model(built, entries, notes, recipe, drop_static_scales)
+        found = weights.for_model(built, entries, layout, notes, recipe, drop_static_scales)
         loading.put_weights(built, found, recipe, power_of_two, device, given=model is not None)
     if model is None:
         names.remember(built, found.rules)

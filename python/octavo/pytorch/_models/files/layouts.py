@@ -34,6 +34,9 @@ _STATIC_SCALE = re.compile(r"[._]((input|activation|output|q|k|v|kv|prob)_(scale
 class Layout(NamedTuple):
     suffixes: tuple[str, ...]  # what may follow a weight's key in that of its scales
     blocks: tuple[Block, ...]  # the shape of the scales says which of these a weight has
+    # Whether static scales of these kinds would be those of a format that Octavo can keep.
+    static_inputs: bool = False
+    static_cache: bool = False
 
 
 def of_own_file(quant_method: str, side: int) -> Layout:
@@ -76,11 +79,18 @@ class _Settings:
         return int(self.values[key][0]), int(self.values[key][1])
 
 
+def _is_static_fp8(scheme: Any) -> bool:
+    """For how compressed-tensors describes activations, as ModelOpt does too."""
+    is_fp8 = isinstance(scheme, dict) and (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
+    return is_fp8 and not scheme.get("dynamic")
+
+
 def _fine_grained(settings: _Settings) -> Layout:
+    static = settings.values.get("activation_scheme") != "dynamic"
     if settings.values.get("weight_block_size") is not None:
-        return Layout((SUFFIXES[FP8],), (settings.square("weight_block_size"),))
+        return Layout((SUFFIXES[FP8],), (settings.square("weight_block_size"),), static, True)
     # Transformers then assumes blocks. Mistral's files and vLLM's have a scale for each tensor.
-    return Layout(tuple(SUFFIXES.values()), (SQUARE, WHOLE))
+    return Layout(tuple(SUFFIXES.values()), (SQUARE, WHOLE), static, True)
 
 
 def _compressed_tensors(settings: _Settings) -> Layout:
@@ -99,14 +109,18 @@ def _compressed_tensors(settings: _Settings) -> Layout:
         weights.one_of("symmetric", True, None)
         strategy = weights.one_of("strategy", "tensor", "channel", "block")
         blocks.append({"tensor": WHOLE, "channel": ROW}.get(strategy) or weights.square("block_structure"))
-    return Layout((SUFFIXES[COMPRESSED_TENSORS],), tuple(blocks))
+    inputs = [groups.child(name).values.get("input_activations") for name in groups.values]
+    static = [each for each in inputs if isinstance(each, dict) and not each.get("dynamic")]
+    static_inputs, cache = bool(static) and all(map(_is_static_fp8, static)), settings.values.get("kv_cache_scheme")
+    return Layout((SUFFIXES[COMPRESSED_TENSORS],), tuple(blocks), static_inputs, _is_static_fp8(cache))
 
 
 def _modelopt(settings: _Settings) -> Layout:
     block = _MODELOPT_BLOCKS[settings.one_of("quant_algo", *_MODELOPT_BLOCKS)]
     if block in (NVFP4, SQUARE):
         settings.one_of("group_size", block[1], None)
-    return Layout(("_scale",), (block,))
+    cache = settings.values.get("kv_cache_scheme") or settings.values.get("kv_cache_quant_algo")
+    return Layout(("_scale",), (block,), block in (WHOLE, NVFP4), cache == "FP8" or _is_static_fp8(cache))
 
 
 def of_folder(folder: Path) -> Layout:

@@ -1,6 +1,7 @@
 """Puts stored weights into a model, one at a time."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -8,13 +9,14 @@ from torch import Tensor, nn
 
 from octavo.pytorch import _torch
 from octavo.pytorch._layers.module import Device, resolve_device
-from octavo.pytorch._models import report
+from octavo.pytorch._models import report, static_scales
 from octavo.pytorch._models.convert import convert
 from octavo.pytorch._models.converted import Converted, ConvertedLinear
-from octavo.pytorch._models.files import stacks, transformers_config
+from octavo.pytorch._models.files import stacks, static, transformers_config
 from octavo.pytorch._models.files.codes import Block, Codes, Entry, Stored, StoredCodes, layer_of, weight_key
 from octavo.pytorch._models.files.state import EXTRA_STATE, is_norm, modules_of, plain_name, state_of
 from octavo.pytorch._models.files.weights import Weights, without_a_layer
+from octavo.pytorch._models.static_recipe import STATIC
 from octavo.pytorch._quantization import block_weights
 from octavo.pytorch._quantization.tensor import QuantizedTensor
 from octavo.recipe import Recipe
@@ -119,6 +121,24 @@ def _plain_tensor(
     return new
 
 
+def _keep_static_scales(modules: dict[str, nn.Module], scales: dict[str, static_scales.Scale]) -> None:
+    by_module: dict[nn.Module, dict[str, static_scales.Scale]] = {module: {} for module in modules.values()}
+    for key, scale in scales.items():
+        by_module[modules[layer_of(key)]][key.rpartition(".")[2]] = scale
+    for module, own in by_module.items():
+        static_scales.keep(module, own)
+        if isinstance(module, ConvertedLinear):
+            has_rows = getattr(module.weight, "quantizer", None) == block_weights.row_quantizer(False)
+            module._takes_input_scale = has_rows and static_scales.INPUT in own
+            module._needs_its_codes |= module._takes_input_scale and _would_be_rounded_again(module.weight)
+
+
+def _unused_scales(modules: dict[str, nn.Module], keys: Iterable[str], has_recipe: bool) -> Iterator[tuple[str, str]]:
+    for key in keys:
+        if not (key.endswith(static_scales.INPUT) and vars(modules[layer_of(key)]).get("_recipe") is STATIC):
+            yield key, static.why_unused(key, has_recipe)
+
+
 def put_weights(
     model: nn.Module, weights: Weights, recipe: Recipe | None, power_of_two: bool, device: Device, given: bool
 ) -> None:
@@ -145,6 +165,7 @@ def put_weights(
         in_fp8 = sources.get(weight_key(name)) in weights.quantized or name in experts
         return in_fp8 or isinstance(module, Converted) or (is_norm(module) and name not in norms)
 
+    _keep_static_scales(modules, {})  # those of a given model belong to its old weights
     convert(model, recipe, head=True, routers=True, filter=was_converted)
 
     loaded: dict[str, Tensor] = {}
@@ -183,5 +204,7 @@ def put_weights(
     for key in [key for key, other in tied.items() if sources.get(key) != sources.get(other)]:
         del tied[key]
     account = vars(model)["conversion_report"]
-    account.skipped |= weights.remarks
-    report.complete(account, model, recipe, fuse=True)  # whether weights can be joined depends on their format
+    _keep_static_scales(modules, weights.static_scales)
+    in_effect = STATIC if static_scales.apply(model) else recipe
+    account.skipped |= weights.remarks | dict(_unused_scales(modules, weights.static_scales, recipe is not None))
+    report.complete(account, model, in_effect, fuse=True)  # whether weights can be joined depends on their format

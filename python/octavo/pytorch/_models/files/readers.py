@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from octavo.pytorch._models import static_scales
 from octavo.pytorch._models.files import codes, layouts
 from octavo.pytorch._models.files.codes import ROW, SQUARE, Block, layer_of, weight_key
 from octavo.pytorch._models.files.names import FileNames
@@ -18,19 +19,20 @@ from octavo.pytorch._models.files.transformers_config import is_kept_in_fp32, ti
 
 # The servers' fast kernels need blocks of 128. Up to this share of the weights is stored decoded to keep those.
 _MOST_DECODED = 0.2
+_FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+_STATIC = _FP8 | {"strategy": "tensor", "dynamic": False}
 
 
-def _scheme(block: Block, side: int) -> dict[str, Any]:
-    """As compressed-tensors' presets FP8_DYNAMIC and FP8_BLOCK."""
+def _scheme(block: Block, is_static: bool, side: int) -> dict[str, Any]:
+    """As compressed-tensors' presets FP8_DYNAMIC and FP8_BLOCK, or with the inputs of its preset FP8."""
     weights: dict[str, Any] = {"strategy": "block", "block_structure": [side, side]}
     inputs: dict[str, Any] = {"strategy": "group", "group_size": side}
     if block == ROW:
         weights, inputs = {"strategy": "channel"}, {"strategy": "token"}
-    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
     return {
         "format": "float-quantized",
-        "weights": fp8 | weights | {"dynamic": False},
-        "input_activations": fp8 | inputs | {"dynamic": True},
+        "weights": _FP8 | weights | {"dynamic": False},
+        "input_activations": _STATIC if is_static else _FP8 | inputs | {"dynamic": True},
     }
 
 
@@ -100,7 +102,9 @@ class Readers:
             keys = [key for key in keys if key not in matched]
         return keys
 
-    def quantization_config(self, in_fp8: dict[str, Block], stacks: Collection[str], side: int) -> dict[str, Any]:
+    def quantization_config(
+        self, in_fp8: dict[str, Block], stacks: Collection[str], side: int, has_cache_scales: bool
+    ) -> dict[str, Any]:
         if self._is_fine_grained:
             # Transformers has no FP8 form of GPT-2's Conv1D, but it decodes any weight while loading if it is told to.
             return {
@@ -109,14 +113,18 @@ class Readers:
                 "weight_block_size": [side, side],
                 "modules_to_not_convert": self._skipped(in_fp8, set(map(layer_of, stacks))),
             } | ({} if all(map(self._is_linear, in_fp8)) else {"dequantize": True})
-        blocks, groups = sorted(set(in_fp8.values())), dict[str, Any]()
-        for block in blocks:
-            layers = [name for key in in_fp8 if in_fp8[key] == block for name in self._spellings(layer_of(key))]
-            groups[f"group_{len(groups)}"] = {"targets": layers if blocks[1:] else ["Linear"]} | _scheme(block, side)
+        kind_of = {
+            key: (block, static_scales.INPUT in static_scales.of(self._modules[layer_of(key)]))
+            for key, block in in_fp8.items()
+        }
+        kinds, groups = sorted(set(kind_of.values())), dict[str, Any]()
+        for kind in kinds:
+            layers = [name for key in in_fp8 if kind_of[key] == kind for name in self._spellings(layer_of(key))]
+            groups[f"group_{len(groups)}"] = {"targets": layers if kinds[1:] else ["Linear"]} | _scheme(*kind, side)
         return {
             "quant_method": layouts.COMPRESSED_TENSORS,
             "format": "float-quantized",
             "quantization_status": "compressed",
             "config_groups": groups,
             "ignore": self._ignored(in_fp8),
-        }
+        } | ({"kv_cache_scheme": _STATIC} if has_cache_scales else {})

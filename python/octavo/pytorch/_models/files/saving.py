@@ -15,6 +15,7 @@ from octavo.pytorch._models.files import (
     ranks,
     readers,
     stacks,
+    static,
     transformers_config,
     weights_file,
 )
@@ -109,6 +110,11 @@ class Save:
         self._notes_stacks = decoded <= _MOST_NOTED_SCALES * SQUARE[0] * SQUARE[1] and ROW not in self._blocks.values()
         dtypes = {key: state[key].dtype for key in (*self._linears, *self._stacks)}
         self._notes = weights_file.Notes(quant_method, side, self._names.is_renamed, norms, dtypes)
+        self._notes.static_scales = scales = static.of_model(modules)
+        self._input_scales, self._cache_scales = dict[str, Tensor](), dict[str, Tensor]()  # for other loaders
+        if self._readers is not None and quant_method == layouts.COMPRESSED_TENSORS:
+            self._input_scales = static.inputs_in_files(scales, self._names.renamed, self._in_fp8)
+            self._cache_scales = static.cache_in_files(modules, scales, self._names.renamed)
 
     def _codes(self, key: str, weight: Tensor) -> Codes:
         linear = self._linears[key]
@@ -172,13 +178,17 @@ class Save:
                 results = self._names.rearrange({each: self._values(each, fetch(each)).cpu() for each in groups[key]})
                 for name in list(results):
                     yield {name: _copy(results.pop(name))}
+        if self._input_scales or self._cache_scales:
+            yield self._input_scales | self._cache_scales
 
     def write(self, folder: Path, max_shard_bytes: int) -> None:
         def work(fetch: ranks.Fetch) -> None:
             notes = self._notes
             with writing(folder) as staged:
                 if self._readers is not None:
-                    quantization = self._readers.quantization_config(self._in_fp8, self._coded_stacks, notes.side)
+                    quantization = self._readers.quantization_config(
+                        self._in_fp8, self._coded_stacks, notes.side, bool(self._cache_scales)
+                    )
                     transformers_config.write(staged, self._model, quantization, next(iter(notes.dtypes.values())))
                     notes.config = weights_file.read_json(staged / weights_file.CONFIG)
                 weights_file.write(staged, self._parts(fetch), notes, max_shard_bytes)

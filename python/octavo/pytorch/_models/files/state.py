@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from octavo.pytorch import _torch
 from octavo.pytorch._layers.module import Module
+from octavo.pytorch._models.files import static
 from octavo.pytorch._models.files.codes import layer_of
 
 # What torch.compile and the checkpoint wrapper add to the names of modules.
@@ -21,12 +22,13 @@ def modules_of(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def state_of(model: nn.Module, modules: dict[str, nn.Module]) -> dict[str, Tensor]:
-    """Without the scaling state of Octavo's layers, which the recipes of FP8 weights do not have."""
+    """Without the scaling state of Octavo's layers, which the recipes of FP8 weights do not have, and static scales."""
     state = {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items() if value is not None}
+    scales = static.of_model(modules)
     return {
         key: value
         for key, value in state.items()
-        if not (key.endswith(EXTRA_STATE) and isinstance(modules.get(layer_of(key)), Module))
+        if not (key.endswith(EXTRA_STATE) and isinstance(modules.get(layer_of(key)), Module)) and key not in scales
     }
 
 

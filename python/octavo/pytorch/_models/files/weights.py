@@ -12,10 +12,11 @@ from octavo.pytorch._models import special_layers
 from octavo.pytorch._models.convert import convert, stored_scales
 from octavo.pytorch._models.converted import Converted, ConvertedLinear
 from octavo.pytorch._models.experts import ConvertedExperts, stack_names
-from octavo.pytorch._models.files import codes, layouts, names, stacks, transformers_config
+from octavo.pytorch._models.files import codes, layouts, names, stacks, static, transformers_config
 from octavo.pytorch._models.files.codes import NVFP4, ROW, SQUARE, Block, Codes, Entry, Stored, StoredCodes, layer_of
 from octavo.pytorch._models.files.state import is_norm, modules_of, state_of
 from octavo.pytorch._models.files.weights_file import Notes
+from octavo.pytorch._models.static_scales import Scale
 from octavo.recipe import Float8RowScaling, Recipe
 
 _RECIPES = {
@@ -32,6 +33,7 @@ class Weights(NamedTuple):
     notes: Notes | None
     remarks: dict[str, str]  # for the conversion's report: what does not stay as it is stored, and why
     rules: list[Any] | None  # those by which Transformers has renamed them
+    static_scales: dict[str, Scale]
 
 
 def _quantized(entries: dict[str, Entry]) -> dict[str, StoredCodes]:
@@ -55,18 +57,18 @@ def _with_noted_scales(entries: dict[str, Entry], notes: Notes, preferred: Block
     return entries | found
 
 
-def _without_a_use(model: nn.Module, keys: list[str], drop_static_scales: bool) -> dict[str, str]:
-    """Of another writer's keys that the model lacks, those that may be left out, with the reason."""
-    reasons = {key: "the model has no use for it" for key in keys if transformers_config.is_left_over(model, key)}
-    static = [key for key in keys if key not in reasons and layouts.is_static_scale(key)]
-    if static and not drop_static_scales:
-        kinds = {key.rpartition(".")[2]: key for key in reversed(static)}
-        raise ValueError(
-            f"load_fp8: the files hold {len(static)} static scales for activations or the KV cache, such as "
-            f"{' and '.join(sorted(kinds.values()))}, which Octavo cannot apply. Pass drop_static_scales=True to load "
-            "the weights alone. Activations and the cache then stay unquantized, or are scaled by their own values."
-        )
-    return reasons | dict.fromkeys(static, "it is a static scale, which drop_static_scales has dropped")
+def _static_scales(
+    modules: dict[str, nn.Module], stored: dict[str, Entry], layout: layouts.Layout, notes: Notes | None, drops: bool
+) -> tuple[dict[str, Scale], dict[str, str]]:
+    """Those to keep, and remarks on the others. In Octavo's own files the tensors are only for other loaders."""
+    if drops:
+        keys = stored if notes is None else notes.static_scales
+        return {}, dict.fromkeys(keys, "it is a static scale, which drop_static_scales has dropped")
+    if notes is None:
+        return static.read(modules, stored, layout), {}
+    for key in notes.static_scales:
+        _checks.require(static.has_place(modules, key), "load_fp8", "the model", f"one with a place for {key}", "none")
+    return notes.static_scales, {}
 
 
 def _linear_layers(modules: list[nn.Module]) -> set[nn.Module]:
@@ -116,7 +118,12 @@ def _unheld_stacks(
 
 
 def for_model(
-    model: nn.Module, entries: dict[str, Entry], notes: Notes | None, recipe: Recipe | None, drop_static_scales: bool
+    model: nn.Module,
+    entries: dict[str, Entry],
+    layout: layouts.Layout,
+    notes: Notes | None,
+    recipe: Recipe | None,
+    drop_static_scales: bool,
 ) -> Weights:
     """Raises if they cannot be used under the recipe."""
     has_codes = _quantized(entries) or (notes and notes.decoded_scales)
@@ -128,13 +135,21 @@ def for_model(
     if names.has_rules(modules[""]) and (notes is None or notes.is_renamed):
         entries, decoded, rules = names.to_model(modules[""], entries, state)
     causes = {key: _STACKED if len(entries[key].shape) == 3 else "Transformers cuts up its blocks" for key in decoded}
-    remarks = {}
+    others = {key: entry for key, entry in entries.items() if key not in state}
+    unused = {key for key in others if notes is None and transformers_config.is_left_over(modules[""], key)}
+    may_have_scales = notes is None or bool(notes.static_scales)
+    calibrated = {
+        key: others[key] for key in others if may_have_scales and key not in unused and layouts.is_static_scale(key)
+    }
+    scales, remarks = _static_scales(modules, calibrated, layout, notes, drop_static_scales)
+    remarks |= {key: "the model has no use for it" for key in others if key in unused}
+    entries = {key: entry for key, entry in entries.items() if key not in unused and key not in calibrated}
     if notes is None:
-        remarks = _without_a_use(modules[""], [key for key in entries if key not in state], drop_static_scales)
-        entries = {key: entry for key, entry in entries.items() if key not in remarks}
         causes |= without_a_layer(modules, {key: entry for key, entry in _quantized(entries).items() if key in state})
     else:
         entries = _with_noted_scales(entries, notes, scales_for(recipe)[0])
+    if recipe is None:
+        entries = static.with_rows(modules, entries, scales)
     coded = {key: entry for key, entry in _quantized(entries).items() if key in state}
     causes |= _unheld_stacks(coded, causes, notes is not None, recipe)
     for key in causes.keys() & coded.keys():
@@ -142,7 +157,7 @@ def for_model(
         entries[key] = Stored(entries[key].shape, state[key].dtype, read)
     remarks |= {layer_of(key): f"its stored codes were decoded, since {cause}" for key, cause in causes.items()}
     _check_scales(_quantized(entries), recipe)
-    return Weights(entries, _quantized(entries), notes, remarks, rules)
+    return Weights(entries, _quantized(entries), notes, remarks, rules, scales)
 
 
 def scales_for(recipe: Recipe | None) -> tuple[Block, bool]:

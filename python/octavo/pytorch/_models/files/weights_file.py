@@ -23,7 +23,8 @@ _VERSION, _SIDE, _NORMS = "octavo_fp8_version", "weight_block_size", "octavo_unc
 _DTYPES, _DECODED, _SAVED_CONFIG = "octavo_dtypes", "octavo_decoded_scales", "octavo_config"
 _METHOD, _RENAMED, _EARLIER_SHARDS = "octavo_quant_method", "octavo_renamed", "octavo_earlier_shards"
 _CHECKSUMS, _METADATA_CHECKSUM = "octavo_checksums", "octavo_metadata_checksum"
-_VERSIONS = ("1", "2", "3")
+_STATIC = "octavo_static_scales"
+_VERSIONS = ("1", "2", "3", "4")
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Notes:
     dtypes: dict[str, torch.dtype]  # what the codes stand for
     decoded_scales: dict[str, list[list[float]]] = field(default_factory=dict)  # of weights that are stored as values
     config: dict[str, Any] = field(default_factory=dict)  # config.json, as it was saved with them
+    static_scales: dict[str, float | tuple[float, ...]] = field(default_factory=dict)
 
     def metadata(self) -> dict[str, str]:
         return {
@@ -47,11 +49,13 @@ class Notes:
             _DTYPES: json.dumps({key: str(dtype).removeprefix("torch.") for key, dtype in self.dtypes.items()}),
             _DECODED: json.dumps(self.decoded_scales),
             _SAVED_CONFIG: json.dumps(self.config),
+            _STATIC: json.dumps(self.static_scales),
         }
 
     @staticmethod
     def of(metadata: dict[str, str]) -> "Notes":
         """The defaults are for earlier versions."""
+        static = json.loads(metadata.get(_STATIC, "{}"))
         return Notes(
             metadata.get(_METHOD, "fp8"),
             int(metadata.get(_SIDE, SIDES[-1])),
@@ -60,6 +64,7 @@ class Notes:
             {key: getattr(torch, name) for key, name in json.loads(metadata.get(_DTYPES, "{}")).items()},
             json.loads(metadata.get(_DECODED, "{}")),
             json.loads(metadata.get(_SAVED_CONFIG, "{}")),
+            {key: tuple(each) if isinstance(each, list) else each for key, each in static.items()},
         )
 
 
@@ -159,7 +164,7 @@ def _damaged(path: Path, cause: str) -> ValueError:
 
 def _verify(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     version = metadata.get(_VERSION, "1")
-    _checks.require(version in _VERSIONS, "load_fp8", "the file's version", "1, 2 or 3 in this release", version)
+    _checks.require(version in _VERSIONS, "load_fp8", "the file's version", "from 1 to 4 in this release", version)
     if version == "1" and _CHECKSUMS not in metadata:
         return
     damaged = ["the metadata"]

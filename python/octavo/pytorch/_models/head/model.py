@@ -22,6 +22,7 @@ from octavo.pytorch._models.families.readers import stays_in_graph
 from octavo.pytorch._models.head.call import HeadCall
 from octavo.pytorch._models.head.logits import Logits
 from octavo.pytorch._models.head.loss import Targets, native_loss
+from octavo.pytorch._models.static_recipe import STATIC
 from octavo.pytorch._models.tied import Tie
 from octavo.pytorch._quantization import autocast
 
@@ -42,6 +43,8 @@ def _is_stock(model: Any, definer: Any) -> bool:
     if stock.role_of(head) != "linear" or "lm_head" in vars(model):
         return False
     scope = autocast.local.scope
+    if isinstance(head, ConvertedLinear) and head._recipe is STATIC:
+        return False
     if isinstance(head, ConvertedLinear) and (head._caller.inspector is not None or (scope and scope.calibrating)):
         return False
     return (
