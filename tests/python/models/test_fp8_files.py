@@ -126,7 +126,7 @@ def test_shards_of_another_writer_with_partial_blocks(tmp_path):
         ({"1.bias": torch.zeros(16, dtype=torch.int32)}, "where the model has"),
         ({"2.weight": torch.zeros(16)}, "2.weight of shape"),
         ({"version": "2"}, "is damaged"),
-        ({"version": "4"}, "the file's version"),
+        ({"version": "5"}, "the file's version"),
         ({"bytes": 500}, "not a whole safetensors file"),
     ],
 )

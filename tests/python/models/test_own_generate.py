@@ -179,7 +179,14 @@ def with_own_inputs(model, undo):
     model.prepare_inputs_for_generation = lambda input_ids, **kwargs: prepare(input_ids // 2, **kwargs)
 
 
-@each("change", [changes.hook, with_dropout, with_own_inputs])
+def with_fewer_heads(model, undo):
+    attention = model.model.layers[1].self_attn
+    attention.num_key_value_groups = 4
+    for projection in attention.k_proj, attention.v_proj:
+        projection.weight.data = projection.weight.data[:16]
+
+
+@each("change", [changes.hook, with_dropout, with_own_inputs, with_fewer_heads])
 def test_code_of_the_users_runs_as_it_would(device, decoders, change):
     model, twin = (converted_copy(original) for original in [small_model("llama", device)] * 2)
     twin.generation_config.disable_compile = True

@@ -85,7 +85,7 @@ def _family_of(model: Any) -> tuple[Family, Any]:
     raise ValueError(f"Decoder: model must be {expected}, got a {type(model).__name__} that is not")
 
 
-def _cached_heads(family: Family, config: Any) -> tuple[int, int]:
+def cached_heads(family: Family, config: Any) -> tuple[int, int]:
     """Their number and size. Latent attention's are stored expanded, with keys and values of one size."""
     if family.latent:
         return config.num_attention_heads, max(config.qk_nope_head_dim + config.qk_rope_head_dim, config.v_head_dim)
@@ -150,7 +150,7 @@ class Decoder:
         self.cache = InferenceParams(
             max_batch_size,
             max_sequence_length,
-            *_cached_heads(self._family, self._config),
+            *cached_heads(self._family, self._config),
             cache_dtype or weight.dtype,
             is_paged=page_size is not None,
             total_num_pages=total_num_pages,

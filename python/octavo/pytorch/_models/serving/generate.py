@@ -20,7 +20,7 @@ from octavo.pytorch._models import by_token, stock
 from octavo.pytorch._models.converted import Converted
 from octavo.pytorch._models.families.derived import StandIn, original_of, stand_in
 from octavo.pytorch._models.families.stack import FusedStack
-from octavo.pytorch._models.serving.decoder import Decoder, has_activated_lora
+from octavo.pytorch._models.serving.decoder import Decoder, cached_heads, has_activated_lora
 from octavo.pytorch._models.serving.stack import Stack, stock_stack
 from octavo.pytorch._quantization import autocast
 
@@ -148,15 +148,19 @@ def _computes_alike(model: nn.Module) -> bool:
 
 
 def _suits_the_cache(model: Any, stack: Stack, rows: int, length: int, dtype: torch.dtype) -> bool:
-    """Whether the whole batch keeps its frequencies, and Octavo's cache is not much larger than Transformers'."""
+    """Whether the batch keeps its frequencies, and Octavo's cache fits and is not much larger than Transformers'."""
     family = stock.family_of(model)
     limits = stack.steady_length(), getattr(model.config, family.restart_length or "", None)
     if family.latent or any(limit is not None and length > limit for limit in limits):
         return False
+    heads, size = cached_heads(family, model.config)
+    for attention in (place.layer.self_attn for place in stack.layers):  # pruning may have left each with its own
+        width = len(attention.k_proj.weight) if "k_proj" in family.qkv else attention.num_key_value_heads * size
+        if (attention.head_dim, width) != (size, heads * size):
+            return False
     outside = sum(max(length - place.window, 0) for place in stack.layers if place.window)
-    token_bytes = 2 * model.config.num_key_value_heads * stack.layers[0].layer._head_size * dtype.itemsize
     weight_bytes = sum(each.numel() * each.element_size() for each in model.parameters())
-    return bool(rows * outside * token_bytes <= _MOST_UNWINDOWED * weight_bytes)
+    return bool(rows * outside * 2 * heads * size * dtype.itemsize <= _MOST_UNWINDOWED * weight_bytes)
 
 
 def _prompts(ids: Tensor, mask: Tensor | None, positions: Tensor | None, vocabulary: int) -> list[list[int]] | None:
