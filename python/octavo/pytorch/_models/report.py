@@ -117,7 +117,7 @@ def _why_in_pieces(name: str, layer: nn.Module, report: Report) -> str | None:
             return f"{path} has an adapter other than one plain LoRA"
         if stock.role_of(part) is None:
             return f"{path} does not run the code that Octavo knows"
-        if isinstance(part, Converted) and part._gemms and layer._recipe is STATIC:
+        if isinstance(part, Converted) and part._gemms and vars(layer)["_recipe"] is STATIC:
             if part._recipe is not STATIC:
                 return f"{path} uses no static scale, unlike other parts"
             group = _SHARED_INPUTS.get(path.rpartition(".")[2], path)

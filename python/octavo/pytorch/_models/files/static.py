@@ -110,7 +110,7 @@ def inputs_in_files(scales: dict[str, Scale], names: dict[str, str], in_fp8: Col
 
 def cache_in_files(modules: dict[str, nn.Module], scales: dict[str, Scale], names: dict[str, str]) -> dict[str, Tensor]:
     """Likewise. They belong to the attention, where ModelOpt has them on its projections."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for key in [key for key in scales if key.rpartition(".")[2] in _OF_CACHE]:
         layer, name = layer_of(key), key.rpartition(".")[2]
         attention = layer_of(layer) if isinstance(modules[layer], nn.Linear) else layer

@@ -139,7 +139,7 @@ def _computes_alike(model: nn.Module) -> bool:
         return False
     layers, scope = [module for module in model.modules() if isinstance(module, Converted)], autocast.local.scope
     recipes = {id(layer._recipe): layer._recipe for layer in layers}.values()
-    settings = [recipe and recipe._settings() for recipe in recipes] if scope is None else [scope.settings]
+    settings = [recipe._settings() for recipe in recipes if recipe] if scope is None else [scope.settings]
     return (
         all(each is None or by_token.settings_of(each) == each for each in settings)
         and not any(layer._caller.inspector for layer in layers)
