@@ -45,6 +45,8 @@ def alone(original, prompt, count):
     """On a copy, since dynamic RoPE remembers its longest sequence."""
     ids = torch.tensor([prompt], device=original.device)
     options = {"max_new_tokens": count, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    # Where Phi-3's frequencies change, some releases drop its cache and do not compute it anew.
+    options["use_cache"] = original.config.model_type != "phi3"
     output = copy.deepcopy(original).generate(ids, attention_mask=torch.ones_like(ids), **options)
     return output.sequences[0, len(prompt) :].tolist(), torch.cat(output.logits)
 
