@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge import native
 from octavo.pytorch._bridge.native import FLOATS
-from octavo.pytorch._models.known_families import FAMILIES, IN_PART, Family
+from octavo.pytorch._models.known_families import FAMILIES, IN_PART, MULTIMODAL, Family
 from octavo.pytorch._quantization.tensor import QUANTIZED
 from octavo.pytorch._quantization.views import View
 
@@ -85,6 +85,11 @@ _KNOWN: dict[tuple[str, str], tuple[str, list[tuple[str, str]]]] = {
     ("peft.utils.other", "ModulesToSaveWrapper"): ("tokenwise", []),
     ("peft.tuners.ia3.model", "IA3Model"): ("adapted", []),
     ("peft.tuners.ia3.layer", "Linear"): ("tokenwise", []),
+    **{
+        (f"transformers.models.{folder}.modeling_{folder}", prefix + suffix): ("multimodal", [])
+        for folder, prefix in MULTIMODAL
+        for suffix in ("Model", "ForConditionalGeneration")
+    },
     **{(family.home, family.class_name("RMSNorm")): ("norm", []) for family in IN_PART},
     **{(family.home, family.scaled_embedding): ("tokenwise", []) for family in FAMILIES if family.scaled_embedding},
     **{
@@ -120,6 +125,12 @@ def is_defined_as(function: object, home: str, name: str, decorators: tuple[str,
             return True
         function = getattr(function, "__wrapped__", None) if origin.startswith(decorators) else None
     return False
+
+
+def is_of_transformers(function: object) -> bool:
+    """Whether that library has defined it, and all that it wraps."""
+    inner = getattr(function, "__wrapped__", None)
+    return _origin(function).startswith("transformers.") and (inner is None or is_of_transformers(inner))
 
 
 def _definer(kind: type) -> type:
