@@ -174,12 +174,16 @@ Program Builder::link(octavo_pass pass, int64_t saved_bytes) {
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(
       order, {}, [&](size_t index) { return std::pair(buffers_[index].port.role, buffers_[index].port.index); });
+  // Without tokens nothing may read an output's gradient, not even a scalar loss's. But a framework learns from its
+  // port that the output is differentiable.
+  auto is_gradient = [](const Port& port) { return port.role == OCTAVO_OUTPUT_GRADIENT && port.index >= 0; };
+  const bool empty = std::ranges::any_of(
+      buffers_, [&](const Buffer& buffer) { return is_gradient(buffer.port) && buffer.bytes == 0; });
   Program program;
   std::vector<size_t> port_of(buffers_.size());
   for (const size_t index : order) {
     const Port& port = buffers_[index].port;
-    // Nothing reads an empty gradient, but a framework learns from its port that the output is differentiable.
-    const bool empty_gradient = port.role == OCTAVO_OUTPUT_GRADIENT && port.index >= 0 && buffers_[index].bytes == 0;
+    const bool empty_gradient = empty && is_gradient(port);
     const bool always =
         pass == OCTAVO_FORWARD ? port.role <= OCTAVO_OUTPUT : port.role == OCTAVO_INPUT_GRADIENT || empty_gradient;
     if (is_temporary(port) || !(always || buffers_[index].used.at(pass))) continue;

@@ -410,6 +410,12 @@ def is_fsdp_managed(module: torch.nn.Module) -> bool:
     return "_is_fsdp_managed_module" in vars(module)
 
 
+def reshaped(result: Tensor, shape: Sequence[int]) -> Tensor:
+    """Of a new tensor that nothing else reads. It is no view, on which an in-place op would drop FSDP2's hook."""
+    same: Tensor = torch.ops.aten._unsafe_view(result, shape)
+    return same
+
+
 def fsdp1_ignores(wrapper: Any, parameter: object) -> bool:
     return parameter in wrapper._ignored_params
 

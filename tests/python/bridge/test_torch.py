@@ -373,3 +373,12 @@ def test_gradient_hooks_are_suspended_and_come_back():
     assert torch.autograd.grad(2 * x, x)[0] == 6
     handle.remove()
     assert torch.autograd.grad(2 * x, x)[0] == 2
+
+
+def test_reshaped_gives_no_view_and_makes_no_copy():
+    x = torch.ones(6, requires_grad=True)
+    result = x * 2
+    y = _torch.reshaped(result, (2, 3))
+    assert y.shape == (2, 3) and y._base is None and y.data_ptr() == result.data_ptr()
+    y.mul_(3).sum().backward()
+    assert x.grad.tolist() == [6] * 6

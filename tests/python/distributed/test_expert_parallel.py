@@ -7,14 +7,16 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import octavo.pytorch as te
 from octavo.pytorch._bridge import native
+from octavo.recipe import Int8RowScaling
 from support.checks import BF16, FP32, assert_same, each, hook_parts, quantized, random, step
 from support.experts import filled
-from support.parallel_checks import assert_near, on_ranks, own, summed, traffic
+from support.parallel_checks import assert_near, mesh_of, needs_recent_fsdp, on_ranks, own, summed, traffic
 from support.tensor_parallel import GATHERED
 
 OPTIONS = {"score_function": "sigmoid", "expert_bias": True, "bias": True}
@@ -92,6 +94,66 @@ def in_nvfp4(device):
 
 def test_nvfp4_stays_within_its_rounding(device):
     on_ranks(2, in_nvfp4, device)
+
+
+def in_int8(device):
+    whole, part = pair(device)
+    _, dy, mine = tokens(whole, [70, 30])
+    x = dy.flip(0)  # which E4M3 would round
+    assert_equals_one_process(
+        step(part, x[mine], dy[mine], Int8RowScaling()), step(whole, x, dy, Int8RowScaling()), mine
+    )
+
+
+def test_tokens_for_int8_are_not_rounded_on_their_way():
+    on_ranks(2, in_int8, "cpu")
+
+
+def wanting_other_gradients(device, lacking, hooked):
+    whole, part = pair(device, (32, 8, 8))
+    hook_parts(part, hooked)
+    x, dy, mine = tokens(whole, [9, 0 if lacking == "tokens" else 5])
+    expected, is_first = step(whole, x, dy), dist.get_rank() == 0
+    given = x[mine].requires_grad_(is_first and lacking == "tokens")
+    part.experts.requires_grad_(is_first or lacking == "tokens")
+    part(given).backward(dy[mine])
+    found = {name: leaf.grad for name, leaf in [("x", given), *part.named_parameters()] if leaf.requires_grad}
+    assert_equals_one_process(found, {name: expected[name] for name in found}, mine)
+
+
+@each("lacking", ["tokens", "trained experts"])
+@each("hooked", [(), ("experts",)])
+def test_ranks_may_want_different_gradients(device, lacking, hooked):
+    on_ranks(2, wanting_other_gradients, device, lacking, hooked)
+
+
+def losses_apart(device):
+    whole, part = pair(device, (32, 8, 8), aux_loss_coeff=1.0)
+    x, _, mine = tokens(whole, [9, 0])
+    for module, rows in (whole, x), (part, x[mine]):
+        module(rows)[1].backward()
+    assert_near({"router": summed(part.router_weight.grad)}, {"router": whole.router_weight.grad}, FP32)
+
+
+def test_the_loss_of_a_rank_without_tokens_has_a_gradient(device):
+    on_ranks(2, losses_apart, device)
+
+
+def adding_in_place(device, spread):
+    whole, part = pair(device, (32, 8, 8), shared_ffn_hidden_size=8)
+    x, dy, mine = tokens(whole, [6, 6])
+    expected, module = step(whole, x, dy), part if spread else whole
+    hook_parts(module)
+    kept = set(module.experts.parameters())
+    fully_shard(module, mesh=mesh_of(device, dp=2), ignored_params=kept, reshard_after_forward=True)
+    found = step(module, x[mine], dy[mine], call=lambda x: module(x).add_(x))
+    assert_near({"x": found["x"]}, {"x": (expected["x"] + dy)[mine]}, FP32)
+
+
+@needs_recent_fsdp
+@each("spread", [False, True])
+def test_a_residual_may_be_added_in_place_under_fsdp(device, spread):
+    on_ranks(2, adding_in_place, device, spread)
 
 
 def accumulate(device, width, dtype):

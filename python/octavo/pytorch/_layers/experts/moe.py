@@ -29,7 +29,7 @@ from octavo.pytorch._layers.module import Device, InitMethod, resolve_device
 from octavo.pytorch._layers.norm import LayerNorm, NormModule, RMSNorm
 from octavo.pytorch._layers.parts import as_sequence, call_on_share
 from octavo.pytorch._quantization import autocast, weights
-from octavo.pytorch._torch import disable_dynamo, has_foreign_global_hooks
+from octavo.pytorch._torch import disable_dynamo, has_foreign_global_hooks, reshaped
 
 
 def _group_of_tokens(split: TensorSplit | None) -> Group | None:
@@ -66,7 +66,7 @@ class MoE(Composite):
         expert_group: The process group of expert parallelism. Each of its ranks holds an equal run of the experts, and
             calls the layer with its own tokens.
         fp8_dispatch: Under a recipe, sends tokens to the experts of `expert_group` in E4M3 instead of the dtype that
-            the layer computes in.
+            the layer computes in. It has no effect under `Int8RowScaling`, which is finer than E4M3.
         dispatch_chunks: Into how many equal runs each rank of `expert_group` cuts its experts. One run's tokens travel
             while another's are multiplied. The default is 2, or 1 if a rank has an odd number of experts.
         tp_group: The process group of tensor parallelism. Each rank holds an equal part of every expert's width, and
@@ -285,7 +285,10 @@ class MoE(Composite):
 
     def _sends_fp8(self) -> bool:
         settings = scope.settings if (scope := autocast.local.scope) else None
-        return bool(self.fp8_dispatch and settings and not settings.recipe.calibrate)
+        if not (self.fp8_dispatch and settings) or settings.recipe.calibrate:
+            return False
+        # E4M3 rounds three times as coarsely as INT8 does.
+        return not any(operands.input.format == "int8" for operands in settings.recipe.operands)
 
     def _call_router(self, inp: Tensor, holders: Group | None = None) -> Sequence[Tensor]:
         request = Request("router", "x", inp)
@@ -316,14 +319,19 @@ class MoE(Composite):
         shared = self._call_shared(own, is_first_microbatch)
         rows = self.experts(spread_copies(tokens, positions, positions.numel()), rest[-1], is_first_microbatch)
         if group is None:
-            return merge_copies(rows, positions, probs, shared).view(inp.shape), *rest
+            return reshaped(merge_copies(rows, positions, probs, shared), inp.shape), *rest
         out = regrouped(group, merge_copies(rows, positions, probs), gathers=False)
-        return (out if shared is None else out + shared).view(inp.shape), *rest
+        return reshaped(out if shared is None else out + shared, inp.shape), *rest
 
     def _call_across_ranks(self, inp: Tensor, is_first_microbatch: bool | None) -> Sequence[Tensor]:
         """Both ways have the same collectives, so a hook on one rank alone does no harm."""
         group = Group.of(self.expert_group, self, "expert_group")
         assert group is not None
+        inp = Request("moe", "x", inp).inputs["x"]
+        trains = torch.is_grad_enabled() and any(each.requires_grad for each in self.parameters())
+        if trains and inp.is_floating_point() and not inp.requires_grad:
+            # A plan drops the exchanges that only unwanted gradients need, but another rank may want its own.
+            inp = inp.detach().requires_grad_()
         probs, positions, *rest, incoming = self._call_router(inp, group)
         dispatch = Dispatch(group, self._chunks(group.ranks), positions, rest[-1], incoming)
         experts = self.experts
@@ -338,7 +346,7 @@ class MoE(Composite):
         tokens = self._tokens(inp)
         residual = self._call_shared(tokens, is_first_microbatch)
         rows = experts(*dispatch.send(tokens, self._sends_fp8()), is_first_microbatch)
-        return dispatch.collect(rows, probs, residual).view(inp.shape), *rest
+        return reshaped(dispatch.collect(rows, probs, residual), inp.shape), *rest
 
     @with_arguments(arguments.CALL)
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
