@@ -83,12 +83,10 @@ def _finished(call: _Call, output: Output, array: Array) -> Array:
     for axis, names in enumerate(output.scattered):
         array = lax.psum_scatter(array, names, scatter_dimension=axis, tiled=True) if names else array
     summed = without(call.names, sum(output.split + output.scattered, ()))
-    if not summed:
-        return array
-    if not output.alike:
-        return lax.psum(array, summed)
-    bits = lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}")  # a maximum of floats may drop a NaN
-    return lax.bitcast_convert_type(lax.pmax(bits, summed), array.dtype)
+    if summed and output.alike:
+        bits = lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}")  # a maximum of floats may drop a NaN
+        return lax.bitcast_convert_type(lax.pmax(bits, summed), array.dtype)
+    return lax.psum(array, summed) if summed else array
 
 
 def _run_locally(call: _Call, *arrays: Array) -> Arrays:
