@@ -97,6 +97,43 @@ def test_a_file_that_names_one_class_for_all_formats_opens(weights_only):
         assert_same(tensor.dequantize().detach(), values)
 
 
+def renamed(state):
+    state["sowwise"] = state.pop("rowwise")
+    state["_part_names"] = [name.replace("rowwise", "sowwise") for name in state["_part_names"]]
+
+
+DAMAGES = {
+    "renamed codes": renamed,
+    "other dtype": lambda state: state.update(rowwise=state["rowwise"].view(torch.int8)),
+    "other strides": lambda state: state.update(rowwise=state["rowwise"].T.contiguous().T),
+    "one storage": lambda state: state.update(rowwise=state["columnwise"]),
+    "fewer rows": lambda state: state.update(rowwise=state["rowwise"][:16]),
+    "no scales": lambda state: state.pop(next(name for name in state if "scale" in name)),
+    "unlisted part": lambda state: state.update(_part_names=state["_part_names"][:-1]),
+    "other format": lambda state: state.update(quantizer=te.Float8BlockQuantizer(torch.float8_e5m2)),
+    "no quantizer": lambda state: state.pop("quantizer"),
+    "no setting": lambda state: state.update(quantizer=object.__new__(te.Float8Quantizer)),
+}
+
+
+@each("name", FORMATS)
+def test_a_file_whose_parts_do_not_fit_is_refused(device, name):
+    for damage in DAMAGES.values():
+        tensor = FORMATS[name][1](random((32, 32), BF16, device))
+        damage(vars(tensor))
+        with pytest.raises(ValueError, match="a damaged QuantizedTensor"):
+            through_a_file(tensor, weights_only=True)
+
+
+@each("name", FORMATS)
+def test_any_shape_and_either_copy_come_back(device, name):
+    for shape in (), (5,), (0, 16), (3, 0), (2, 3, 130):
+        for copies in {}, {"rowwise": False}, {"columnwise": False}:
+            (quantizer := FORMATS[name][1].copy()).set_usage(**copies)
+            tensor = quantizer(random(shape, FP32, device))
+            assert_same(through_a_file(tensor, weights_only=True).dequantize(), tensor.dequantize())
+
+
 def test_a_write_keeps_the_format_and_so_the_type(device):
     weight, other = stored_layer("block", device).weight, te.MXFP8Quantizer()(random((32, 32), BF16, device))
     weight.data.copy_(other)

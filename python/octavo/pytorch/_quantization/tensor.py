@@ -405,7 +405,8 @@ class QuantizedTensor(Decodable):
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update({name: pickling.unpacked(value) for name, value in state.items()})
-        if type(self) is QuantizedTensor:  # a pickle may name this class for any format
+        pickling.check_restored(self)
+        if type(self) in QUANTIZED:  # a pickle may name the base class for any format
             self.__class__ = _class_for(self.quantizer)
 
     def __repr__(self) -> str:  # type: ignore[override]
