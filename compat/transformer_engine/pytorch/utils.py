@@ -50,6 +50,8 @@ def make_weak_ref(tensor: Tensor) -> Tensor:
     """An alias that does not keep the memory alive. It is valid while something else does, such as a graph's pool."""
     if type(tensor) not in (Tensor, torch.nn.Parameter):
         raise TypeError(f"make_weak_ref: the argument must be a plain tensor, got {type(tensor).__name__}")
+    if tensor.is_neg() or tensor.is_conj():
+        raise ValueError("make_weak_ref: the tensor must hold its values in memory; call resolve_neg or resolve_conj")
     own = tensor.untyped_storage()
     borrowed = storage_at(own.data_ptr(), tensor.device, own.nbytes())
     return tensor.new_empty(0).set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())

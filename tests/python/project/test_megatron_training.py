@@ -146,15 +146,16 @@ def test_the_precision_aware_optimizer_casts_the_same_codes(ddp, options):
     on_two_ranks(precision_aware, ddp, options)
 
 
-def resumed_precision_aware(folder):
+def resumed_precision_aware(folder, sharding):
     with megatron.parallel():
         first, second = (megatron.Training(seed, None, AWARE, **STORED) for seed in (0, 1))
         first.steps(2)
-        assert_same(first.resumed(folder, second).steps(2), first.steps(2))
+        assert_same(first.resumed(folder, second, sharding).steps(3), first.steps(3))
 
 
-def test_the_precision_aware_optimizer_resumes_bit_for_bit(tmp_path):
-    on_two_ranks(resumed_precision_aware, str(tmp_path))
+@each("sharding", ["dp_reshardable", "fully_reshardable"])
+def test_the_precision_aware_optimizer_resumes_bit_for_bit(tmp_path, sharding):
+    on_two_ranks(resumed_precision_aware, str(tmp_path), sharding)
 
 
 def written_between_steps(dtype):
@@ -184,6 +185,8 @@ def stepping_the_codes():
         (adam,) = (each.optimizer for each in run.optimizer.chained_optimizers)
         with pytest.raises(NotImplementedError, match="only Megatron-Core's distributed optimizer"):
             adam.step()
+        with pytest.raises(NotImplementedError, match="not built with"):
+            type(adam)([dict(group) for group in adam.param_groups], use_decoupled_grad=True).step()
         flat = stored_weights(megatron.Training(**STORED))[0].detach().view(-1)[:16]
         with pytest.raises(NotImplementedError, match="ranks must agree on its scales"):
             flat.decoupled_grad = torch.ones(16)
@@ -321,6 +324,79 @@ def fused_training(options, fused, folder):
 )
 def test_fused_experts_follow_the_loss_and_resume(options, fused, tmp_path):
     on_two_ranks_with_the_fuser(fused_training, options, fused, str(tmp_path))
+
+
+def resumed_without_scales(options, folder):
+    with megatron.parallel():
+        from transformer_engine.pytorch import graph
+
+        first, second = (megatron.Training(seed, **RECIPES["delayed"], **options, num_layers=1) for seed in (0, 1))
+        first.steps(2)
+        losses, mlp = first.resumed(folder, second).steps(2), first.gpt.decoder.layers[0].mlp
+        operations = mlp.experts._fused_ops if hasattr(mlp, "experts") else mlp._fused_impl
+        graph.restore_fp8_tensors(operations, [(None, None)] * 2)
+        assert_same(losses, first.steps(2))
+
+
+@each("options", [EXPERTS | FUSER, {"spec": {"use_te_op_fuser": True}}])
+def test_a_resumed_fuser_lacks_only_the_history_of_its_scales(options, tmp_path):
+    on_two_ranks_with_the_fuser(resumed_without_scales, options, str(tmp_path))
+
+
+SHARED = EXPERTS | {"moe_shared_expert_intermediate_size": 64, "hidden_size": 64, "num_layers": 1}
+SHARED |= {"bf16": True, "params_dtype": torch.bfloat16, "fp8": "e4m3", "fp8_recipe": "mxfp8"}
+FUSED_SHARED = {"use_grouped_gemm_for_shared_expert": True, "moe_shared_expert_glu_interleave_size": 32}
+
+
+def fused_shared_expert():
+    with megatron.parallel():
+        expert = megatron.gpt(**SHARED, **FUSED_SHARED).decoder.layers[0].mlp.shared_experts
+        x, dy = torch.randn(2, 256, 1, 64, dtype=torch.bfloat16)
+        leaves = [x.requires_grad_(), expert.linear_fc1.weight, expert.linear_fc2.weight]
+        wide_x, fc1, fc2 = wide = [each.detach().double().requires_grad_() for each in leaves]
+        gate, linear = (wide_x @ fc1.T).unflatten(-1, (-1, 2, 32)).unbind(-2)
+        y, wide_y = expert(x), (torch.nn.functional.silu(gate) * linear).flatten(-2) @ fc2.T
+        assert expert._fused_grouped_swiglu_ops
+        found, expected = [y, *torch.autograd.grad(y, leaves, dy)], [wide_y, *torch.autograd.grad(wide_y, wide, dy)]
+        for values, exact in zip(found, expected, strict=True):
+            # At most 8 roundings to E4M3 enter each. They are independent, and uniform within 2**-4.
+            assert (values - exact).norm() < (8 / 3) ** 0.5 * 2**-4 * exact.norm()
+
+
+def test_the_fused_shared_expert_is_within_rounding_of_float64():
+    on_two_ranks_with_the_fuser(fused_shared_expert)
+
+
+def other_models():
+    with megatron.parallel():
+        from megatron.core.fusions.fused_bias_geglu import quick_gelu
+
+        with pytest.raises(NotImplementedError, match="interleaved"):
+            megatron.gpt(spec={"use_te_op_fuser": True, "use_grouped_gemm_for_dense_mlp": True})
+        offset, limit, quick = {"glu_linear_offset": 1.0}, {"activation_func_clamp_value": 1.0}, EXPERTS | FUSER
+        quick |= {"activation_func": quick_gelu}
+        shared = [SHARED | FUSED_SHARED | other for other in (offset, {"activation_func_tanh_clamp_scale": 1.0})]
+        for options in EXPERTS | FUSER | offset, *shared, quick | offset, quick | limit:
+            with pytest.raises(NotImplementedError, match="would ignore"):
+                megatron.gpt(**options)
+    fused_gradients({"activation_func": quick_gelu} | offset | limit)
+
+
+def test_fusions_that_would_compute_another_model_are_refused():
+    on_two_ranks_with_the_fuser(other_models)
+
+
+def dense_with_an_offset():
+    with megatron.parallel():
+        megatron.gpt(glu_linear_offset=1.0)
+        activation = {"use_te_activation_func": True}
+        for spec, options in ({"use_te_op_fuser": True}, {}), (activation, activation):
+            with pytest.raises(NotImplementedError, match="would ignore glu_linear_offset"):
+                megatron.gpt(spec=spec, **options, glu_linear_offset=1.0)
+
+
+def test_dense_operations_do_not_drop_an_offset():
+    on_two_ranks(dense_with_an_offset)
 
 
 def graphed(options, ddp):

@@ -296,6 +296,8 @@ def test_a_weak_alias_shares_memory_and_keeps_none(device):
     assert whole[:, 0].tolist() == [0, -1, -1] and alias[1].tolist() == [5, 9]
     del whole
     assert memory() is None
+    with pytest.raises(ValueError, match="resolve_neg"):
+        shim("utils").make_weak_ref(torch.ones(2, dtype=torch.complex64, device=device).conj().imag)
     with pytest.raises(TypeError, match="plain tensor, got Float8Tensor"):
         shim("utils").make_weak_ref(te.Float8CurrentScalingQuantizer()(torch.ones(16, 16, device=device)))
 

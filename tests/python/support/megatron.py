@@ -198,19 +198,19 @@ class Training:
             self.norms.append(float(self.optimizer.step()[1] or 0))
         return losses
 
-    def state(self, **options):
-        weights, layout = self.gpt.sharded_state_dict(), {"distrib_optim_sharding_type": "dp_reshardable"}
+    def state(self, sharding, **options):
+        weights, layout = self.gpt.sharded_state_dict(), {"distrib_optim_sharding_type": sharding}
         return {"model": weights, "optimizer": self.optimizer.sharded_state_dict(weights, metadata=layout, **options)}
 
-    def resumed(self, folder, other):
+    def resumed(self, folder, other, sharding="dp_reshardable"):
         """`other`, after it has loaded this run's checkpoint."""
         from megatron.core import dist_checkpointing
 
         if self.model.ddp_config.overlap_param_gather:  # as its training script does
             self.model.start_param_sync(force_sync=True)
         with _forked_checkpoint_writer():
-            dist_checkpointing.save(self.state(), folder)
-        loaded = dist_checkpointing.load(other.state(is_loading=True), folder)
+            dist_checkpointing.save(self.state(sharding), folder)
+        loaded = dist_checkpointing.load(other.state(sharding, is_loading=True), folder)
         other.gpt.load_state_dict(loaded["model"])
         other.optimizer.load_state_dict(loaded["optimizer"])
         return other

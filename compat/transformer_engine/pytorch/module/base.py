@@ -9,6 +9,7 @@ from torch import Tensor
 
 import octavo.pytorch as _octavo
 from octavo.pytorch._shim import Composite, Module
+from transformer_engine.pytorch.module._megatron import check_fusion
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
 _Part = TypeVar("_Part", bound=Module)
@@ -65,6 +66,10 @@ class TransformerEngineBaseModule(_Counterpart):
     save_original_input = False  # Megatron-Core sets it to save memory, and it has no effect
     ub_name = None  # Megatron-Core's op fuser asks for it, and no user buffer has a name here
     _keeps_empty_extra_state = True  # Megatron-Core looks the entry up
+
+    def _finish_construction(self, device: Any) -> None:
+        check_fusion(self)
+        super()._finish_construction(device)
 
     @property
     def fp8(self) -> bool:

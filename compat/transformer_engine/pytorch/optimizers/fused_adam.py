@@ -28,6 +28,12 @@ def _data_parallel_group(optimizer: object) -> Any:
     )
 
 
+def _as_remainder(values: Tensor) -> Tensor:
+    """Megatron-Core's fully reshardable checkpoints hold a remainder's integers in FP32. Other values stay."""
+    integers = values.to(torch.int16)
+    return integers if torch.equal(integers.to(values.dtype), values) else values
+
+
 class FusedAdam(_octavo.FusedAdam):
     """Under `use_precision_aware_optimizer`, Megatron-Core leaves the masters and the cast of FP8 weights to this.
 
@@ -51,20 +57,29 @@ class FusedAdam(_octavo.FusedAdam):
 
     def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
         """Megatron-Core 0.16 also passes the flag that tells a checkpoint's entry from padding."""
-        if state_name != "padding":
-            super().set_scaled_state(param, state_name, unscaled_state)
+        if state_name == "padding":
+            return
+        is_remainder = state_name == _MASTER and self.store_param_remainders and self._can_have_remainder(param)
+        if is_remainder and self.use_decoupled_grad:  # as under Megatron-Core
+            unscaled_state = _as_remainder(unscaled_state)
+        super().set_scaled_state(param, state_name, unscaled_state)
 
     def _forget_history(self) -> None:
         super()._forget_history()
         self._settled: dict[Tensor, int] = {}  # a range's count of writes when it last agreed with its master
 
     def _step_all(self) -> None:
+        ranges = [param for group in self.param_groups for param in group["params"] if isinstance(param, FlatRange)]
+        if not {flat.weight_address() for flat in ranges} <= {weight.data_ptr() for weight in self._stored_weights}:
+            raise NotImplementedError(
+                "FusedAdam: it could not cast a range of an FP8 weight that it was not built with; let Megatron-Core's "
+                "get_megatron_optimizer build it"
+            )
         if not self._stored_weights:
             super()._step_all()
             return
         if self._group is None:
             self._group = _data_parallel_group(self)
-        ranges = [param for group in self.param_groups for param in group["params"] if isinstance(param, FlatRange)]
         with torch.no_grad():
             for flat in ranges:
                 if _MASTER in self.state[flat] and flat.may_have_changed(self._settled.get(flat)):
