@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import gc
+import itertools
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ import torch
 import octavo.pytorch as te
 from octavo.pytorch._models.serving import decoder as serving
 from octavo.pytorch._models.serving import own_forward
-from octavo.recipe import Float8CurrentScaling
+from octavo.recipe import CustomRecipe, Float8BlockScaling, Float8CurrentScaling
 from support import changes
 from support.checks import BF16, assert_same, each
 from support.models import SMALL_FAMILIES, converted_copy, relative_error, small_model, tokens
@@ -52,6 +54,36 @@ def test_a_graph_outlasts_the_weights_that_torch_autocast_has_cast(device, graph
         model.lm_head.weight *= 2
     with torch.autocast(device, BF16):
         assert_same(decoder.step({"b": [1]}), 2 * before)
+
+
+def test_a_graph_follows_its_recipe(device, graphed):
+    own = Float8BlockScaling()
+    model = te.convert(small_model("llama", device), own)
+    decoder, results = graphed(model, 2, 8), []
+
+    def compare():
+        steps = [each.step({(len(results), 0): [1], (len(results), 1): [2]}) for each in (decoder, plain)]
+        assert relative_error(*steps) < EXACT
+        results.append(steps[0])
+
+    plain = te.Decoder(model, 2, 8, cuda_graphs=False)
+    compare()
+    own.use_f32_scales = True
+    compare()
+    for quantizer in te.MXFP8Quantizer(), te.Float8CurrentScalingQuantizer():
+        with te.autocast(recipe=CustomRecipe(lambda role, quantizer=quantizer: quantizer)):
+            compare()
+    for calibrating in True, False:
+        with te.autocast(recipe=Float8CurrentScaling(), calibrating=calibrating):
+            compare()
+    assert all(relative_error(*pair) > 10 * EXACT for pair in itertools.pairwise(results))
+
+
+def test_nothing_is_collected_during_a_capture(device, graphed, monkeypatch):
+    capture, seen = serving._capture, []
+    monkeypatch.setattr(serving, "_capture", lambda *given: seen.append(gc.isenabled()) or capture(*given))
+    graphed(te.convert(small_model("llama", device)), 1, 8).step({0: [1]})
+    assert seen == [False] and gc.isenabled()
 
 
 def test_a_graph_outlasts_inference_mode(device, graphed):

@@ -172,8 +172,10 @@ class FusedLayer(Joining):
         """With `batch` the block gets all of its places, for the logits of its own router to have a row for each."""
         half, mixture = self._family.mlp, self._family.mixture
         normed = self._through(x, half.norm_before)
-        y = self.mlp(normed if batch is None else batch.unpack(normed))
+        is_flat = mixture is not None and batch is None and x.dim() == 2  # most blocks of experts need three axes
+        y = self.mlp(normed[None] if is_flat else normed if batch is None else batch.unpack(normed))
         y = y[0] if mixture and mixture.gives_probs else y
+        y = y[0] if is_flat else y
         return self._through(y if batch is None else batch.pack(y), half.norm_after, half.dropout)
 
     def _from_mlp(self, x: Tensor, mlp: _Mlp | None, shows_logits: bool, batch: Batch | None) -> Tensor:

@@ -1,6 +1,7 @@
 """Decoder: runs a converted language model over Octavo's KV cache, with a CUDA graph for each step of one token."""
 
 import contextlib
+import gc
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache, partial
@@ -56,6 +57,16 @@ def _outlasting(device: torch.device) -> Iterator[None]:
     """
     dtype, casts = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, dtype, casts, cache_enabled=False):
+        yield
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """An older graph that is destroyed during a capture would spoil it. A traceback may have left one in a cycle."""
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
         yield
 
 
@@ -202,7 +213,8 @@ class Decoder:
         """A graph serves a few sizes of batch."""
         size = min(1 << (count - 1).bit_length() if count <= 8 else count + -count % 8, len(self._tokens))
         scope, device = autocast.local.scope, self._tokens.device.type
-        recipe = None if scope is None else (scope.settings and scope.settings.recipe,)
+        settings = None if scope is None else scope.settings
+        recipe = scope and (scope.calibrating, settings and (settings.recipe, settings.factory))
         return size, recipe, torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
 
     def _logits(self, tokens: Tensor, last: Tensor | None = None, length: int | None = None) -> Tensor:
@@ -211,12 +223,12 @@ class Decoder:
 
     def _advance(self, count: int) -> Tensor:
         """The logits after `_tokens`, valid until the next step."""
-        if not self._uses_graphs:
+        if not (self._uses_graphs and self._stack and self._stack.is_capturable):
             return self._logits(self._tokens[:count])
         key = self._graph_key(count)
         if key not in self._graphs:
             run = partial(self._logits, self._tokens[: key[0]])
-            with _outlasting(self._tokens.device):
+            with _outlasting(self._tokens.device), _without_collection():
                 run()  # plans the step
                 self.cache._repeat_step()
                 self._graphs[key] = _capture(run, self._tokens.device)

@@ -41,7 +41,8 @@ class Snapshot:
         self._modules = modules = list(model.modules())
         configs = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
         states = [state for module in modules if isinstance(module, Module) for state in module._scaling]
-        attributes = [vars(each) for each in chain(modules, configs.values(), states)]
+        recipes = {id(recipe): recipe for module in modules if (recipe := vars(module).get("_recipe")) is not None}
+        attributes = [vars(each) for each in chain(modules, configs.values(), recipes.values(), states)]
         members = [value for own in attributes for value in own.values() if isinstance(value, (dict, list, set))]
         self._collections: list[Any] = [*attributes, *members, *_namespaces(modules), *_torch.global_hooks()]
         self._views = [each.values() if hasattr(each, "values") else each for each in self._collections if each]

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from octavo.pytorch._layers.cache import InferenceParams
 from octavo.pytorch._models import by_token, stock
+from octavo.pytorch._models.experts import ConvertedExperts
 from octavo.pytorch._models.families.heads import Core
 from octavo.pytorch._models.families.layout import Place, places_of, rotary_setting
 from octavo.pytorch._models.families.rotation import Rotation, fits_heads
@@ -21,6 +22,7 @@ class Stack(NamedTuple):
     frequencies: dict[str | None, Frequencies]  # by the layers' rotary type
     head: nn.Module
     softcap: float | None  # of the logits
+    is_capturable: bool
 
     def steady_length(self) -> int | None:
         """That up to which a sequence's length does not change its frequencies, if there is an end to that."""
@@ -78,6 +80,14 @@ def _attends_over_cache(place: Place, frequencies: Frequencies | None) -> bool:
     )
 
 
+def _reads_on_host(module: nn.Module) -> bool:
+    """Transformers' own experts may count their tokens there, and an embedding with `max_norm` its distinct ones."""
+    if isinstance(module, nn.Embedding):
+        return module.max_norm is not None
+    code = stock.code_of(type(module))
+    return code is not None and code.role == "experts" and not isinstance(module, ConvertedExperts)
+
+
 def _text_model(model: nn.Module) -> tuple[Any, nn.Module, float | None] | None:
     """The stack, the head and the cap of the logits, if a call on text would run only stock code."""
     owner: Any = stock.uncompiled(model)
@@ -111,4 +121,5 @@ def stock_stack(model: nn.Module) -> Stack | None:
         return None
     if len({place.layer.self_attn.layer_idx for place in layers}) < len(layers):
         return None
-    return Stack(body, layers, {name: each for name, each in frequencies.items() if each}, head, softcap)
+    known = {name: each for name, each in frequencies.items() if each}
+    return Stack(body, layers, known, head, softcap, not any(map(_reads_on_host, body.modules())))
