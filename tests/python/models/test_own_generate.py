@@ -7,6 +7,7 @@ import inspect
 import pickle
 import threading
 import weakref
+from unittest import mock
 
 import peft
 import pytest
@@ -14,9 +15,10 @@ import torch
 import transformers
 
 import octavo.pytorch as te
+from octavo.pytorch._models.families import deferred_cache
 from octavo.pytorch._models.serving import decoder as serving
 from octavo.pytorch._models.serving import generate
-from octavo.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
+from octavo.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, NVFP4BlockScaling
 from support import changes, families, mixtures
 from support.checks import BF16, assert_same, each
 from support.models import VOCABULARY, converted_copy, relative_error, small_model, tokens
@@ -134,6 +136,46 @@ def test_a_cache_of_the_callers_is_filled(device, decoders):
     assert not decoders and relative_error(*(cache.layers[1].keys for cache in caches)) < 1e-4
 
 
+def test_a_cache_that_does_more_than_store_is_used(device, decoders):
+    original, keyword = small_model("llama", device), deferred_cache.CACHE_KEYWORD
+    model, update = converted_copy(original), transformers.DynamicCache.update
+
+    def doubles(cache, keys, values, *arguments, **keywords):
+        return update(cache, keys, 2 * values, *arguments, **keywords)
+
+    with mock.patch.object(transformers.DynamicCache, "update", doubles):
+        assert_generates_alike(model, original, device)
+
+    def after_another_start(model, input_ids, logits_processor, stopping_criteria, generation_config, **keywords):
+        model(input_ids[:, :3] // 2, **{keyword: keywords[keyword]})
+        loop = {"logits_processor": logits_processor, "stopping_criteria": stopping_criteria}
+        return model._sample(input_ids, generation_config=generation_config, **loop, **keywords)
+
+    ids = tokens(device)
+    assert_same(
+        *(each.generate(ids, max_new_tokens=4, custom_generate=after_another_start) for each in (model, original))
+    )
+    model.config.sliding_window = original.config.sliding_window = 3  # which only the cache follows
+    assert_generates_alike(model, original, device)
+    assert not decoders
+
+
+@each("family", mixtures.FUSED)
+@each("change", ["unconverted experts", "adapted experts", "max_norm"])
+def test_only_what_stays_on_the_device_is_captured(device, decoders, family, change):
+    original = mixtures.mixture(family, device).eval()
+    original.model.embed_tokens.max_norm = 0.5 if change == "max_norm" else None
+    leaves = change == "unconverted experts"
+    models = [converted_copy(original, filter=lambda name, _: not (leaves and name.endswith(".experts"))), original]
+    for model in models if change == "adapted experts" else ():
+        torch.manual_seed(1)
+        config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False)
+        peft.inject_adapter_in_model(config, model).eval()
+    with mock.patch.object(serving, "_capture", wraps=serving._capture) as capture:
+        assert_generates_alike(*models, device, max_new_tokens=4)
+    assert len(decoders) == 1 and capture.call_count == (change == "adapted experts")
+
+
 def test_the_cache_grows_with_the_answer(device, decoders, monkeypatch):
     monkeypatch.setattr(generate, "_LEAST_GROWTH", 3)
     original, rooms = small_model("llama", device), set()
@@ -204,6 +246,22 @@ def test_a_recipe_whose_tokens_share_scales_keeps_them(device, decoders, recipe,
     with te.autocast(recipe is not None, recipe=recipe) if enclosed else contextlib.nullcontext():
         model.generate(tokens(device), max_new_tokens=2)
     assert len(decoders) == (recipe is None or recipe.float8_block_scaling())
+
+
+@each(
+    "recipe, head_size, is_fast",
+    [
+        (NVFP4BlockScaling(row_scaled_activation=True), 64, False),
+        (Float8BlockScaling(use_f32_scales=True), 16, False),
+        (Float8BlockScaling(use_f32_scales=True), 64, True),
+    ],
+)
+def test_projections_share_no_scale_that_they_would_not(device, decoders, recipe, head_size, is_fast):
+    model = te.convert(small_model("llama", device, head_dim=head_size, num_hidden_layers=1), recipe)
+    ids = tokens(device, (3, 1))  # so that attention rounds nothing
+    options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 1}
+    actual, expected = (observed(model, ids, disable_compile=off, **options)[3] for off in (False, True))
+    assert relative_error(actual, expected) < 1e-4 and len(decoders) == is_fast
 
 
 def test_under_torch_autocast(device, decoders):

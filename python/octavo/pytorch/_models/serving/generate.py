@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from octavo._spec.settings import Settings
 from octavo.pytorch import _torch
 from octavo.pytorch._bridge import native
 from octavo.pytorch._call.run import autocast_dtype
@@ -22,7 +23,8 @@ from octavo.pytorch._models.families.derived import StandIn, original_of, stand_
 from octavo.pytorch._models.families.stack import FusedStack
 from octavo.pytorch._models.serving.decoder import Decoder, cached_heads, has_activated_lora
 from octavo.pytorch._models.serving.stack import Stack, stock_stack
-from octavo.pytorch._quantization import autocast
+from octavo.pytorch._quantization import autocast, block_weights
+from octavo.pytorch._quantization.tensor import QuantizedTensor
 
 _UNSEEN = "_is_seen_by_nobody"  # marks a cache that `generate` has made, and will not return
 _LOOP_KEYWORDS = {"logits_processor", "stopping_criteria", "generation_config", "streamer", "tokenizer", "synced_gpus"}
@@ -126,6 +128,15 @@ def _asks_only_for_tokens(keywords: dict[str, Any]) -> bool:
     )
 
 
+def _only_stores(cache: Any, stack: Stack) -> bool:
+    """Whether that cache is empty, and would give each layer all that it may see, as it came."""
+    windows = {place.layer.self_attn.layer_idx: place.window for place in stack.layers}
+    for number, layer in enumerate(cache.layers):
+        if number in windows and getattr(layer, "sliding_window", None) not in (None, windows[number]):
+            return False
+    return not cache.get_seq_length() and all(stock.is_of_transformers(each.update) for each in (cache, *cache.layers))
+
+
 def _is_random_or_recomputed(module: nn.Module) -> bool:
     """Transformers keeps no cache for a layer that it checkpoints."""
     own = vars(module)
@@ -133,7 +144,24 @@ def _is_random_or_recomputed(module: nn.Module) -> bool:
     return module.training and bool(is_dropout or own.get("jitter_noise") or own.get("gradient_checkpointing"))
 
 
-def _computes_alike(model: nn.Module) -> bool:
+def _joins_alike(settings: Settings, stack: Stack) -> bool:
+    """Whether Q, K and V keep their values when they are quantized as one. Over Transformers' cache they are apart."""
+    spec = settings.recipe.of_layer("").weight
+    if spec.scheme != "nv" and (spec.power_of_two or not spec.square):
+        return True
+    for layer in (place.layer for place in stack.layers):
+        weights = [getattr(layer.self_attn, name).weight for name in layer._family.qkv]
+        if spec.scheme == "nv":  # which has a scale for the whole matrix
+            shares_scales = len(weights) > 1
+        else:
+            plain = [weight for weight in weights[:-1] if not isinstance(weight, QuantizedTensor)]
+            shares_scales = any(len(weight) % block_weights.BLOCK for weight in plain)
+        if shares_scales:
+            return False
+    return True
+
+
+def _computes_alike(model: nn.Module, stack: Stack) -> bool:
     """`Decoder` would give other bytes under a recipe whose tokens share scales, and hide its steps from a watcher."""
     if _torch.is_intercepted() or native.watch.observer or has_activated_lora(model):
         return False
@@ -141,7 +169,7 @@ def _computes_alike(model: nn.Module) -> bool:
     recipes = {id(layer._recipe): layer._recipe for layer in layers}.values()
     settings = [recipe._settings() for recipe in recipes if recipe] if scope is None else [scope.settings]
     return (
-        all(each is None or by_token.settings_of(each) == each for each in settings)
+        all(each is None or (by_token.settings_of(each) == each and _joins_alike(each, stack)) for each in settings)
         and not any(layer._caller.inspector for layer in layers)
         and not any(map(_is_random_or_recomputed, model.modules()))
     )
@@ -151,7 +179,7 @@ def _suits_the_cache(model: Any, stack: Stack, rows: int, length: int, dtype: to
     """Whether the batch keeps its frequencies, and Octavo's cache fits and is not much larger than Transformers'."""
     family = stock.family_of(model)
     limits = stack.steady_length(), getattr(model.config, family.restart_length or "", None)
-    if family.latent or any(limit is not None and length > limit for limit in limits):
+    if any(limit is not None and length > limit for limit in limits):
         return False
     heads, size = cached_heads(family, model.config)
     for attention in (place.layer.self_attn for place in stack.layers):  # pruning may have left each with its own
@@ -183,10 +211,16 @@ def _prompts(ids: Tensor, mask: Tensor | None, positions: Tensor | None, vocabul
 
 def _steps(model: Any, ids: Tensor, keywords: dict[str, Any]) -> _Steps | None:
     """None if the model's own `forward` must run."""
-    if not (_asks_only_for_tokens(keywords) and _has_library_loop(model) and _computes_alike(model)):
+    from octavo.pytorch._models.families.deferred_cache import CACHE_KEYWORD
+
+    if not (_asks_only_for_tokens(keywords) and _has_library_loop(model)):
         return None
     stack, length = stock_stack(model), keywords["stopping_criteria"].max_length
     if stack is None or length is None or not all(map(stock.is_plain, model.parameters())):
+        return None
+    if stock.family_of(model).latent:  # whose cache here would be many times as large
+        return None
+    if not (_computes_alike(model, stack) and _only_stores(keywords[CACHE_KEYWORD], stack)):
         return None
     embedding = model.get_input_embeddings().weight
     dtype = autocast_dtype(embedding.device) or embedding.dtype
