@@ -112,6 +112,17 @@ def test_an_adapter_trains_on_top(device, checkpoints, tmp_path):
     assert relative_error(*results) < CLOSE
 
 
+def test_a_merged_adapter_keeps_them(device, tmp_path):
+    config, ids = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False), tokens(device)
+    model = peft.get_peft_model(te.load_fp8(MODELOPT, device=device), config).merge_and_unload()
+    reference = with_rounded_inputs(MODELOPT, device)
+    for name, weight in model.named_parameters():
+        reference.get_parameter(name).data = weight.detach().dequantize()
+    te.save_fp8(model, tmp_path)
+    for merged in model, te.load_fp8(tmp_path, device=device):
+        assert relative_error(merged(ids).logits, reference(ids).logits) < CLOSE
+
+
 def test_a_head_uses_its_scale_in_the_loss(device, tmp_path):
     write_shared(tmp_path)
     codes = (100 * torch.randn(96, 128)).clamp(-448, 448).to(torch.float8_e4m3fn)
