@@ -12,8 +12,8 @@ option(OCTAVO_JAX "Put the handlers for JAX into the Python extension" ON)
 option(OCTAVO_TESTS "Build the C++ tests" OFF)
 option(OCTAVO_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(OCTAVO_RACECHECK "Build slower kernels whose barriers the racecheck of compute-sanitizer can follow" OFF)
-# The kernels change at 8.0 (tensor-core shapes), 8.9 (the FP8 cast) and 9.0. Later GPUs compile the PTX of 8.9.
-set(OCTAVO_CUDA_ARCHITECTURES "75-real,80-real,89,90a" CACHE STRING "The GPU architectures to compile for")
+# The kernels change at 8.0 (tensor-core shapes), 8.9 (the FP8 cast) and 9.0. GPUs that are not listed compile the PTX of 8.9.
+set(OCTAVO_CUDA_ARCHITECTURES "75-real,80-real,89,90a,100-real,120-real" CACHE STRING "The GPU architectures to compile for")
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "The build type" FORCE)

@@ -1,7 +1,8 @@
 """Tokens per second of a Llama-shaped model with random weights: Octavo's FP8 against compiled BF16 Transformers.
 
 Every contender decodes greedily under CUDA graphs and keeps its tokens on the device, as `Decoder.generate` does. One
-more goes through `Decoder.step`, which makes the host wait for each step's tokens.
+more goes through `Decoder.step`, which makes the host wait for each step's tokens. With --generate it times whole calls
+of `model.generate` instead, before and after `convert`.
 """
 
 import argparse
@@ -167,6 +168,25 @@ def measure(contenders: dict[str, Step], batch: int, rounds: int, steps: int) ->
     return medians
 
 
+def measure_generate(plain: Any, converted: Any, batch: int, context: int, rounds: int, tokens: int) -> None:
+    """A call includes its prompt and any capture of a graph. The first round warms up, and does not count."""
+    prompts = torch.randint(plain.config.vocab_size, (batch, context), device=plain.device)
+    options = {"attention_mask": torch.ones_like(prompts), "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    models = {"generate, BF16": plain, "generate, FP8 weights": converted}
+    times: dict[str, list[float]] = {name: [] for name in models}
+    for _ in range(1 + rounds):
+        for name, model in models.items():
+            began = time.perf_counter()
+            with te.autocast(enabled=False):
+                answers = model.generate(prompts, max_new_tokens=tokens, **options).cpu()
+            times[name].append(time.perf_counter() - began)
+            if answers.shape[1] != context + tokens:
+                raise RuntimeError(f"{name} gave {answers.shape[1] - context} tokens instead of {tokens}")
+    rates = {name: batch * tokens / statistics.median(seconds[1:]) for name, seconds in times.items()}
+    for name, rate in rates.items():
+        print(f"batch {batch:<4}{name:<30}{rate:9.0f} tokens/s{rate / rates['generate, BF16']:6.2f}x", flush=True)
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="8b")
@@ -176,9 +196,13 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--no-compile", action="store_true")
+    parser.add_argument("--generate", type=int, metavar="TOKENS", help="time model.generate for so many new tokens")
     options = parser.parse_args(arguments)
     plain, converted = build_models(options.shape, options.device)
     for batch in options.batch:
+        if options.generate:
+            measure_generate(plain, converted, batch, options.context, options.rounds, options.generate)
+            continue
         contenders = prepare(
             plain, converted, batch, options.context, options.rounds * options.steps, not options.no_compile
         )

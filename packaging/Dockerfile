@@ -7,7 +7,7 @@ FROM nvidia/cuda:12.9.1-devel-ubuntu24.04 AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends python3-dev python3-venv
 RUN python3 -m venv /opt/build
 COPY . /source
-ARG ARCHITECTURES=75-real,80-real,89,90a
+ARG ARCHITECTURES=75-real,80-real,89,90a,100-real,120-real
 RUN /opt/build/bin/pip wheel --no-deps --wheel-dir /wheels /source \
     -C cmake.define.OCTAVO_CUDA_ARCHITECTURES="${ARCHITECTURES}"
 

@@ -33,6 +33,7 @@ CHECKS = {
     "memcheck": SANITIZED_TESTS.format(tool="memcheck"),
 }
 BENCHMARKS = {
+    "recipes": "{python} -m octavo bench",
     "layer": "{python} benchmarks/layer.py --profile --out {out}",
     "single-kernels": "{python} benchmarks/single_kernels.py --out {out}",
     "step": "{python} benchmarks/step.py --out {out}",
@@ -42,6 +43,7 @@ BENCHMARKS = {
     "experts": "{python} benchmarks/experts.py --recipe block current delayed bf16 --profile",
     "optimizers": "{python} benchmarks/optimizers.py",
     "decode": "{python} benchmarks/decode.py",
+    "generate": "{python} benchmarks/decode.py --generate 128 --rounds 3",
     "jax-layer": "{python} benchmarks/jax_layer.py",
     "parallel": "{python} -m torch.distributed.run --standalone --nproc-per-node gpu benchmarks/parallel.py",
     "loss": DEMO + " --recipes bf16 delayed current lean row block squares mxfp8 nvfp4",

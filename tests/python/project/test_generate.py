@@ -41,6 +41,8 @@ def test_the_decoding_benchmark_checks_its_contenders(device, capsys):
     quick = ["--shape", "tiny", "--device", device, "--no-compile", "--context", "4", "--steps", "1", "--batch", "1"]
     decode.main(quick)
     assert capsys.readouterr().out.count("tokens/s") == 5
+    decode.main([*quick, "--generate", "3", "--rounds", "1"])
+    assert capsys.readouterr().out.count("tokens/s") == 2
     plain, converted = decode.build_models("tiny", device)
     prompts = torch.arange(8, device=device).view(2, 4)
     with pytest.raises(RuntimeError, match="differ from the baseline"):
