@@ -12,6 +12,7 @@ option(OCTAVO_JAX "Put the handlers for JAX into the Python extension" ON)
 option(OCTAVO_TESTS "Build the C++ tests" OFF)
 option(OCTAVO_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(OCTAVO_RACECHECK "Build slower kernels whose barriers the racecheck of compute-sanitizer can follow" OFF)
+option(OCTAVO_LINE_INFO "Keep the kernels' source lines for profilers and compute-sanitizer, which enlarges the build" OFF)
 # The kernels change at 8.0 (tensor-core shapes), 8.9 (the FP8 cast) and 9.0. GPUs that are not listed compile the PTX of 8.9.
 set(OCTAVO_CUDA_ARCHITECTURES "75-real,80-real,89,90a,100-real,120-real" CACHE STRING "The GPU architectures to compile for")
 

@@ -39,7 +39,7 @@ endif
 BUILD_OFFLINE := PYTHONPATH="$(VENV)/toolkit" $(INSTALL) --no-index --no-build-isolation --no-deps \
   --config-settings build-dir=$(BUILD) --config-settings cmake.define.OCTAVO_CUDA=$(CUDA) \
   --config-settings cmake.define.OCTAVO_CUDA_ARCHITECTURES=$(ARCHITECTURES) \
-  --config-settings cmake.define.OCTAVO_RACECHECK=$(RACECHECK)
+  --config-settings cmake.define.OCTAVO_RACECHECK=$(RACECHECK) --config-settings cmake.define.OCTAVO_LINE_INFO=ON
 
 SOURCES := $(shell find include src -type f)
 NATIVE := $(filter %.c %.cpp %.h %.hpp %.cu %.cuh,$(SOURCES) $(wildcard tests/cpp/* tests/fuzz/* tests/limits/* examples/c/* examples/cpp/* examples/cuda/*))

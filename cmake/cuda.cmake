@@ -39,7 +39,10 @@ find_library(cuda_runtime cudart_static REQUIRED NO_CACHE NO_CMAKE_PATH NO_CMAKE
              HINTS ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
 
 list(JOIN warnings "," host_warnings)
-set(cuda_flags --expt-relaxed-constexpr -lineinfo -Xfatbin=-compress-all -Xcompiler=${host_warnings})
+set(cuda_flags --expt-relaxed-constexpr -Xfatbin=-compress-all -Xcompiler=${host_warnings})
+if(OCTAVO_LINE_INFO)
+  list(INSERT cuda_flags 1 -lineinfo)
+endif()
 string(REGEX REPLACE "[, ]+" ";" architectures "${OCTAVO_CUDA_ARCHITECTURES}")
 if(NOT architectures)
   message(FATAL_ERROR "OCTAVO_CUDA_ARCHITECTURES must name an architecture, such as 89 or 90a.")

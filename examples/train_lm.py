@@ -96,6 +96,8 @@ def load_states(paths: dict[str, Path], settings: Settings, corpus: Corpus) -> d
 
 def run(arguments: argparse.Namespace, ranks: parallel.Ranks | None) -> None:
     device = ranks.device if ranks else choose_device(arguments.device)
+    if "int8" in arguments.recipes and device.type != "cpu":
+        raise DemoError("the recipe int8 needs --device cpu")
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     model = arguments.model or ("small" if device.type == "cuda" else "tiny")
     names = ("steps", "batch", "context", "learning_rate", "seed", "optimizer", "experts")
