@@ -117,7 +117,8 @@ void Generator::attention_weights(const std::string& prefix, int64_t queries, in
     request_.inputs[prefix + "key_angles"] = request_.inputs[prefix + "query_angles"];
   }
   if (rarely()) option(prefix + "qk_l2_eps", {"1e-6", "0"});
-  if (regular_ && maybe()) {
+  if (regular_ && maybe()) {  // as in Qwen3, whose norms share the kernel of the rotation
+    option(prefix + "qk_norm_before_rope", 1);
     for (const char* side : {"q_norm.", "k_norm."}) {
       operand(prefix + side + "gamma", {head_size});
       option(prefix + side + "normalization", {"RMSNorm"});
