@@ -83,7 +83,7 @@ def gather_codes(device):
         projection = model.model.layers[0].self_attn.o_proj
         with projection.register_forward_pre_hook(lambda module, _, seen=seen: seen.append(type(module.weight))):
             results(model, ids, DTensor.to_local)
-        assert seen == [te.QuantizedTensor]
+        assert seen == [te.Float8Tensor if recipe is RECIPE else te.Float8BlockwiseQTensor]
         for _ in range(2):
             assert_near(*(results(each, ids, DTensor.to_local) for each in (model, plain)), FP32)
             with torch.no_grad():

@@ -107,7 +107,7 @@ def test_wrong_rotary_angles(device, shape, message):
     [
         ("transpose", {}, "must be one of quantize"),
         ("quantize", {}, "format is required"),
-        ("quantize", {"format": "e3m4"}, "e4m3, e5m2, e2m1, got 'e3m4'"),
+        ("quantize", {"format": "e3m4"}, "e4m3, e5m2, e2m1, int8, got 'e3m4'"),
         ("quantize", {"format": "e4m3", "colour": 1}, "colour"),
         ("activation", {"activation": "swiglu"}, "even number of features, got 7"),
     ],
