@@ -15,7 +15,7 @@ namespace octavo::limits {
 namespace {
 
 constexpr int kSharedBytesByDefault = 48 * 1024;
-constexpr int64_t kMostThreads = 1024, kMostRegisters = 64 * 1024, kMostClusterBlocks = 8;
+constexpr int64_t kMostThreads = 1024, kMostRegisters = 65536, kMostClusterBlocks = 8;
 constexpr std::array<int64_t, 3> kLargestGrid{2147483647, 65535, 65535}, kLargestBlock{1024, 1024, 64};
 
 int present_device = 0;
