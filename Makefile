@@ -85,7 +85,8 @@ lint: .venv/requires-lint .venv/requires-docs configure-tests
 	"$(BIN)/mypy" examples/finetune.py
 	PYTHONPATH=python:compat "$(BIN)/lint-imports" --no-cache
 	@echo clang-format; "$(BIN)/clang-format" --dry-run --Werror $(NATIVE)
-	{ grep -o '"file": ".*\.cpp"' $(BUILD)/compile_commands.json | cut -d' ' -f2-; ls tests/fuzz/*.cpp examples/cpp/*.cpp; } | \
+	{ grep -o '"file": ".*\.cpp"' $(BUILD)/compile_commands.json | cut -d' ' -f2-; \
+	  printf '"%s"\n' "$(CURDIR)"/tests/fuzz/*.cpp "$(CURDIR)"/examples/cpp/*.cpp; } | sort -u | \
 	  xargs -n 1 -P $(JOBS) "$(BIN)/clang-tidy" --quiet -p $(BUILD)
 
 format: .venv/requires-lint

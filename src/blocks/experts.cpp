@@ -3,6 +3,7 @@
 #include "blocks/activation.h"
 #include "blocks/kept_copies.h"
 #include "ops/copy.h"
+#include "ops/quantize/block_scaled.h"
 #include "ops/quantize/dequantize.h"
 
 namespace octavo {
@@ -47,9 +48,7 @@ ExpertWeights::ExpertWeights(Call& call, const std::string& name) : call_(call) 
   stored_ = read_quantized_factor(call, within(name, "rowwise"));
   stored_transposed_ = call.options().flag(within(name, "transposed"));
   const Tensor matrices = as_stored();
-  const Quantizer& quantizer = stored_->quantizer;
-  const Shape padded{round_up(matrices.rows(), quantizer.padding()),
-                     round_up(matrices.columns(), quantizer.depth_padding()) / quantizer.values_per_byte()};
+  const Shape padded = copy_shapes(stored_->quantizer, matrices.rows(), matrices.columns(), false).codes;
   require(stored_->data.shape == padded, name, ".rowwise must have shape ", padded, ", got ", stored_->data.shape);
 }
 

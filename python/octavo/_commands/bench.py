@@ -13,6 +13,7 @@ from torch import Tensor, nn
 import octavo
 import octavo.pytorch as te
 from octavo import _emulation, recipe
+from octavo._commands import devices
 
 _SIZES = {"cuda": (8192, 4096, 8192), "cpu": (256, 512, 512)}  # tokens, features in and features out
 _ROUNDS = 5
@@ -97,9 +98,7 @@ def _table(contenders: list[_Contender]) -> str:
 
 
 def run(options: argparse.Namespace) -> int:
-    device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    if device == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device is cuda, but PyTorch finds no GPU; `python -m octavo doctor` tells why")
+    device = devices.device_of(options.device).type
     hardware, dtype = f"{platform.machine()} CPU, {torch.get_num_threads()} threads", torch.bfloat16
     if device == "cuda":
         major, minor = torch.cuda.get_device_capability()

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import octavo.pytorch as te
-from octavo._commands import models
+from octavo._commands import devices, models
 
 
 def _encode(tokenizer: Any, prompt: str) -> list[int]:
@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> None:
     if not options.prompt:
         raise ValueError("the prompt must not be empty")
     options.prompt.encode()  # refuses bytes that the terminal's encoding could not read
-    device, is_quantized = models.device_of(options.device), models.is_quantized(options.model)
+    device, is_quantized = devices.device_of(options.device), models.is_quantized(options.model)
     models.require_tokenizer(options.model)
     if is_quantized:
         model: Any = te.load_fp8(options.model, device=device)

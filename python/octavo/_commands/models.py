@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import transformers
 from transformers.utils.hub import has_file
 
@@ -20,12 +19,6 @@ _PROCESSOR_FILES = (
     "spm.model",
     "tekken.json",
 )
-
-
-def device_of(name: str | None) -> torch.device:
-    if name == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device cuda: PyTorch finds no GPU")
-    return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def is_quantized(source: str) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import octavo.pytorch as te
-from octavo._commands import models, paths
+from octavo._commands import devices, models, paths
 
 _WINDOWS = 24
 _LENGTH = 512
@@ -51,7 +51,7 @@ def _store_in_fp8(model: nn.Module) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    device = models.device_of(options.device)
+    device = devices.device_of(options.device)
     text = None if options.text is None else paths.read_text(options.text, options.encoding)
     if models.is_quantized(options.model):
         raise ValueError(f"{options.model} is quantized already")

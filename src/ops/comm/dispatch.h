@@ -2,7 +2,7 @@
 //
 // How many rows each pair of ranks trades changes with every call, and a plan has fixed shapes. So the plan has only
 // room, and the caller, who has read the counts, cuts each all-to-all: its `distance` is chunk + 1 on the way to the
-// experts, and the negative of that on the way back. docs/c-api.md says where the rows lie. Spare rows never travel.
+// experts, and the negative of that on the way back. docs/experts.md says where the rows lie. Spare rows never travel.
 #pragma once
 
 #include <functional>

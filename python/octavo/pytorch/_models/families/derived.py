@@ -64,3 +64,17 @@ def stand_down(model: Any) -> None:
         while _CLASSES.get(kind.__bases__) is kind:
             kind = kind.__bases__[1]
         model.__class__ = subclasses.rewrapped(type(model), kind)
+
+
+@functools.cache
+def _view_class(kind: type, slots: tuple[str, ...]) -> Any:
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
+    return type(kind.__name__, (kind,), {**names, "__slots__": slots})
+
+
+def view_of(model: Any, **replaced: Any) -> Any:
+    """Shares all of the model's other attributes. The model itself stays as it is, for other threads and hooks."""
+    view: Any = object.__new__(_view_class(model.__class__, tuple(replaced)))
+    for name, value in ("__dict__", vars(model)), *replaced.items():
+        object.__setattr__(view, name, value)
+    return view

@@ -4,7 +4,6 @@ The model's own `forward` runs, and sees a head that gives uncomputed logits and
 Whatever else it does with them computes them, so no family needs to be known here.
 """
 
-import functools
 import inspect
 import sys
 from typing import Any
@@ -17,7 +16,7 @@ from octavo.pytorch._bridge import native
 from octavo.pytorch._bridge.native import is_capturing
 from octavo.pytorch._models import stock
 from octavo.pytorch._models.converted import ConvertedLinear, takes
-from octavo.pytorch._models.families.derived import StandIn, original_of, stand_in
+from octavo.pytorch._models.families.derived import StandIn, original_of, stand_in, view_of
 from octavo.pytorch._models.families.readers import stays_in_graph
 from octavo.pytorch._models.head.call import HeadCall
 from octavo.pytorch._models.head.logits import Logits
@@ -99,20 +98,6 @@ class _Step:
             call.copy_operands()
 
 
-@functools.cache
-def _view_class(kind: type) -> Any:
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
-    return type(kind.__name__, (kind,), {**names, "__slots__": ("lm_head", "loss_function")})
-
-
-def _view(model: Any, step: _Step) -> Any:
-    """Shares all of the model's attributes but two. The model itself stays as it is, for other threads and hooks."""
-    view: Any = object.__new__(_view_class(model.__class__))
-    for name, value in ("__dict__", vars(model)), ("lm_head", step), ("loss_function", step.loss_function):
-        object.__setattr__(view, name, value)
-    return view
-
-
 @_torch.disable_dynamo
 def _begin(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, Any] | None:
     """The original's `forward` and the view to run it on. None unless this call may take the native loss."""
@@ -124,7 +109,10 @@ def _begin(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> 
     if labels is None or not _is_stock(model, definer):
         return None
     targets = Targets.of(labels, keywords.get("shift_labels"), keywords.get("ignore_index", _IGNORED))
-    return None if targets is None else (original.forward, _view(model, _Step(model, targets)))
+    if targets is None:
+        return None
+    step = _Step(model, targets)
+    return original.forward, view_of(model, lm_head=step, loss_function=step.loss_function)
 
 
 class NativeLoss(StandIn):

@@ -5,7 +5,6 @@ numbers, stopping, padding and streaming are its own, and nothing of them needs 
 """
 
 import contextlib
-import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +18,7 @@ from octavo.pytorch._bridge import native
 from octavo.pytorch._call.run import autocast_dtype
 from octavo.pytorch._models import by_token, stock
 from octavo.pytorch._models.converted import Converted
-from octavo.pytorch._models.families.derived import StandIn, original_of, stand_in
+from octavo.pytorch._models.families.derived import StandIn, original_of, stand_in, view_of
 from octavo.pytorch._models.families.stack import FusedStack
 from octavo.pytorch._models.serving.decoder import Decoder, cached_heads, has_activated_lora
 from octavo.pytorch._models.serving.stack import Stack, stock_stack
@@ -92,20 +91,6 @@ class _Steps:
             decoder._uses_graphs = self._wants_graphs and is_alone
             logits: Any = decoder.step(dict(enumerate(tokens)))[:, None]
         return CausalLMOutputWithPast(logits=logits)
-
-
-@functools.cache
-def _view_class(kind: type) -> Any:
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
-    return type(kind.__name__, (kind,), {**names, "__slots__": ("__call__",)})
-
-
-def _view(model: Any, steps: _Steps) -> Any:
-    """Shares all of the model's attributes. The model stays as it is, for other threads and for logits processors."""
-    view: Any = object.__new__(_view_class(model.__class__))
-    for name, value in ("__dict__", vars(model)), ("__call__", steps):
-        object.__setattr__(view, name, value)
-    return view
 
 
 def _has_library_loop(model: Any) -> bool:
@@ -252,7 +237,7 @@ class Generating(StandIn):
             return sample(self, input_ids, *arguments, **keywords)
         with _calls.running():
             steps = _steps(self, input_ids, keywords)
-            return sample(self if steps is None else _view(self, steps), input_ids, **keywords)
+            return sample(self if steps is None else view_of(self, __call__=steps), input_ids, **keywords)
 
 
 def fuse_generation(model: nn.Module) -> None:
